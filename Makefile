@@ -1,0 +1,29 @@
+# Every target sets up what it needs in .venv, and is safe to run again.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test lint setup
+
+demo: $(READY)
+	$(BIN)/python tools/demo.py $(if $(DATA),--data "$(DATA)")
+
+test: $(READY)
+	@tools/install-seaweedfs.sh
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -q $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+setup: $(READY)
+
+# torchrec goes in without its dependencies: they name the CUDA build of FBGEMM, which would
+# overwrite the CPU build.
+$(READY): pyproject.toml Makefile
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e ".[dev,s3]" torch==2.13.0 fbgemm-gpu-cpu==1.8.0 \
+		tensordict torchmetrics==1.0.3 pyre-extensions
+	$(BIN)/pip install -q --no-deps torchrec==1.8.0
+	touch $@

@@ -1,0 +1,63 @@
+"""Exact incremental checkpoints for recommender models.
+
+The names below are the whole public API. Each is imported when first used, so that the command
+line and the store start without torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from deltastore.errors import (
+    ConflictError,
+    CoordinationError,
+    DamagedStoreError,
+    DeltaStoreError,
+    InvalidInputError,
+    MismatchError,
+    NoStoreError,
+    NotFoundError,
+    StorageError,
+    UnsupportedError,
+)
+
+__all__ = [
+    "Batches",
+    "Checkpointer",
+    "ConflictError",
+    "CoordinationError",
+    "DamagedStoreError",
+    "DeltaStore",
+    "DeltaStoreError",
+    "InvalidInputError",
+    "MismatchError",
+    "NoStoreError",
+    "NotFoundError",
+    "Rows",
+    "StorageError",
+    "UnsupportedError",
+    "Version",
+]
+
+_HOMES = {
+    "Batches": "training.batches",
+    "Checkpointer": "training.checkpointer",
+    "DeltaStore": "store.delta_store",
+    "Rows": "store.rows",
+    "Version": "store.records",
+}
+
+if TYPE_CHECKING:
+    from deltastore.store.delta_store import DeltaStore
+    from deltastore.store.records import Version
+    from deltastore.store.rows import Rows
+    from deltastore.training.batches import Batches
+    from deltastore.training.checkpointer import Checkpointer
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'deltastore' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"deltastore.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

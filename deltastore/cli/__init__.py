@@ -1,0 +1,65 @@
+"""The `deltastore` command. Each subcommand only parses and prints."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+
+from deltastore.cli import compact, log, restore, show, verify
+from deltastore.cli.output import plain
+from deltastore.errors import DamagedStoreError, DeltaStoreError, InvalidInputError, NoStoreError
+
+_COMMANDS = (log, show, verify, compact, restore)
+_EXIT_CODES = {InvalidInputError: 2, NoStoreError: 3, DamagedStoreError: 4}
+_EPILOG = """\
+exit codes: 0 success, 1 failure, 2 usage, 3 no store, 4 damaged store, 130 interrupted
+
+examples:
+  deltastore log runs/dlrm
+  deltastore compact s3://bucket/run
+  deltastore restore runs/dlrm model.zarr --step 4000
+"""
+
+
+def build_parser() -> argparse.ArgumentParser:
+    raw = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        prog="deltastore",
+        description="Inspect, check, compact and export incremental checkpoints.",
+        epilog=_EPILOG,
+        formatter_class=raw,
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in _COMMANDS:
+        summary, _, examples = (command.__doc__ or "").partition("\n\n")
+        subparser = commands.add_parser(
+            command.__name__.rpartition(".")[2].rstrip("_"),
+            help=summary,
+            description=summary,
+            epilog=examples,
+            formatter_class=raw,
+            allow_abbrev=False,
+        )
+        command.add_arguments(subparser)
+        subparser.add_argument("--json", action="store_true", help="print the result as JSON")
+        subparser.set_defaults(run=command.run)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(arguments)
+    try:
+        code: int = args.run(args)
+        sys.stdout.flush()
+        return code
+    except DeltaStoreError as error:
+        print(f"deltastore: {plain(str(error))}", file=sys.stderr)
+        if args.json:
+            print(json.dumps({"error": type(error).__name__, "message": str(error)}))
+        return _EXIT_CODES.get(type(error), 1)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As in `deltastore log | head`. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1

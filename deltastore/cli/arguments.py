@@ -1,0 +1,51 @@
+"""Arguments that several commands share."""
+
+import argparse
+import json
+from typing import Any
+
+from deltastore.storage.folder import Folder
+from deltastore.store.delta_store import DeltaStore
+from deltastore.store.history import History
+from deltastore.store.snapshot import Snapshot
+
+
+def add_store(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("url", metavar="URL", help="the store: a path or an fsspec URL")
+    parser.add_argument(
+        "--storage-option",
+        action="append",
+        default=[],
+        type=_option,
+        metavar="KEY=VALUE",
+        help="an fsspec option; may be repeated; a VALUE that is valid JSON is parsed",
+    )
+
+
+def add_version(parser: argparse.ArgumentParser) -> None:
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--version", type=int, metavar="N", help="default: the newest")
+    choice.add_argument("--step", type=int, metavar="N", help="the newest version at this step")
+
+
+def store_of(args: argparse.Namespace) -> DeltaStore:
+    return DeltaStore(args.url, storage_options=dict(args.storage_option))
+
+
+def folder_of(args: argparse.Namespace, url: str | None = None) -> Folder:
+    return Folder(args.url if url is None else url, dict(args.storage_option))
+
+
+def snapshot_of(args: argparse.Namespace) -> Snapshot:
+    history = History.open(folder_of(args))
+    return Snapshot.open(history, history.resolve(args.version, args.step))
+
+
+def _option(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError("expected KEY=VALUE")  # The text may be a secret.
+    try:
+        return key, json.loads(value)
+    except ValueError:
+        return key, value

@@ -1,0 +1,39 @@
+"""list the versions, oldest first
+
+examples:
+  deltastore log runs/dlrm
+  deltastore log s3://bucket/run --json
+"""
+
+import argparse
+
+from deltastore.cli.arguments import add_store, store_of
+from deltastore.cli.output import print_json, print_table, size, version_json
+from deltastore.store.records import Version
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_store(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    versions = store_of(args).versions()
+    if args.json:
+        print_json([version_json(version) for version in versions])
+    else:
+        header = ["version", "step", "time (UTC)", "kind", "rows", "bytes", ""]
+        print_table(header, [_line(version) for version in versions], ">><<>><")
+    return 0
+
+
+def _line(version: Version) -> list[str]:
+    notes = {None: "", 0: "started over"}
+    return [
+        str(version.number),
+        str(version.step),
+        f"{version.time:%Y-%m-%d %H:%M:%S}",
+        version.kind,
+        f"{version.rows:,}",
+        size(version.bytes),
+        notes.get(version.restored_from, f"rolled back to {version.restored_from}"),
+    ]

@@ -1,0 +1,67 @@
+"""show a version's tables, columns and sizes, and the cost of restoring it
+
+examples:
+  deltastore show runs/dlrm
+  deltastore show runs/dlrm --step 4000 --json
+"""
+
+import argparse
+from typing import Any
+
+from deltastore.cli.arguments import add_store, add_version, snapshot_of
+from deltastore.cli.output import print_json, print_table, size, version_json
+from deltastore.store.summary import Summary, summarize
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_store(parser)
+    add_version(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    summary = summarize(snapshot_of(args))
+    if args.json:
+        print_json(_json(summary))
+        return 0
+    version = summary.version
+    print(f"Version {version.number}, step {version.step}, {version.time:%Y-%m-%d %H:%M:%S} UTC\n")
+    lines = [
+        [
+            name,
+            "keyed" if table.schema.keyed else "fixed",
+            f"{table.rows:,}",
+            size(table.bytes),
+            ", ".join(f"{key} {column}" for key, column in table.schema.columns.items()),
+        ]
+        for name, table in summary.tables.items()
+    ]
+    print_table(["table", "ids", "rows", "size", "columns"], lines, "<<>><")
+    print(f"\nDense state: {size(summary.dense_bytes)}")
+    print(
+        f"A restore reads {size(summary.stored_bytes)} in {summary.requests:,} objects, "
+        f"from {summary.layers:,} layer{'s' * (summary.layers != 1)}."
+    )
+    return 0
+
+
+def _json(summary: Summary) -> dict[str, Any]:
+    tables = {
+        name: {
+            "keyed": table.schema.keyed,
+            "rows": table.rows,
+            "bytes": table.bytes,
+            "stored_bytes": table.stored_bytes,
+            "columns": {
+                key: {"dtype": column.dtype, "shape": column.shape}
+                for key, column in table.schema.columns.items()
+            },
+        }
+        for name, table in summary.tables.items()
+    }
+    cost = {"layers": summary.layers, "objects": summary.requests, "bytes": summary.stored_bytes}
+    return {
+        "version": version_json(summary.version),
+        "tables": tables,
+        "dense_bytes": summary.dense_bytes,
+        "restore": cost,
+    }

@@ -1,0 +1,1 @@
+"""Between a store and the formats of other tools."""

@@ -1,0 +1,1 @@
+"""Bytes: filesystems and their quirks, Zarr arrays, codecs. Never imports torch."""

@@ -1,0 +1,176 @@
+"""The objects under one URL, with retries, clear errors and no credentials in them."""
+
+import errno
+import os
+import posixpath
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+from deltastore.errors import DamagedStoreError, InvalidInputError, StorageError
+from deltastore.storage.backend import Backend
+from deltastore.storage.local import LocalBackend
+
+T = TypeVar("T")
+Url = str | os.PathLike[str]
+
+RETRY_DELAYS = (0.1, 0.4, 1.6)
+_TRANSIENT = {errno.EIO, errno.EBUSY, errno.EAGAIN, errno.EREMOTEIO, errno.ECOMM, errno.ETIMEDOUT}
+_USER_INFO = re.compile(r"(?<=://)[^/:@\s]*:([^\s]*)@")
+_QUERY = re.compile(r"(?<=\w)\?[^\s'\"]*=[^\s'\"]*")
+_SECRET_OPTION = re.compile("key|secret|token|pass|credential|connection_string|auth", re.I)
+
+
+class Folder:
+    """Thread-safe, picklable and usable after a fork. Raises only DeltaStoreErrors."""
+
+    def __init__(self, url: Url, options: Mapping[str, Any] | None = None) -> None:
+        text = os.fspath(url) if isinstance(url, str | os.PathLike) else None
+        if not isinstance(text, str) or not text or "\0" in text:
+            raise InvalidInputError(f"Expected a URL or a path, but got {url!r}.")
+        text = re.sub(r"^(file|local)://", "", text)
+        self._remote = "://" in text
+        self._url = text if self._remote else os.path.abspath(os.path.expanduser(text))
+        self._options = dict(options or {})
+        self._opened: tuple[int, Backend] | None = None
+
+    def __str__(self) -> str:
+        return _QUERY.sub("", _USER_INFO.sub("", self._url)) if self._remote else self._url
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_opened": None}
+
+    @property
+    def local_path(self) -> str | None:
+        return None if self._remote else self._url
+
+    def split(self) -> tuple["Folder", str]:
+        """Returns the folder above this one, and this one's name in it."""
+        parent, name = posixpath.split(self._url.rstrip("/"))
+        if not name or parent.endswith(":"):
+            raise InvalidInputError(f"{self} is a root. Name a file or folder inside it.")
+        return Folder(parent, self._options), name
+
+    def holds(self, other: "Folder") -> bool:
+        """Whether `other` is this folder or lies below it."""
+        own, inner = (f._url if f._remote else os.path.realpath(f._url) for f in (self, other))
+        return f"{inner.rstrip('/')}/".startswith(f"{own.rstrip('/')}/")
+
+    def get(self, path: str, limit: int) -> bytes | None:
+        """Returns an object, or None if it is absent. One above `limit` bytes is damage."""
+
+        def read(backend: Backend) -> bytes | None:
+            try:
+                return backend.get(path, limit + 1)
+            except FileNotFoundError:
+                return None
+
+        data = self._call("read", path, read)
+        if data is not None and len(data) > limit:
+            raise self.damaged(path, f"is larger than {limit:,} bytes")
+        return data
+
+    def require(self, path: str, limit: int) -> bytes:
+        data = self.get(path, limit)
+        if data is None:
+            raise self.damaged(path, "is missing")
+        return data
+
+    def put(self, path: str, *pieces: bytes) -> None:
+        self._call("write", path, lambda backend: backend.put(path, *pieces))
+
+    def sync(self, paths: list[str]) -> None:
+        self._call("sync", "", lambda backend: backend.sync(paths))
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Creates an object unless it exists, and tells whether it now holds `data`."""
+
+        def create(backend: Backend) -> bool:
+            try:
+                backend.create(path, data)
+            except Exception as error:
+                # The write may have landed although its reply was lost.
+                try:
+                    landed = backend.get(path, len(data) + 1) == data
+                except FileNotFoundError:
+                    raise error from None
+                if landed:
+                    backend.sync([path])
+                return landed
+            return True
+
+        return self._call("write", path, create)
+
+    def replace(self, path: str, data: bytes) -> None:
+        self._call("write", path, lambda backend: backend.replace(path, data))
+
+    def names(self, folder: str = "") -> list[str]:
+        return self._call("list", folder, lambda backend: backend.names(folder))
+
+    def sizes(self, folder: str = "") -> dict[str, int]:
+        return self._call("list", folder, lambda backend: backend.sizes(folder))
+
+    def remove(self, path: str) -> None:
+        self._call("remove", path, lambda backend: backend.remove(path))
+
+    def move(self, source: str, target: str) -> None:
+        self._call("write", target, lambda backend: backend.move(source, target))
+
+    def damaged(self, path: str, problem: str) -> DamagedStoreError:
+        advice = "Run `deltastore verify` to see what still restores."
+        return DamagedStoreError(f"{path} in {self} {problem}. {advice}", path, problem)
+
+    def _backend(self) -> Backend:
+        if self._opened is None or self._opened[0] != os.getpid():
+            self._opened = (os.getpid(), self._open())
+        return self._opened[1]
+
+    def _open(self) -> Backend:
+        if not self._remote:
+            return LocalBackend(self._url)
+        from deltastore.storage.remote import RemoteBackend  # fsspec is slow to import.
+
+        return RemoteBackend(self._url, self._options)
+
+    def _call(self, verb: str, path: str, action: Callable[[Backend], T]) -> T:
+        # A local write is never retried: after a failed fsync, a second one succeeds falsely.
+        delays = list(RETRY_DELAYS) if self._remote else []
+        while True:
+            try:
+                return action(self._backend())
+            except Exception as error:
+                if not delays or not _is_transient(error):
+                    message = self._explain(verb, path, error)
+                    break
+            time.sleep(delays.pop(0))
+        raise StorageError(message)  # Outside the handler: the cause may quote credentials.
+
+    def _explain(self, verb: str, path: str, error: Exception) -> str:
+        cause = _QUERY.sub("", _USER_INFO.sub("", f"{type(error).__name__}: {error}"))
+        passwords = _USER_INFO.findall(self._url)
+        for secret in [*_secrets(self._options), *passwords, *map(unquote, passwords)]:
+            cause = cause.replace(secret, "***") if secret else cause
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            advice = "Free some space and try again."
+        else:
+            advice = "Check the URL, its options and its permissions, and try again."
+        return f"Cannot {verb} {f'{path} in ' if path else ''}{self} ({cause}). {advice}"
+
+
+def _is_transient(error: Exception) -> bool:
+    if isinstance(error, ConnectionError | TimeoutError | EOFError):
+        return True
+    if isinstance(error, OSError):
+        return error.errno in _TRANSIENT or (error.errno is None and type(error) is OSError)
+    return bool(re.search("Connect|Timeout|Payload|Incomplete", type(error).__name__))
+
+
+def _secrets(options: Mapping[str, Any], secret: bool = False) -> Iterator[str]:
+    for name, value in options.items():
+        hidden = secret or bool(_SECRET_OPTION.search(str(name)))
+        if isinstance(value, Mapping):
+            yield from _secrets(value, hidden)
+        elif hidden and isinstance(value, str):
+            yield value

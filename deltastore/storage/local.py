@@ -1,0 +1,137 @@
+"""A local folder. fsspec's own local filesystem never syncs, and its exclusive create races."""
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+
+from deltastore.storage.backend import temporary_name
+from deltastore.storage.parallel import run_all
+
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
+
+
+class LocalBackend:
+    def __init__(self, root: str) -> None:
+        self._root = root
+
+    def get(self, path: str, limit: int) -> bytes:
+        try:
+            with open(self._full(path), "rb") as file:
+                return file.read(min(limit, os.fstat(file.fileno()).st_size))
+        except (NotADirectoryError, IsADirectoryError):
+            raise FileNotFoundError(path) from None
+
+    def put(self, path: str, *pieces: bytes) -> None:
+        full = self._full(path)
+        os.makedirs(os.path.dirname(full), exist_ok=True)
+        _write(full, *pieces)
+
+    def sync(self, paths: list[str]) -> None:
+        folders = {""}
+        for path in paths:
+            while path := os.path.dirname(path):
+                folders.add(path)
+        run_all(_sync_folder, [self._full(folder) for folder in folders])
+
+    def create(self, path: str, data: bytes) -> None:
+        full = self._full(path)
+        with _staged(full, data) as temporary:
+            try:
+                os.link(temporary, full)
+            except OSError as error:
+                if error.errno not in _NO_HARD_LINKS:
+                    raise
+                _rename_if_absent(temporary, full)
+        _sync_folder(os.path.dirname(full))
+
+    def replace(self, path: str, data: bytes) -> None:
+        with _staged(self._full(path), data) as temporary:
+            os.replace(temporary, self._full(path))
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(self._full(folder))
+        except (FileNotFoundError, NotADirectoryError):
+            # An object store shows a plain file as a folder that holds itself. Do the same.
+            return (
+                [os.path.basename(self._full(folder))] if os.path.isfile(self._full(folder)) else []
+            )
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        found = {}
+        for parent, _, files in os.walk(self._full(folder)):
+            for name in files:
+                full = os.path.join(parent, name)
+                with contextlib.suppress(FileNotFoundError):
+                    found[os.path.relpath(full, self._root)] = os.path.getsize(full)
+        return found
+
+    def remove(self, path: str) -> None:
+        full = self._full(path)
+        while os.path.lexists(full):  # Someone else may be removing the same folder.
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.isdir(full) and not os.path.islink(full):
+                    shutil.rmtree(full)
+                else:
+                    os.unlink(full)
+
+    def move(self, source: str, target: str) -> None:
+        os.rename(self._full(source), self._full(target))
+        _sync_folder(os.path.dirname(self._full(target)))
+
+    def _full(self, path: str) -> str:
+        return os.path.join(self._root, path) if path else self._root
+
+
+def _write(full: str, *pieces: bytes) -> None:
+    # Exclusive, so that names which differ only in case collide loudly where case is ignored.
+    with open(full, "xb") as file:
+        file.writelines(pieces)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def _staged(full: str, data: bytes) -> Iterator[str]:
+    """Yields a synced temporary file beside `full`."""
+    folder = os.path.dirname(full)
+    _make_folder(folder)
+    temporary = os.path.join(folder, temporary_name())
+    try:
+        _write(temporary, data)
+        yield temporary
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(temporary)
+
+
+def _rename_if_absent(temporary: str, full: str) -> None:
+    """Stands in for a hard link. The kernel drops the lock if its holder is killed."""
+    import fcntl
+
+    with open(os.path.join(os.path.dirname(full), ".lock"), "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if os.path.exists(full):
+            raise FileExistsError(full)
+        os.rename(temporary, full)
+
+
+def _make_folder(folder: str) -> None:
+    if not os.path.isdir(folder):
+        _make_folder(os.path.dirname(folder))
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(folder)
+        _sync_folder(os.path.dirname(folder))
+
+
+def _sync_folder(folder: str) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts cannot sync folders.
+            raise
+    finally:
+        os.close(descriptor)

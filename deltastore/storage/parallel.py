@@ -1,0 +1,48 @@
+"""Thread pools for chunk I/O. Each lives for one operation, so none crosses a fork."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# More than the cores, because most threads are waiting for a disk or a server.
+THREADS = min(24, CORES + 8)
+
+
+def thread_pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(THREADS, thread_name_prefix="deltastore-io")
+
+
+def in_order(
+    executor: Executor, function: Callable[[T], R], items: Iterable[T], ahead: int
+) -> Generator[R, None, None]:
+    """Like `executor.map`, but holds at most `ahead` items and results at a time."""
+    pending: deque[Future[R]] = deque()
+    try:
+        for item in items:
+            pending.append(executor.submit(function, item))
+            if len(pending) >= ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+def stream(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
+    """Maps on threads, in order. No call is still running once the generator is closed."""
+    with thread_pool() as pool:
+        yield from in_order(pool, function, items, THREADS)
+
+
+def run_all(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    items = list(items)
+    if len(items) == 1:
+        return [function(items[0])]
+    return list(stream(function, items))

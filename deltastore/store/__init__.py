@@ -1,0 +1,1 @@
+"""Versions, layers, reading, compaction, retention and checks. Never imports torch."""

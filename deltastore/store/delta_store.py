@@ -1,0 +1,136 @@
+"""A store, as users see it."""
+
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from deltastore.errors import InvalidInputError
+from deltastore.storage.arrays import Codec, Encoding
+from deltastore.storage.folder import Folder, Url
+from deltastore.store import compaction, verification
+from deltastore.store.committer import Committer
+from deltastore.store.compaction import Progress
+from deltastore.store.history import History
+from deltastore.store.layer import Layer
+from deltastore.store.records import Version, to_integer
+from deltastore.store.row_commit import commit_rows
+from deltastore.store.rows import Rows, to_ids
+from deltastore.store.schema import Table
+from deltastore.store.snapshot import Snapshot
+from deltastore.store.verification import Report
+
+_BATCH_BYTES = 64 << 20
+
+
+class DeltaStore:
+    """The versions under one URL. Thread-safe, and needs no torch.
+
+    Making one touches nothing: the first `commit` creates the store. `codec` and `chunk_bytes`
+    apply to what this object writes. Wherever a method takes `version` and `step`, the default is
+    the newest version.
+    """
+
+    def __init__(
+        self,
+        url: Url,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        codec: Codec = Encoding.codec,
+        chunk_bytes: int = Encoding.chunk_bytes,
+    ) -> None:
+        self._folder = Folder(url, storage_options)
+        self._encoding = Encoding(codec, chunk_bytes)
+        self._history: History | None = None
+        self._committer: Committer | None = None
+        self._commit_lock = threading.Lock()
+
+    def __repr__(self) -> str:
+        return f"DeltaStore({str(self._folder)!r})"
+
+    def versions(self) -> list[Version]:
+        """Every version, oldest first."""
+        history = self._open()
+        newest = history.newest()
+        return [record.version() for record in history.records(1, newest)] if newest else []
+
+    def tables(self, *, version: int | None = None, step: int | None = None) -> dict[str, Table]:
+        history = self._open()
+        return Layer.last_of(history, history.resolve(version, step)).tables
+
+    def read(
+        self,
+        table: str,
+        ids: ArrayLike | None = None,
+        *,
+        columns: Iterable[str] | None = None,
+        version: int | None = None,
+        step: int | None = None,
+    ) -> Rows:
+        """Returns rows sorted by id, and fetches only the chunks that may hold them.
+
+        Ids that a keyed table lacks are left out. Ids outside a fixed table are refused.
+        """
+        wanted = None if ids is None else np.unique(to_ids(ids, "ids"))
+        snapshot = self._snapshot(version, step)
+        return snapshot.read(table, snapshot.existing(table, wanted), columns)
+
+    def read_batches(
+        self,
+        table: str,
+        *,
+        batch_rows: int | None = None,
+        columns: Iterable[str] | None = None,
+        version: int | None = None,
+        step: int | None = None,
+    ) -> Iterator[Rows]:
+        """Streams one version of a table in id order, by default about 64 MiB at a time."""
+        snapshot = self._snapshot(version, step)
+        if batch_rows is None:
+            batch_rows = max(1, _BATCH_BYTES // (8 + snapshot.schema(table).row_bytes))
+        if to_integer(batch_rows, "batch_rows") < 1:
+            raise InvalidInputError(f"batch_rows must be at least 1, not {batch_rows}.")
+        names = list(snapshot.read(table, range(0), columns).columns)
+        return (snapshot.read(table, ids, names) for ids in snapshot.batches(table, batch_rows))
+
+    def commit(self, tables: Mapping[str, Rows], *, step: int, extra: Any = None) -> Version:
+        """Writes and deletes rows of keyed tables, as one durable version.
+
+        Ids may come in any order, and of a repeated id the last row wins.
+        """
+        with self._commit_lock:
+            if self._committer is None:
+                committer = Committer(self._folder, "rows")
+                committer.sync()
+                self._committer = committer
+            return commit_rows(
+                self._folder, self._committer, self._encoding, tables, step, extra
+            ).version()
+
+    def compact(
+        self,
+        *,
+        version: int | None = None,
+        step: int | None = None,
+        progress: Progress | None = None,
+    ) -> Version:
+        """Gives a version a full layer of its own, unless it has one. Deletes nothing."""
+        history = self._open()
+        record = history.resolve(version, step)
+        compaction.compact(history, record, self._encoding, progress)
+        return record.version()
+
+    def verify(self, *, progress: Progress | None = None) -> Report:
+        """Checks every byte. Damage goes into the report, and is not raised."""
+        return verification.verify(self._open(), progress)
+
+    def _open(self) -> History:
+        if self._history is None:
+            self._history = History.open(self._folder)
+        return self._history
+
+    def _snapshot(self, version: int | None, step: int | None) -> Snapshot:
+        history = self._open()
+        return Snapshot.open(history, history.resolve(version, step))

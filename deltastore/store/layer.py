@@ -1,0 +1,124 @@
+"""One whole layer: named, sealed with its index, and opened for reading."""
+
+import hashlib
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import msgspec
+from msgspec import Struct
+
+from deltastore.errors import DamagedStoreError, UnsupportedError
+from deltastore.storage.arrays import Codec, ZarrArray, group_metadata
+from deltastore.storage.folder import Folder
+from deltastore.storage.parallel import run_all
+from deltastore.store.history import History
+from deltastore.store.layer_writer import Share
+from deltastore.store.manifest import (
+    DELETED,
+    IDS,
+    Manifest,
+    Part,
+    TableEntry,
+    covers,
+    group_documents,
+    part_array,
+)
+from deltastore.store.records import MAX_MANIFEST_BYTES, LayerRef, Record, parse
+from deltastore.store.schema import Table
+from deltastore.store.selection import Selection
+
+LAYERS = "layers"
+
+
+class _Root(Struct):
+    attributes: Manifest
+
+
+@dataclass(frozen=True)
+class Layer:
+    folder: Folder
+    ref: LayerRef
+    manifest: Manifest
+
+    @staticmethod
+    def open(folder: Folder, ref: LayerRef) -> "Layer":
+        path = f"{LAYERS}/{ref.name}/zarr.json"
+        data = folder.require(path, ref.manifest_bytes)
+        if hashlib.sha256(data).hexdigest() != ref.sha256:
+            raise folder.damaged(path, "fails its checksum: it was truncated, altered or swapped")
+        return Layer(folder, ref, parse(folder, path, data, _Root).attributes)
+
+    @staticmethod
+    def last_of(history: History, record: Record) -> "Layer":
+        try:
+            return Layer.open(history.folder, history.layer_of(record))
+        except DamagedStoreError:
+            history.check_identity()
+            raise
+
+    @property
+    def tables(self) -> dict[str, Table]:
+        return {name: entry.schema for name, entry in self.manifest.tables.items()}
+
+    @property
+    def path(self) -> str:
+        return f"{LAYERS}/{self.ref.name}"
+
+    def array(self, table: str, part: Part, name: str) -> ZarrArray:
+        schema = self.manifest.tables[table].schema
+        return part_array(self.path, self.manifest.codec, table, schema, part, name)
+
+    def ids(self, table: str, part: Part, index: int) -> Selection:
+        """The ids of one block. Consecutive ones cost no request."""
+        block, rows = part.blocks[index], part.rows_in(index)
+        if block.last + 1 - block.first == rows:
+            return range(block.first, block.last + 1)
+        name = DELETED if DELETED in part.arrays else IDS
+        array = self.array(table, part, name)
+        ids = array.read(self.folder, index, part.stamp(index, name))[:rows]
+        if (ids[0], ids[-1]) != (block.first, block.last) or (ids[1:] <= ids[:-1]).any():
+            raise self.folder.damaged(array.chunk_path(index), "holds ids that its index does not")
+        return ids
+
+
+def new_layer_path(number: int, *, compacted: bool = False) -> str:
+    return f"{LAYERS}/{number}-{'full-' if compacted else ''}{secrets.token_hex(8)}"
+
+
+def build_manifest(
+    codec: Codec,
+    tables: Mapping[str, Table],
+    whole: Collection[str],
+    shares: Sequence[Share],
+    ranks: int = 1,
+    varying: Collection[str] = (),
+) -> Manifest:
+    parts: dict[str, list[Part]] = {name: [] for name in tables}
+    for share in shares:
+        for name, part in share.parts:
+            parts[name].append(part)
+    entries = {
+        name: TableEntry(schema, name in whole or covers(schema, parts[name]), parts[name])
+        for name, schema in tables.items()
+    }
+    packs = [pack for share in shares for pack in share.packs]
+    return Manifest(codec, entries, packs, ranks, sorted(varying))
+
+
+def seal_layer(folder: Folder, path: str, manifest: Manifest, shares: Sequence[Share]) -> LayerRef:
+    """Completes a layer, durably. It stays invisible until a record points to it."""
+    root = group_metadata(msgspec.json.encode(manifest))
+    if len(root) > MAX_MANIFEST_BYTES:
+        raise UnsupportedError("The layer's index would pass 1 GiB. Raise chunk_bytes.")
+    documents = {**group_documents(path, manifest), f"{path}/zarr.json": root}
+    run_all(lambda item: folder.put(*item), documents.items())
+    folder.sync(list(documents))
+    return LayerRef(
+        name=path.rpartition("/")[2],
+        sha256=hashlib.sha256(root).hexdigest(),
+        manifest_bytes=len(root),
+        rows=sum(entry.rows for entry in manifest.tables.values()),
+        bytes=sum(share.bytes for share in shares) + sum(map(len, documents.values())),
+        objects=sum(share.objects for share in shares) + len(documents),
+    )

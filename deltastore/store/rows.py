@@ -1,0 +1,89 @@
+"""Rows as users hand them in and get them back."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from deltastore.errors import InvalidInputError
+from deltastore.storage import dtypes
+from deltastore.storage.dtypes import Array, Ids
+from deltastore.store.manifest import DELETED, IDS
+
+
+class Rows:
+    """Some rows of one table.
+
+    `ids` and `deleted` are int64 arrays, and `columns` maps names to arrays with one row per id.
+    The arrays are not copied.
+    """
+
+    def __init__(
+        self, ids: ArrayLike, columns: Mapping[str, ArrayLike], deleted: ArrayLike | None = None
+    ) -> None:
+        self.ids: Ids = to_ids(ids, "ids")
+        self.deleted: Ids = to_ids([] if deleted is None else deleted, "deleted")
+        if not isinstance(columns, Mapping):
+            raise InvalidInputError('columns must map names to arrays, as in {"weight": array}.')
+        self.columns: dict[str, Array] = {
+            name: _to_column(name, values, len(self.ids)) for name, values in columns.items()
+        }
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __repr__(self) -> str:
+        return f"<Rows: {len(self)} of {list(self.columns)}, {len(self.deleted)} deleted>"
+
+
+def sorted_rows(table: str, rows: Rows) -> Rows:
+    """Sorts by id. Of a repeated id, the last row wins."""
+    if not isinstance(rows, Rows):
+        raise InvalidInputError(f"Table {table!r} needs a Rows, not a {type(rows).__name__}.")
+    ids, columns = rows.ids, rows.columns
+    if not (ids[1:] > ids[:-1]).all():
+        ids, from_end = np.unique(ids[::-1], return_index=True)
+        columns = {name: values[len(rows) - 1 - from_end] for name, values in columns.items()}
+    deleted = np.unique(rows.deleted)
+    if len(deleted) and len(both := np.intersect1d(ids, deleted, assume_unique=True)):
+        raise InvalidInputError(
+            f"Id {both[0]} of table {table!r} is both written and deleted. Do one or the other."
+        )
+    return Rows(ids, columns, deleted)
+
+
+def to_ids(values: ArrayLike, what: str) -> Ids:
+    array = _to_array(values, what)
+    if array.ndim != 1:
+        raise InvalidInputError(f"{what} must have one dimension, but has shape {array.shape}.")
+    if len(array) and array.dtype.kind not in "iu":
+        raise InvalidInputError(f"{what} must be 64-bit integers, not {array.dtype}.")
+    if len(array) and array.dtype.kind == "u" and int(array.max()) >= 1 << 63:
+        raise InvalidInputError(f"{what} holds {array.max()}, above int64. View them as int64.")
+    return array.astype(np.int64, copy=False)
+
+
+def check_name(name: object, what: str) -> None:
+    if not isinstance(name, str) or any("\ud800" <= letter <= "\udfff" for letter in name):
+        raise InvalidInputError(f"A {what} name must be Unicode text, not {name!r}.")
+
+
+def _to_column(name: str, values: ArrayLike, rows: int) -> Array:
+    check_name(name, "column")
+    if name in (IDS, DELETED):
+        raise InvalidInputError(f"The column name {name!r} is reserved. Choose another.")
+    array = dtypes.native(_to_array(values, f"Column {name!r}"))
+    if array.dtype.name not in dtypes.NAMES:
+        raise InvalidInputError(f"Column {name!r} has dtype {array.dtype}. Use a numeric one.")
+    if array.shape[:1] != (rows,) or 0 in array.shape[1:]:
+        raise InvalidInputError(
+            f"Column {name!r} has shape {array.shape}, but needs one row for each of {rows} ids."
+        )
+    return array
+
+
+def _to_array(values: ArrayLike, what: str) -> Array:
+    try:
+        return np.asarray(values)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InvalidInputError(f"{what} is not a rectangular array: {error}") from None

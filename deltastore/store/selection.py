@@ -1,0 +1,56 @@
+"""Sets of row ids: a range, or a sorted array without repeats."""
+
+import numpy as np
+
+from deltastore.storage.dtypes import Ids
+
+Selection = range | Ids
+Positions = slice | Ids
+
+
+def as_ids(rows: Selection) -> Ids:
+    if isinstance(rows, range):
+        return np.arange(len(rows), dtype=np.int64) + rows.start
+    return rows
+
+
+def shift(rows: Selection, by: int) -> Selection:
+    if isinstance(rows, range):
+        return range(rows.start + by, rows.stop + by)
+    if by == 1 << 63:  # No int64, but it wraps around to the same sum.
+        by = -by
+    return rows + by if by else rows
+
+
+def union(first: Selection, second: Selection) -> Selection:
+    if not len(first) or not len(second):
+        return first if len(first) else second
+    for outer, inner in ((first, second), (second, first)):
+        if isinstance(outer, range) and outer[0] <= inner[0] and inner[-1] <= outer[-1]:
+            return outer
+    return np.union1d(as_ids(first), as_ids(second))
+
+
+def between(rows: Selection, first: int, last: int) -> slice:
+    """The positions in `rows` of the ids from `first` to `last`, both included."""
+    if isinstance(rows, range):
+        size = rows.stop - rows.start  # `len` overflows on the widest ranges of keys.
+        start = min(max(first - rows.start, 0), size)
+        return slice(start, max(start, min(last + 1 - rows.start, size)))
+    return slice(int(rows.searchsorted(first)), int(rows.searchsorted(last, "right")))
+
+
+def match(have: Selection, want: Selection) -> tuple[Positions, Positions, int]:
+    """Finds the common ids: their positions in `have`, their positions in `want`, their count."""
+    if isinstance(want, range):
+        inside = between(have, want.start, want.stop - 1)
+        found = shift(have[inside], -want.start)
+        at = slice(found.start, found.stop) if isinstance(found, range) else found
+        return inside, at, len(found)
+    if isinstance(have, range):
+        at_want, at_have, count = match(want, have)
+        return at_have, at_want, count
+    window = between(want, int(have[0]), int(have[-1]))
+    nearest = have.searchsorted(want[window])
+    hits = np.flatnonzero(have[nearest] == want[window])
+    return nearest[hits], hits + window.start, len(hits)

@@ -1,0 +1,244 @@
+"""One version's tables, read by laying its deltas over its full layer."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from deltastore.errors import InvalidInputError, NotFoundError
+from deltastore.storage.dtypes import Array, Ids, numpy_dtype
+from deltastore.storage.parallel import run_all, stream
+from deltastore.store.history import History
+from deltastore.store.layer import Layer
+from deltastore.store.manifest import DELETED, Part
+from deltastore.store.records import Record
+from deltastore.store.rows import Rows
+from deltastore.store.schema import Span, Table
+from deltastore.store.selection import Positions, Selection, as_ids, between, match
+
+_IDS_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Target:
+    """Asks for some rows of a table. `out` has one array per wanted column, and a row per id."""
+
+    table: str
+    ids: Selection
+    out: Mapping[str, Array]
+    spans: Mapping[str, Span | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Source:
+    """One block of one layer."""
+
+    layer: Layer
+    table: str
+    part: Part
+    index: int
+
+    def ids(self) -> Selection:
+        return self.layer.ids(self.table, self.part, self.index)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """`layers` run from the oldest to the version's own. Thread-safe and picklable."""
+
+    record: Record
+    layers: Sequence[Layer]
+
+    @staticmethod
+    def open(history: History, record: Record) -> "Snapshot":
+        return Snapshot(
+            record, run_all(lambda ref: Layer.open(history.folder, ref), history.chain(record))
+        )
+
+    @property
+    def tables(self) -> dict[str, Table]:
+        return self.layers[-1].tables
+
+    def schema(self, table: str) -> Table:
+        entry = self.layers[-1].manifest.tables.get(table)
+        if entry is None:
+            raise NotFoundError(
+                f"Version {self.record.number} has no table {table!r}. It has {list(self.tables)}."
+            )
+        return entry.schema
+
+    def layers_of(self, table: str) -> Sequence[Layer]:
+        """The layers from the last one that holds the table whole, or all if none does."""
+        schema = self.schema(table)
+        for start in reversed(range(len(self.layers))):
+            layer = self.layers[start]
+            entry = layer.manifest.tables.get(table)
+            if entry is None or entry.schema != schema:
+                raise layer.folder.damaged(layer.path, f"lacks the earlier rows of {table!r}")
+            if entry.whole:
+                return self.layers[start:]
+        return self.layers
+
+    def fill(self, targets: Iterable[Target]) -> None:
+        """Reads into the targets. Rows that no layer holds are left as they are."""
+        jobs = (
+            (target, source)
+            for target in targets
+            if len(target.ids) and target.out
+            for source in self._sources(target.table, target.ids)
+            if DELETED not in source.part.arrays
+        )
+        with contextlib.closing(stream(lambda job: _load(*job), jobs)) as results:
+            for writes in results:  # In order, so that newer layers overwrite older ones.
+                for out, at, values in writes:
+                    _assign(out, at, values)
+
+    def read(self, table: str, ids: Selection, columns: Iterable[str] | None = None) -> Rows:
+        """`ids` must all exist: see `existing` and `batches`."""
+        schema, out = self.schema(table), {}
+        if isinstance(columns, str):
+            raise InvalidInputError(f"columns must be a list of names, such as [{columns!r}].")
+        for name in schema.columns if columns is None else columns:
+            if (column := schema.columns.get(name)) is None:
+                raise NotFoundError(
+                    f"Table {table!r} has no column {name!r}. It has {list(schema.columns)}."
+                )
+            out[name] = np.empty((len(ids), *column.shape), numpy_dtype(column.dtype))
+        self.fill([Target(table, ids, out)])
+        return Rows(as_ids(ids), out)
+
+    def existing(self, table: str, ids: Ids | None = None) -> Selection:
+        """Those of the sorted `ids` that the table has, or all that it has."""
+        rows = self.schema(table).rows
+        if ids is None:
+            found = [np.empty(0, np.int64), *self._keys(table)] if rows is None else None
+            return np.concatenate(found) if found else range(rows or 0)
+        if rows is None:
+            return self._survivors(table, ids)
+        if len(ids) and not 0 <= ids[0] <= ids[-1] < rows:
+            outside = ids[0] if ids[0] < 0 else ids[-1]
+            raise InvalidInputError(f"Table {table!r} has ids 0 to {rows - 1}, and no {outside}.")
+        return ids
+
+    def count(self, table: str) -> int:
+        rows = self.schema(table).rows
+        return sum(map(len, self._keys(table))) if rows is None else rows
+
+    def batches(self, table: str, size: int) -> Iterator[Selection]:
+        """All of a table's ids in order, `size` at a time, in bounded memory."""
+        if (rows := self.schema(table).rows) is not None:
+            yield from (range(start, min(start + size, rows)) for start in range(0, rows, size))
+            return
+        held = np.empty(0, np.int64)
+        for keys in self._keys(table):
+            held = np.concatenate([held, keys])
+            while len(held) >= size:
+                yield held[:size].copy()
+                held = held[size:]
+        if len(held):
+            yield held
+
+    def last_events(
+        self, table: str, within: Selection | None = None
+    ) -> tuple[Ids, np.ndarray[tuple[int], np.dtype[np.bool_]]]:
+        """The ids that the layers mention, sorted, and whether each was last deleted."""
+
+        def load(source: _Source) -> tuple[Ids, bool]:
+            ids = as_ids(source.ids())
+            if isinstance(within, range):
+                ids = ids[between(ids, within.start, within.stop - 1)].copy()
+            elif within is not None:
+                ids = ids[match(ids, within)[0]]
+            return ids, DELETED in source.part.arrays
+
+        ids, deleted = np.empty(0, np.int64), np.empty(0, np.bool_)
+        events: list[tuple[Ids, bool]] = []
+
+        def merge() -> None:
+            nonlocal ids, deleted
+            flags = [deleted, *(np.full(len(some), flag) for some, flag in events)]
+            mentioned = np.concatenate([ids, *(some for some, _ in events)])
+            order = np.argsort(mentioned, kind="stable")
+            ids = mentioned[order]
+            last = np.append(ids[1:] != ids[:-1], True)[: len(ids)]
+            ids, deleted = ids[last], np.concatenate(flags)[order[last]]
+            events.clear()
+
+        waiting = 0
+        for event in stream(load, self._sources(table, within)):
+            events.append(event)
+            waiting += len(event[0])
+            if waiting > max(len(ids), _IDS_AT_ONCE):
+                merge()
+                waiting = 0
+        merge()
+        return ids, deleted
+
+    def _survivors(self, table: str, within: Selection) -> Ids:
+        ids, deleted = self.last_events(table, within)
+        return ids[~deleted]
+
+    def _keys(self, table: str) -> Iterator[Ids]:
+        """A keyed table's ids in order, in pieces cut where blocks end."""
+        blocks = sorted(
+            (s.part.blocks[s.index].last, s.part.blocks[s.index].first, s.part.rows_in(s.index))
+            for s in self._sources(table, None)
+        )
+        start, rows = min((first for _, first, _ in blocks), default=0), 0
+        for position, (last, _, count) in enumerate(blocks, 1):
+            rows += count
+            if last >= start and (rows >= _IDS_AT_ONCE or position == len(blocks)):
+                yield self._survivors(table, range(start, last + 1))
+                start, rows = last + 1, 0
+
+    def _sources(self, table: str, within: Selection | None) -> Iterator[_Source]:
+        for layer in self.layers_of(table):
+            for part in layer.manifest.tables[table].parts:
+                for index, block in enumerate(part.blocks):
+                    if within is not None:
+                        overlap = between(within, block.first, block.last)
+                        if overlap.start == overlap.stop:
+                            continue
+                    yield _Source(layer, table, part, index)
+
+
+def _load(target: Target, source: _Source) -> list[tuple[Array, Positions, Array]]:
+    """Fetches one block. Returns the writes that must wait for those of older layers."""
+    layer, part, index = source.layer, source.part, source.index
+    entry = layer.manifest.tables[source.table]
+    wanted = {}
+    for name, out in target.out.items():
+        if name in part.arrays:
+            column = entry.schema.columns[name]
+            width = (0, sum(column.shape[:1]))
+            have, want = part.arrays[name] or width, target.spans.get(name) or width
+            if have == want or max(have[0], want[0]) < min(have[1], want[1]):
+                wanted[name] = (out, have, want)
+    if not wanted:
+        return []
+    taken, at, count = match(source.ids(), target.ids)
+    writes = []
+    for name, (out, have, want) in wanted.items() if count else ():
+        array, stamp = layer.array(source.table, part, name), part.stamp(index, name)
+        in_place = entry.whole and have == want and count == part.chunk_rows
+        if in_place and isinstance(at, slice) and out[at].flags.c_contiguous:
+            array.read(layer.folder, index, stamp, out[at])
+            continue
+        values = array.read(layer.folder, index, stamp)[taken]
+        if have != want:
+            start, stop = max(have[0], want[0]), min(have[1], want[1])
+            values = values[:, start - have[0] : stop - have[0]]
+            out = out[:, start - want[0] : stop - want[0]]
+        if entry.whole:
+            _assign(out, at, values)
+        else:
+            writes.append((out, at, values))
+    return writes
+
+
+def _assign(out: Array, at: Positions, values: Array) -> None:
+    if out.ndim == 2 and out.flags.c_contiguous and values.flags.c_contiguous:
+        row = np.dtype((np.void, out.shape[1] * out.itemsize))  # One move per row is 3x faster.
+        out, values = out.view(np.uint8).view(row)[:, 0], values.view(np.uint8).view(row)[:, 0]
+    out[at] = values

@@ -1,0 +1,139 @@
+"""Python values as tagged JSON plus arrays, so that a store never needs pickle."""
+
+import base64
+import math
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from deltastore.errors import UnsupportedError
+from deltastore.storage import dtypes
+from deltastore.storage.dtypes import Array
+
+_TAG = "$"
+_DEEPEST = 64
+_SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+
+
+@dataclass(frozen=True)
+class Tagged:
+    """A value whose meaning a higher layer knows, such as a torch tensor."""
+
+    tag: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """`node` is strict JSON, and refers to `arrays` by position. They are not copies."""
+
+    node: Any
+    arrays: list[Array]
+
+
+def encode(value: Any, where: str, convert: Callable[[Any], Any] | None = None) -> Encoded:
+    """`convert` turns a foreign value into a storable one, or returns it as it is."""
+    arrays: list[Array] = []
+
+    def visit(value: Any, where: str, depth: int) -> Any:
+        kind = type(value)
+        if value is None or kind in (bool, str):
+            return value
+        if kind is int:
+            return value if abs(value) < 1 << 63 else _node("int", hex(value))
+        if kind is float:
+            return value if math.isfinite(value) else _node("float", repr(value))
+        if depth > _DEEPEST:
+            raise UnsupportedError(f"{where[:200]} is nested too deeply, or contains itself.")
+
+        def each(items: Any) -> list[Any]:
+            return [visit(item, f"{where}[{at}]", depth + 1) for at, item in enumerate(items)]
+
+        def child(key: Any) -> Any:
+            return visit(value[key], f"{where}[{key!r}]", depth + 1)
+
+        def pairs() -> list[Any]:
+            return [[visit(key, f"a key of {where}", depth + 1), child(key)] for key in value]
+
+        if kind is list:
+            return each(value)
+        if kind is dict and all(type(key) is str and key != _TAG for key in value):
+            return {key: child(key) for key in value}
+        if kind in _MAPPINGS.values():
+            return _node(kind.__name__, pairs())
+        if kind is defaultdict and value.default_factory in _FACTORIES.values():
+            return _node("defaultdict", [value.default_factory.__name__, pairs()])
+        if kind in _SEQUENCES.values():
+            return _node(kind.__name__, each(value))
+        if kind is deque:
+            return _node("deque", [each(value), value.maxlen])
+        if kind is bytes:
+            return _node("bytes", base64.b64encode(value).decode())
+        if kind is Tagged:
+            return _node(value.tag, visit(value.value, where, depth + 1))
+        if convert is not None and (converted := convert(value)) is not value:
+            return visit(converted, where, depth + 1)
+        if (kind is np.ndarray or isinstance(value, np.generic)) and (
+            value.dtype.name in dtypes.NAMES
+        ):
+            arrays.append(dtypes.native(np.asarray(value)))
+            return _node("array" if kind is np.ndarray else "scalar", len(arrays) - 1)
+        raise UnsupportedError(
+            f"{where} is a {kind.__qualname__}, which cannot be stored without pickle. "
+            "Use numbers, strings, bytes, tensors, arrays and built-in containers of them."
+        )
+
+    return Encoded(visit(value, where, 0), arrays)
+
+
+def decode(
+    node: Any, arrays: Sequence[Any] = (), revive: Callable[[str, Any], Any] = Tagged
+) -> Any:
+    """Undoes `encode`. A malformed node raises one of MALFORMED."""
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, list):
+            return [visit(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        if _TAG not in node:
+            return {key: visit(item) for key, item in node.items()}
+        tag, value = node[_TAG], visit(node["value"])
+        if tag in _SEQUENCES:
+            return _SEQUENCES[tag](list(value))
+        if tag in _MAPPINGS:
+            return _MAPPINGS[tag](dict(value))
+        match tag:
+            case "int":
+                return int(value, 16)
+            case "float":
+                return float(value)
+            case "bytes":
+                return base64.b64decode(value)
+            case "defaultdict":
+                return defaultdict(_FACTORIES[value[0]], value[1])
+            case "deque":
+                return deque(*value)
+            case "array":
+                return arrays[value]
+            case "scalar":
+                return arrays[value][()]
+        return revive(tag, value)
+
+    return visit(node)
+
+
+MALFORMED = (ValueError, TypeError, LookupError, OverflowError, RecursionError)
+
+
+def tag_of(node: Any) -> str | None:
+    return node.get(_TAG) if isinstance(node, dict) else None
+
+
+def _node(tag: str, value: Any) -> dict[str, Any]:
+    return {_TAG: tag, "value": value}

@@ -1,0 +1,1 @@
+"""A live model: its tables behind one interface, its dense state and its optimizers."""

@@ -1,0 +1,125 @@
+"""The rows of one shard that differ from the last saved version."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deltastore.store.selection import Selection, union
+from deltastore.trackers.fingerprints import fingerprints
+
+WRITTEN_FROM_OUTSIDE = "were written outside of training, so they are saved whole this time"
+
+
+class Tracker:
+    """Learns of changes from a mask that hooks set, or else by comparing fingerprints.
+
+    Rows stay changed until `settle` says that they are saved, so a failed save loses none. Ids
+    are local to the shard. A new tracker knows nothing, and so holds every row.
+    """
+
+    def __init__(self, rows: int, tensors: Callable[[], Sequence[Tensor]]) -> None:
+        self._rows, self._tensors = rows, tensors
+        self._mask: Tensor | None = None
+        self._prints: Tensor | None = None
+        self._watched: tuple[Tensor, Tensor] | None = None
+        self._signature = self._sign()
+        self._changed: Selection = range(rows)
+        self._taken: Selection = range(0)
+        self._closers: list[Callable[[], None]] = []
+        self.new = True
+        self.note: str | None = None
+        """Why saves of this shard cost more than they could, as the end of a sentence."""
+
+    def follow(self, mask: Tensor, close: Callable[[], None]) -> None:
+        """Trusts `mask`, one bool per row, to see every write that training makes."""
+        self._mask = mask
+        self._closers.append(close)
+
+    def compare(self, why: str) -> None:
+        """Stops trusting hooks, for good."""
+        if self._mask is not None or self.note is None:
+            self._mask = None
+            self.note = f"are compared row by row at each save, because {why}"
+
+    def watch(self, ids: Tensor) -> None:
+        """Compares these rows until the mask has seen a write: one may be due that it cannot."""
+        self._watched = (ids, fingerprints([t[ids.to(t.device)] for t in self._tensors()]))
+
+    def mark(self, ids: Selection | None = None) -> None:
+        self._changed = union(self._changed, range(self._rows) if ids is None else ids)
+
+    def notice_writes(self) -> None:
+        """Marks every row if torch has written to the tensors since `accept_writes`."""
+        if self._mask is not None and self._sign() != self._signature:
+            self.mark()
+            self.note = WRITTEN_FROM_OUTSIDE
+            self.accept_writes()
+
+    def accept_writes(self) -> None:
+        self._signature = self._sign()
+
+    def changed(self) -> Selection:
+        """Every row that is not known to be saved."""
+        if self._mask is None:
+            self._compare_all()
+        else:
+            self.notice_writes()
+            self._drain(self._mask)
+        return union(self._taken, self._changed)
+
+    def take(self) -> Selection:
+        """Like `changed`, for a save that is about to read those rows."""
+        self._taken = self.changed()
+        self._changed = range(0)
+        return self._taken
+
+    def settle(self) -> None:
+        """Says that the rows taken last are saved."""
+        self._taken, self.new = range(0), False
+
+    def reset(self) -> None:
+        """Says that the shard now equals the stored version."""
+        self.accept_writes()
+        self.take()
+        self.settle()
+
+    def digest(self) -> bytes:
+        """Of the whole shard as it was at `take`. Only for a tracker that compares."""
+        assert self._prints is not None
+        return hashlib.sha256(self._prints.cpu().numpy().data).digest()
+
+    def close(self) -> None:
+        while self._closers:
+            self._closers.pop()()
+
+    def _drain(self, mask: Tensor) -> None:
+        if self._watched is not None:
+            ids, before = self._watched
+            self.watch(ids)
+            self.mark(ids.cpu().numpy()[_positions(before != self._watched[1])])
+        marked = _positions(mask)
+        if len(marked):
+            self.mark(marked)
+            self._watched = None
+            if mask.is_cpu and len(marked) < len(mask) // 64:
+                mask.numpy()[marked] = False
+            else:
+                mask.zero_()
+
+    def _compare_all(self) -> None:
+        prints = fingerprints(self._tensors())
+        self.mark(None if self._prints is None else _positions(prints != self._prints))
+        self._prints = prints
+
+    def _sign(self) -> list[tuple[int, int]]:
+        # Fused kernels leave the version counter alone, and torch's own writes raise it.
+        return [(tensor.data_ptr(), tensor._version) for tensor in self._tensors()]
+
+
+def _positions(mask: Tensor) -> np.ndarray[tuple[int, ...], np.dtype[np.int64]]:
+    if mask.is_cpu:
+        return np.flatnonzero(mask.numpy())  # Twice as fast as torch.
+    return torch.nonzero(mask).view(-1).cpu().numpy()

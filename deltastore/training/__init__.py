@@ -1,0 +1,1 @@
+"""Checkpointing a model while it trains, on one rank or many."""

@@ -1,0 +1,86 @@
+"""Loads a version into a model: first every check, then every write."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from deltastore.errors import MismatchError
+from deltastore.store.dense import DenseState
+from deltastore.store.snapshot import Snapshot
+from deltastore.tables.dense import plan_model
+from deltastore.tables.model import LiveModel
+from deltastore.tables.shard import WEIGHT
+from deltastore.tables.tensors import Action
+from deltastore.tables.transfer import load_shards, needs_conversion
+from deltastore.training import dense_state
+from deltastore.training.ranks import Ranks
+
+log = logging.getLogger("deltastore")
+
+
+def plan_restore(
+    snapshot: Snapshot, model: LiveModel, state: Mapping[str, Any], ranks: Ranks
+) -> list[Action]:
+    """Checks the model against the version and fetches the dense state. Changes nothing."""
+    _check_tables(snapshot, model)
+    layer = snapshot.layers[-1]
+    same_world = layer.manifest.ranks == ranks.size
+    dense = DenseState(layer, ranks.rank if same_world else 0)
+    dense.prefetch(dense.keys())
+    stranded = [] if same_world else layer.manifest.varying
+    if fallen := [key for key in stranded if not key.startswith(dense_state.STATE)]:
+        log.warning(
+            "%s differed between the %d ranks that saved them. All %d ranks now get rank 0's.",
+            [key.partition("/")[2] for key in fallen],
+            layer.manifest.ranks,
+            ranks.size,
+        )
+    actions = [
+        plan_model(model, dense),
+        *dense_state.plan_optimizers(model, dense, snapshot.tables),
+        lambda: _load_tables(snapshot, model),
+        *dense_state.plan_state(state, dense, stranded),
+    ]
+    # A new rank keeps its own generators: copies of rank 0's would repeat its dropout.
+    if ranks.rank < layer.manifest.ranks:
+        own = dense if same_world or not ranks.rank else DenseState(layer, ranks.rank)
+        actions.append(dense_state.plan_generators(own))
+    return actions
+
+
+def _check_tables(snapshot: Snapshot, model: LiveModel) -> None:
+    stored = snapshot.tables
+    if set(model.tables) != stored.keys():
+        raise MismatchError(
+            f"Only the model has the tables {sorted(set(model.tables) - stored.keys())}, and only "
+            f"version {snapshot.record.number} has {sorted(stored.keys() - set(model.tables))}. "
+            "Build the model as it was saved."
+        )
+    for shard in model.shards:
+        region, table = shard.region, stored[shard.region.table]
+        weight = table.columns[WEIGHT]
+        own = (region.table_rows, region.dim, shard.columns()[WEIGHT].dtype)
+        was = (table.rows, *weight.shape, weight.dtype)
+        if own != was:
+            raise MismatchError(
+                "Table {!r} is {} x {} {} in the model, but {} x {} {} in version {}. "
+                "Build the model as it was saved.".format(
+                    region.table, *own, *was, snapshot.record.number
+                )
+            )
+
+
+def _load_tables(snapshot: Snapshot, model: LiveModel) -> None:
+    converted = {
+        shard.region.table
+        for shard in model.shards
+        for name, column in shard.columns().items()
+        if needs_conversion(shard.region, column, snapshot.schema(shard.region.table).columns[name])
+    }
+    if converted:
+        log.warning(
+            "The column split of %s has changed, so their row-wise optimizer state is converted. "
+            "Training goes on close to, but not exactly, where it was.",
+            sorted(converted),
+        )
+    load_shards(snapshot, model.shards)

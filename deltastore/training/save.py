@@ -1,0 +1,127 @@
+"""One save on one rank, from the staged copy to the committed version."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from deltastore.errors import MismatchError
+from deltastore.storage.arrays import Encoding
+from deltastore.storage.folder import Folder
+from deltastore.store import dense, tree
+from deltastore.store.committer import Committer
+from deltastore.store.layer import build_manifest, seal_layer
+from deltastore.store.layer_writer import LayerWriter, Share
+from deltastore.store.records import Record
+from deltastore.store.schema import Table
+from deltastore.store.tree import Encoded
+from deltastore.tables.model import weight_key
+from deltastore.tables.optimizer_state import OPTIMIZER
+from deltastore.tables.shard import Region
+from deltastore.training.dense_state import RANDOM
+from deltastore.training.gathering import Staged
+from deltastore.training.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Intent:
+    """What all ranks agreed to write. `whole` names the tables that start afresh."""
+
+    path: str
+    step: int
+    extra: Any
+    full: bool
+    restored_from: int | None
+    tables: Mapping[str, Table]
+    whole: frozenset[str]
+
+
+@dataclass(frozen=True)
+class _Offer:
+    """A rank's digests of its replicas, and the entries of tables that rank 0 may not hold."""
+
+    replicas: Mapping[Region, bytes]
+    entries: Mapping[str, Encoded]
+
+
+@dataclass
+class Save:
+    """`staged` is the error instead, if gathering failed on this rank."""
+
+    intent: Intent
+    folder: Folder
+    encoding: Encoding
+    ranks: Ranks
+    committer: Committer
+    writer: LayerWriter
+    staged: Staged | Exception
+    replicas: Mapping[Region, bytes]
+    leads: list[str]
+    """The tables whose first shard this rank writes."""
+
+    def finish(self) -> Record:
+        try:
+            with self.writer:
+                known = self.ranks.agree(self._offer, self._merge)
+                return self.ranks.agree(lambda: self._write(known), self._commit)
+        except BaseException:
+            if not self.ranks.rank:
+                self.committer.abandon(self.intent.path)
+            raise
+
+    @property
+    def _own(self) -> Staged:
+        if isinstance(self.staged, Exception):
+            raise self.staged
+        return self.staged
+
+    def _offer(self) -> _Offer:
+        entries = self._own.dense
+        keys = [OPTIMIZER + weight_key(table) for table in self.leads]
+        return _Offer(self.replicas, {key: entries[key] for key in keys if key in entries})
+
+    def _merge(self, offers: list[_Offer]) -> dict[str, bytes]:
+        """Completes rank 0's entries, and returns their digests so that nobody repeats them."""
+        first: dict[Region, tuple[int, bytes]] = {}
+        for rank, offer in enumerate(offers):
+            self._own.dense.update(offer.entries)
+            for region, digest in offer.replicas.items():
+                other, expected = first.setdefault(region, (rank, digest))
+                if digest != expected:
+                    raise MismatchError(
+                        f"Ranks {other} and {rank} hold different copies of table "
+                        f"{region.table!r}. Bring them in sync before saving: under 2D sharding, "
+                        "call sync(), and otherwise wrap the model in DistributedDataParallel."
+                    )
+        if len(offers) == 1:
+            return {}
+        return {key: dense.digest(entry) for key, entry in self._own.dense.items()}
+
+    def _write(self, known: Mapping[str, bytes]) -> tuple[Share, list[str]]:
+        with self.writer:  # No thread may still be writing once this rank has reported.
+            for plan, ids, values in self._own.rows:
+                self.writer.append(plan, ids, values)
+            entries = self._own.dense
+            if self.ranks.rank:
+                entries = {k: e for k, e in entries.items() if dense.digest(e) != known.get(k)}
+            if entries:
+                dense.write_pack(self.writer, self.ranks.rank, entries)
+            varying = [
+                key
+                for key, entry in entries.items()
+                if self.ranks.rank and key != RANDOM and tree.tag_of(entry.node) != dense.SHARDED
+            ]
+            return self.writer.finish(), varying
+
+    def _commit(self, reports: list[tuple[Share, list[str]]]) -> Record:
+        intent, shares = self.intent, [share for share, _ in reports]
+        varying = {key for _, keys in reports for key in keys}
+        manifest = build_manifest(
+            self.encoding.codec, intent.tables, intent.whole, shares, len(shares), varying
+        )
+        return self.committer.commit(
+            seal_layer(self.folder, intent.path, manifest, shares),
+            full=intent.full,
+            step=intent.step,
+            extra=intent.extra,
+            restored_from=intent.restored_from,
+        )

@@ -1,0 +1,46 @@
+import traceback
+
+import pytest
+
+from deltastore import DeltaStore, StorageError
+from deltastore.storage import folder
+from tests.support.stores import contents, small_store
+
+
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(folder, "RETRY_DELAYS", (0, 0, 0))
+
+
+def test_transient_errors_are_retried(disk):
+    def fail_twice(operation, path):
+        if disk.log.count((operation, path)) % 3:
+            raise ConnectionResetError
+
+    disk.before = fail_twice
+    store, expected = small_store(disk.url)
+    disk.heal()
+    assert contents(store) == expected[3]
+
+
+def test_lasting_errors_are_not_retried(disk):
+    disk.fail("get", error=PermissionError("Access Denied"))
+    with pytest.raises(StorageError, match="Access Denied"):
+        DeltaStore(disk.url).versions()
+    assert len(disk.log) == 1
+
+
+def test_credentials_reach_neither_errors_nor_the_store(disk):
+    secret = "-".join(["open", "sesame"])
+    store, _ = small_store(disk.url, storage_options={"client_kwargs": {"secret": secret}})
+    assert not any(secret.encode() in data for data in disk.objects.values())
+    disk.fail("get", error=PermissionError(f"{secret} is bad: https://host/x?Signature={secret}2"))
+    with pytest.raises(StorageError) as caught:
+        store.versions()
+    assert "sesame" not in "".join(traceback.format_exception(caught.value))
+    assert "sesame" not in repr(DeltaStore(f"sftp://me:{secret}@127.0.0.1/x?token={secret}"))
+
+
+def test_an_unknown_protocol_is_named():
+    with pytest.raises(StorageError, match="nosuch"):
+        DeltaStore("nosuch://bucket/run").versions()

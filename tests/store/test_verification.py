@@ -1,0 +1,75 @@
+import pytest
+
+from deltastore import DamagedStoreError, DeltaStore
+from tests.support.stores import contents, rows, small_store
+
+
+def flipped(data):
+    middle = len(data) // 2
+    return data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]
+
+
+DAMAGE = {
+    "deleted": lambda data: None,
+    "emptied": lambda data: b"",
+    "truncated": lambda data: data[:-2],
+    "extended": lambda data: data + b"\0",
+    "altered": flipped,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damage_to_any_object_gives_the_right_data_or_names_it(disk, damage):
+    store, expected = small_store(disk.url)
+    store.compact(version=2)
+    sound = dict(disk.objects)
+    for key, data in sound.items():
+        path = key.removeprefix("store/")
+        disk.objects = {
+            k: v for k, v in {**sound, key: DAMAGE[damage](data)}.items() if v is not None
+        }
+        readable = []
+        for number in (*expected, None):
+            try:
+                assert contents(DeltaStore(disk.url), number) == expected[number or 3]
+                readable += [number] if number else []
+            except DamagedStoreError as error:
+                assert path in str(error)
+        if path == "deltastore.json":
+            assert not readable
+            continue
+        report = DeltaStore(disk.url).verify()
+        assert report.restorable == readable, path
+        # Losing a compaction's marker loses nothing while the chain behind it is there.
+        harmless = damage == "deleted" and path.startswith("full/")
+        assert [problem.path for problem in report.problems] == ([] if harmless else [path])
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("layers/1-*/user/weight/c.0.0", "layers/1-*/user/weight/c.1.0"),
+        ("layers/2-*/zarr.json", "layers/3-*/zarr.json"),
+        ("versions/*2.json", "versions/*3.json"),
+    ],
+)
+def test_swapped_objects_are_named(url, first, second):
+    store, _ = small_store(url)
+    first, second = next(url.glob(first)), next(url.glob(second))
+    data = first.read_bytes(), second.read_bytes()
+    first.write_bytes(data[1])
+    second.write_bytes(data[0])
+    names = {str(path.relative_to(url)) for path in (first, second)}
+    with pytest.raises(DamagedStoreError) as caught:
+        contents(store)
+    assert caught.value.path in names
+    assert {problem.path for problem in store.verify().problems} == names
+
+
+def test_a_lost_newest_record_does_not_pass_for_a_crash(url):
+    small_store(url)
+    (url / "versions/000000000003.json").unlink()
+    for call in (DeltaStore.versions, lambda store: store.commit({"t": rows([1])}, step=0)):
+        with pytest.raises(DamagedStoreError, match=r"versions/000000000003\.json"):
+            call(DeltaStore(url))
+    assert DeltaStore(url).verify().newest_restorable == 2

@@ -1,0 +1,110 @@
+"""An fsspec filesystem in memory that runs a test's hooks around every operation."""
+
+import uuid
+
+import fsspec
+
+_disks = {}
+
+
+class Disk:
+    """`before(operation, path)` and `after(operation, path)` may block or raise."""
+
+    def __init__(self):
+        self.name = uuid.uuid4().hex
+        self.url = f"faulty://{self.name}/store"
+        self.log = []
+        self.objects = {}
+        self.heal()
+
+    def heal(self):
+        self.before = self.after = lambda operation, path: None
+
+    def fail(self, operation, fragment="", error=None, when="before"):
+        """From now on, fails that operation on every path that holds `fragment`."""
+
+        def hook(seen, path):
+            if seen == operation and fragment in path:
+                raise error or OSError(28, "No space left on device")
+
+        setattr(self, when, hook)
+
+    def paths(self, operation):
+        return [path for seen, path in self.log if seen == operation]
+
+    def __enter__(self):
+        _disks[self.name] = self
+        return self
+
+    def __exit__(self, *_):
+        del _disks[self.name]
+
+
+class FaultyFileSystem(fsspec.AbstractFileSystem):
+    """An object store: flat, with atomic writes and a conditional create."""
+
+    protocol = ("faulty", "gs")  # The second makes deltastore treat it as an object store.
+    async_impl = True  # Thread-safe, so that calls need not take turns.
+    cachable = False
+
+    def _run(self, operation, path, action):
+        name, _, key = self._strip_protocol(path).partition("/")
+        disk = _disks[name]
+        short = key.removeprefix("store/")
+        disk.log.append((operation, short))
+        disk.before(operation, short)
+        result = action(disk.objects, key, name)
+        disk.after(operation, short)
+        return result
+
+    def cat_file(self, path, start=None, end=None):
+        def read(objects, key, _):
+            if (data := objects.get(key)) is None:
+                raise FileNotFoundError(path)
+            return data[start:end]
+
+        return self._run("get", path, read)
+
+    def pipe_file(self, path, value, mode="overwrite"):
+        def write(objects, key, _):
+            data = bytes(bytearray(value))
+            if mode != "create":
+                objects[key] = data
+            elif objects.setdefault(key, data) is not data:
+                raise FileExistsError(path)
+
+        self._run("create" if mode == "create" else "put", path, write)
+
+    def size(self, path):
+        return len(self.cat_file(path))
+
+    def find(self, path, detail=True):
+        def find(objects, key, name):
+            return {f"{name}/{k}": {"size": len(v)} for k, v in _below(objects, key).items()}
+
+        return self._run("list", path, find)
+
+    def ls(self, path, detail=True):
+        def ls(objects, key, name):
+            depth = key.count("/") + 2
+            children = {"/".join(k.split("/")[:depth]) for k in _below(objects, key)}
+            return [{"name": f"{name}/{c}", "size": len(objects.get(c, b""))} for c in children]
+
+        return self._run("list", path, ls)
+
+    def rm(self, path, recursive=True):
+        for key in self._run("list", path, lambda objects, key, _: _below(objects, key)):
+            name = self._strip_protocol(path).partition("/")[0]
+            self._run("remove", f"{name}/{key}", lambda objects, key, _: objects.pop(key, None))
+
+    def mv(self, source, target, recursive=True):
+        for path in self.find(source):
+            self.pipe_file(target + path.removeprefix(source), self.cat_file(path))
+        self.rm(source)
+
+
+def _below(objects, key):
+    return {k: v for k, v in objects.copy().items() if k == key or k.startswith(f"{key}/")}
+
+
+fsspec.register_implementation("faulty", FaultyFileSystem, clobber=True)
