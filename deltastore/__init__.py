@@ -34,6 +34,7 @@ __all__ = [
     "NotFoundError",
     "Rows",
     "StorageError",
+    "TrackerStore",
     "UnsupportedError",
     "Version",
 ]
@@ -43,10 +44,12 @@ _HOMES = {
     "Checkpointer": "training.checkpointer",
     "DeltaStore": "store.delta_store",
     "Rows": "store.rows",
+    "TrackerStore": "interop.tracker_store",
     "Version": "store.records",
 }
 
 if TYPE_CHECKING:
+    from deltastore.interop.tracker_store import TrackerStore
     from deltastore.store.delta_store import DeltaStore
     from deltastore.store.records import Version
     from deltastore.store.rows import Rows

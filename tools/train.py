@@ -5,6 +5,7 @@ torchrun --nproc-per-node 2 tools/train.py runs/example
 """
 
 import argparse
+import functools
 import logging
 import os
 import random
@@ -17,7 +18,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
-from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed import DistributedModelParallel, sharding_plan
+from torchrec.distributed.types import ShardingPlan
+from torchrec.modules import mc_modules as mc
+from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 from torchrec.optim import RowWiseAdagrad
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
@@ -26,24 +30,54 @@ import deltastore
 log = logging.getLogger("deltastore.example")
 
 
+def table(name: str, rows: int, dim: int) -> EmbeddingBagConfig:
+    return EmbeddingBagConfig(
+        name=name, num_embeddings=rows, embedding_dim=dim, feature_names=[name]
+    )
+
+
+def one_hot(name: str, ids: torch.Tensor) -> KeyedJaggedTensor:
+    return KeyedJaggedTensor([name], ids, lengths=torch.ones_like(ids))
+
+
 class Recommender(nn.Module):
-    def __init__(self, users: int, movies: int, dim: int, device: str = "meta") -> None:
+    """With `zch`, movies come as raw ids, and compete for `movies` rows."""
+
+    def __init__(self, users: int, movies: int, dim: int, zch: bool = False) -> None:
         super().__init__()
-        tables = [
-            EmbeddingBagConfig(name=name, num_embeddings=n, embedding_dim=dim, feature_names=[name])
-            for name, n in (("user", users), ("movie", movies))
-        ]
-        self.sparse = EmbeddingBagCollection(tables, device=torch.device(device))
+        meta = torch.device("meta")
+        self.users = EmbeddingBagCollection([table("user", users, dim)], device=meta)
+        self.movies = EmbeddingBagCollection([table("movie", movies, dim)], device=meta)
+        # Eviction resets row-wise momentum with a kernel that only GPUs have.
+        optimizer = torch.optim.Adagrad if zch else RowWiseAdagrad
+        _apply_optimizer_in_backward(optimizer, self.parameters(), {"lr": 0.05})
+        if zch:
+            slots = {
+                "movie": mc.MCHManagedCollisionModule(movies, meta, mc.LFU_EvictionPolicy(), 4)
+            }
+            collisions = mc.ManagedCollisionCollection(slots, self.movies.embedding_bag_configs())
+            self.movies = ManagedCollisionEmbeddingBagCollection(self.movies, collisions)
         self.dense = nn.Sequential(
             nn.Linear(2 * dim, 32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 1)
         )
 
     def forward(self, users: torch.Tensor, movies: torch.Tensor) -> torch.Tensor:
-        ids = torch.cat([users, movies])
-        features = KeyedJaggedTensor(["user", "movie"], ids, lengths=torch.ones_like(ids))
-        pooled = self.sparse(features)
-        user, movie = pooled["user"], pooled["movie"]
+        user = self.users(one_hot("user", users))["user"]
+        found = self.movies(one_hot("movie", movies))
+        movie = (found[0] if isinstance(found, tuple) else found)["movie"]
         return torch.add(self.dense(torch.cat([user, movie], 1))[:, 0], (user * movie).sum(1))
+
+
+def plan(module: Recommender, device: torch.device) -> ShardingPlan:
+    """Row-wise, which ZCH needs. Checkpoints restore under any other plan too."""
+    row_wise = sharding_plan.row_wise(compute_kernel="fused")
+    shard = functools.partial(sharding_plan.construct_module_sharding_plan, device_type=device.type)
+    return ShardingPlan(
+        {
+            "users": shard(module.users, {"user": row_wise}),
+            "movies": shard(module.movies, {"movie": row_wise}),
+        }
+    )
 
 
 def train(args: argparse.Namespace, device: torch.device) -> None:
@@ -51,9 +85,10 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(rank)
-    module = Recommender(int(data.users.max()) + 1, int(data.movies.max()) + 1, args.dim)
-    _apply_optimizer_in_backward(RowWiseAdagrad, module.sparse.parameters(), {"lr": 0.05})
-    model = DistributedModelParallel(module, device=device)
+    movies = data.raw_movies if args.zch else data.movies
+    rows = int(data.users.max()) + 1, args.zch or int(movies.max()) + 1
+    module = Recommender(*rows, args.dim, bool(args.zch))
+    model = DistributedModelParallel(module, device=device, plan=plan(module, device))
     dense = dict(in_backward_optimizer_filter(model.named_parameters()))
     optimizer = torch.optim.Adam(dense.values(), lr=0.01)
 
@@ -67,7 +102,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
             batch = (torch.arange(args.batch) + ((step - 1) * ranks + rank) * args.batch) % len(
                 data
             )
-            predicted = model(data.users[batch].to(device), data.movies[batch].to(device))
+            predicted = model(data.users[batch].to(device), movies[batch].to(device))
             loss = nn.functional.mse_loss(predicted, data.scores[batch].to(device))
             optimizer.zero_grad()
             loss.backward()
@@ -95,6 +130,9 @@ def main() -> None:
     parser.add_argument("--save-every", type=positive, default=50)
     parser.add_argument("--batch", type=positive, default=256, help="per rank")
     parser.add_argument("--dim", type=int, default=64, choices=[8, 16, 32, 64, 128])
+    parser.add_argument(
+        "--zch", type=positive, metavar="ROWS", help="keep raw movie ids in a ZCH table"
+    )
     args = parser.parse_args()
 
     device, backend = torch.device("cpu"), "gloo"

@@ -6,11 +6,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from deltastore.cli import compact, log, restore, show, verify
+from deltastore.cli import compact, get, log, restore, show, turnover, verify
 from deltastore.cli.output import plain
 from deltastore.errors import DamagedStoreError, DeltaStoreError, InvalidInputError, NoStoreError
 
-_COMMANDS = (log, show, verify, compact, restore)
+_COMMANDS = (log, show, get, turnover, verify, compact, restore)
 _EXIT_CODES = {InvalidInputError: 2, NoStoreError: 3, DamagedStoreError: 4}
 _EPILOG = """\
 exit codes: 0 success, 1 failure, 2 usage, 3 no store, 4 damaged store, 130 interrupted

@@ -15,6 +15,7 @@ from deltastore.store.committer import Committer
 from deltastore.store.compaction import Progress
 from deltastore.store.history import History
 from deltastore.store.layer import Layer
+from deltastore.store.raw_ids import Turnover, read_raw, turnover
 from deltastore.store.records import Version, to_integer
 from deltastore.store.row_commit import commit_rows
 from deltastore.store.rows import Rows, to_ids
@@ -94,6 +95,26 @@ class DeltaStore:
             raise InvalidInputError(f"batch_rows must be at least 1, not {batch_rows}.")
         names = list(snapshot.read(table, range(0), columns).columns)
         return (snapshot.read(table, ids, names) for ids in snapshot.batches(table, batch_rows))
+
+    def read_raw(
+        self,
+        table: str,
+        raw_ids: ArrayLike,
+        *,
+        columns: Iterable[str] | None = None,
+        version: int | None = None,
+        step: int | None = None,
+    ) -> Rows:
+        """Reads a table behind managed collisions by raw id. It scans the table's identities.
+
+        The result's ids are raw ids, less those with no slot, and a column `slot` is added.
+        """
+        wanted = np.unique(to_ids(raw_ids, "raw_ids"))
+        return read_raw(self._snapshot(version, step), table, wanted, columns)
+
+    def turnover(self, table: str, since: int, until: int | None = None) -> Turnover:
+        """The raw ids that a ZCH or keyed table admitted and evicted between two versions."""
+        return turnover(self._snapshot(since, None), self._snapshot(until, None), table)
 
     def commit(self, tables: Mapping[str, Rows], *, step: int, extra: Any = None) -> Version:
         """Writes and deletes rows of keyed tables, as one durable version.

@@ -72,7 +72,7 @@ class Layer:
     def ids(self, table: str, part: Part, index: int) -> Selection:
         """The ids of one block. Consecutive ones cost no request."""
         block, rows = part.blocks[index], part.rows_in(index)
-        if block.last + 1 - block.first == rows:
+        if part.is_consecutive(index):
             return range(block.first, block.last + 1)
         name = DELETED if DELETED in part.arrays else IDS
         array = self.array(table, part, name)

@@ -46,6 +46,9 @@ class Part(Struct, frozen=True):
     def rows_in(self, block: int) -> int:
         return min(self.chunk_rows, self.rows - block * self.chunk_rows)
 
+    def is_consecutive(self, block: int) -> bool:
+        return self.blocks[block].last + 1 - self.blocks[block].first == self.rows_in(block)
+
     def stamp(self, block: int, array: str) -> tuple[int, int]:
         return self.blocks[block].stamps[list(self.arrays).index(array)]
 

@@ -1,11 +1,15 @@
 """What a table looks like."""
 
 import math
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from deltastore.storage.dtypes import numpy_dtype
 
+IDENTITIES = "identities"
+
+_Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 Span = tuple[int, int]
 """A half-open range of the first axis of a column's values."""
 
@@ -32,11 +36,30 @@ class Column(Struct, frozen=True, omit_defaults=True):
         return self.shape if span is None else (span[1] - span[0], *self.shape[1:])
 
 
-class Table(Struct, frozen=True):
+class Slots(Struct, frozen=True):
+    """Says that a table's rows are slots, each holding the raw id in the column `identities`.
+
+    The slots from `edges[b]` to `edges[b + 1]` are bucket `b`. A slot's raw id is
+    `identity * scale + b * step`, unless its identity is `empty`. `input_size` is the range of raw
+    ids by which the model finds their buckets.
+    """
+
+    edges: tuple[_Int64, ...]
+    empty: _Int64
+    input_size: int
+    scale: _Int64 = 1
+    step: _Int64 = 0
+
+    def __str__(self) -> str:
+        return f"buckets at {list(self.edges)[:9]} for input_hash_size {self.input_size}"
+
+
+class Table(Struct, frozen=True, omit_defaults=True):
     """A fixed table has the ids `0..rows-1`. A keyed one has `rows=None`, and any ids."""
 
     rows: int | None
     columns: dict[str, Column]
+    slots: Slots | None = None
 
     def __str__(self) -> str:
         columns = ", ".join(f"{name} {column}" for name, column in self.columns.items())

@@ -125,13 +125,14 @@ class Snapshot:
         rows = self.schema(table).rows
         return sum(map(len, self._keys(table))) if rows is None else rows
 
-    def batches(self, table: str, size: int) -> Iterator[Selection]:
-        """All of a table's ids in order, `size` at a time, in bounded memory."""
+    def batches(self, table: str, size: int, within: range | None = None) -> Iterator[Selection]:
+        """A table's ids in order, `size` at a time, in bounded memory."""
         if (rows := self.schema(table).rows) is not None:
-            yield from (range(start, min(start + size, rows)) for start in range(0, rows, size))
+            ids = range(rows) if within is None else within
+            yield from (ids[start : start + size] for start in range(0, len(ids), size))
             return
         held = np.empty(0, np.int64)
-        for keys in self._keys(table):
+        for keys in self._keys(table, within):
             held = np.concatenate([held, keys])
             while len(held) >= size:
                 yield held[:size].copy()
@@ -179,14 +180,16 @@ class Snapshot:
         ids, deleted = self.last_events(table, within)
         return ids[~deleted]
 
-    def _keys(self, table: str) -> Iterator[Ids]:
+    def _keys(self, table: str, within: range | None = None) -> Iterator[Ids]:
         """A keyed table's ids in order, in pieces cut where blocks end."""
         blocks = sorted(
             (s.part.blocks[s.index].last, s.part.blocks[s.index].first, s.part.rows_in(s.index))
-            for s in self._sources(table, None)
+            for s in self._sources(table, within)
         )
         start, rows = min((first for _, first, _ in blocks), default=0), 0
+        start = start if within is None else max(start, within.start)
         for position, (last, _, count) in enumerate(blocks, 1):
+            last = last if within is None else min(last, within.stop - 1)
             rows += count
             if last >= start and (rows >= _IDS_AT_ONCE or position == len(blocks)):
                 yield self._survivors(table, range(start, last + 1))

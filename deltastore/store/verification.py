@@ -11,7 +11,7 @@ from deltastore.store.compaction import Progress
 from deltastore.store.dense import PackReader
 from deltastore.store.history import FULL, HEAD, VERSIONS, History
 from deltastore.store.layer import Layer
-from deltastore.store.manifest import group_documents, part_documents
+from deltastore.store.manifest import DELETED, IDS, group_documents, part_documents
 from deltastore.store.records import LayerRef
 
 T = TypeVar("T")
@@ -119,7 +119,9 @@ class _Verifier:
                     array = layer.array(table, part, name)
                     for index in range(len(part.blocks)):
                         stamp = part.stamp(index, name)
-                        yield ("table", table), stamp[0], partial(array.fetch, folder, index, stamp)
+                        unread = name in (IDS, DELETED) and part.is_consecutive(index)
+                        owner = None if unread else ("table", table)
+                        yield owner, stamp[0], partial(array.fetch, folder, index, stamp)
         for pack in manifest.packs:
             yield _DENSE, pack.header[0], partial(PackReader, layer, pack)
             array = pack.array(layer.path, manifest.codec)

@@ -13,13 +13,14 @@ from deltastore.store.schema import Column
 from deltastore.store.tree import Encoded
 from deltastore.tables.optimizer_state import (
     OPTIMIZER,
+    STATE_COLUMNS,
     Plan,
     load_options,
     options_of,
     stored_entry,
 )
 from deltastore.tables.shard import WEIGHT, Region, Shard
-from deltastore.tables.tensors import dtype_name, encode_value
+from deltastore.tables.tensors import check_readable, encode_value
 from deltastore.trackers.lookups import LookupMarks
 from deltastore.trackers.tracker import Tracker
 
@@ -37,20 +38,18 @@ class Kernel:
 
     def __init__(self, tbe: Any) -> None:
         self.tbe = tbe
-        self.memory = _memory_of(tbe)
+        for buffer in _buffers(tbe):
+            check_readable(buffer, f"the kernel of {getattr(tbe, 'table_names', 'a table')}")
         self.columns: list[dict[str, Tensor]] = [
             {WEIGHT: weight} for weight in tbe.split_embedding_weights()
         ]
         for columns, state in zip(self.columns, _row_state(tbe), strict=False):
             columns.update(state)
 
-    def is_current(self, tbe: Any) -> bool:
-        return self.tbe is tbe and self.memory == _memory_of(tbe)
-
     @functools.cached_property
     def marks(self) -> LookupMarks:
         rows = [len(columns[WEIGHT]) for columns in self.columns]
-        return LookupMarks(self.tbe, rows, self.tbe.hash_size_cumsum.device)
+        return LookupMarks(self.tbe, rows)
 
 
 class FusedShard(Shard):
@@ -95,7 +94,7 @@ class FusedState:
 
     tbe: Any
     groups: Sequence[dict[str, Any]]
-    columns: Mapping[str, Tensor]
+    shard: Shard
 
     @property
     def kind(self) -> str:
@@ -115,8 +114,8 @@ class FusedState:
 
     def plan(self, name: str, dense: DenseState, columns: Mapping[str, Column]) -> Plan:
         entry, tbe = stored_entry(name, dense, self.kind), self.tbe
-        stored = {key: column.dtype for key, column in columns.items()}
-        own = {key: dtype_name(tensor) for key, tensor in self.columns.items() if key != WEIGHT}
+        stored = {key: column.dtype for key, column in columns.items() if key in STATE_COLUMNS}
+        own = {key: c.dtype for key, c in self.shard.columns().items() if key in STATE_COLUMNS}
         if stored != own:
             raise MismatchError(
                 f"{name!r} has the optimizer columns {own} in the model, but {stored} in the "
@@ -147,11 +146,14 @@ def _row_state(tbe: Any) -> list[dict[str, Tensor]]:
     """Names the tensors of `split_optimizer_states`, which come in this order where present."""
     if tbe.optimizer.name == "NONE":
         return []
-    names = ("momentum1", "momentum2", "prev_iter", "row_counter")
-    present = [name for name in names if hasattr(tbe, f"{name}_physical_offsets")]
+    present = [name for name in STATE_COLUMNS if hasattr(tbe, f"{name}_physical_offsets")]
     return [dict(zip(present, state, strict=False)) for state in tbe.split_optimizer_states()]
 
 
-def _memory_of(tbe: Any) -> list[int]:
-    buffers = (f"{n}_{at}" for n in ("weights", "momentum1") for at in ("host", "dev", "uvm"))
-    return [getattr(tbe, buffer).data_ptr() for buffer in buffers if hasattr(tbe, buffer)]
+def _buffers(tbe: Any) -> list[Tensor]:
+    names = (f"{n}_{at}" for n in ("weights", "momentum1") for at in ("host", "dev", "uvm"))
+    return [getattr(tbe, name) for name in names if hasattr(tbe, name)]
+
+
+def memory_of(tbe: Any) -> tuple[int, ...]:
+    return tuple(buffer.data_ptr() for buffer in _buffers(tbe))

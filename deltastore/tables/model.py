@@ -1,29 +1,35 @@
 """Everything in a model that a version holds, as it is right now."""
 
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from deltastore.errors import InvalidInputError
+from deltastore.errors import InvalidInputError, UnsupportedError
 from deltastore.store.rows import check_name
 from deltastore.store.tree import Tagged
 from deltastore.tables import torchrec
-from deltastore.tables.fused import FusedShard, FusedState, Kernel
+from deltastore.tables.classes import is_a
+from deltastore.tables.collisions import Collisions, ManagedShard
+from deltastore.tables.fused import FusedShard, FusedState, Kernel, memory_of
+from deltastore.tables.mch import Mch
 from deltastore.tables.module_tree import ModuleTree, Node
+from deltastore.tables.mpzch import Mpzch
 from deltastore.tables.optimizer_state import OptimizerState, ParameterState
 from deltastore.tables.optimizers import find_optimizers
-from deltastore.tables.plain import ParameterShard, is_table, plain_shards
+from deltastore.tables.plain import ParameterShard, is_table, plain_shards, shares_memory
 from deltastore.tables.shard import WEIGHT, Shard
-from deltastore.tables.tensors import is_sharded
+from deltastore.tables.ssd import SsdKernel, SsdShard
+
+T = TypeVar("T")
 
 
 class LiveModel:
-    """A survey of a model, cheap enough to repeat at each save. It copies and hooks nothing.
+    """A survey of a model, cheap enough to repeat at each save. It hooks nothing.
 
     `tables` names every table, also those with no shard on this rank. `dense` is the rest of the
-    `state_dict`, where a key that is tied to a table holds `Tagged("alias", table)`.
+    `state_dict`, where a key whose values are in a table holds a `Tagged` that says where.
     """
 
     def __init__(
@@ -39,8 +45,8 @@ class LiveModel:
         self.tables: list[str] = []
         self.shards: list[Shard] = []
         self.optimizer_states: dict[str, OptimizerState] = {}
-        self._known = previous._kernels if previous else {}
-        self._kernels: dict[int, Kernel] = {}
+        self._inherited = previous._kept if previous else {}
+        self._kept: dict[Hashable, Any] = {}
         self._table_of: dict[int, str] = {}
         self._fused: set[int] = set()
         for node in self.tree.nodes:
@@ -50,10 +56,13 @@ class LiveModel:
                 is_table(node.module) and self.dense.get(node.prefix + WEIGHT) is node.module.weight
             ):
                 self._add_plain(node)
-        self._known = {}
+        for node in self.tree.nodes:
+            for managed in torchrec.managed_tables(node.prefix, node.module):
+                self._add_collisions(managed)
+        self._inherited = {}
         for key, value in self.dense.items():
             if id(value) in self._table_of:
-                self.dense[key] = Tagged("alias", self._table_of[id(value)])
+                self.dense[key] = Tagged("alias", [self._table_of[id(value)], WEIGHT])
         self._add_parameter_states()
 
     def flush(self) -> None:
@@ -63,21 +72,19 @@ class LiveModel:
         for shard in self.shards:
             shard.flush()
 
-    def _parameter_names(self) -> dict[int, tuple[Tensor, str]]:
-        names: dict[int, tuple[Tensor, str]] = {}
+    def _parameter_names(self) -> dict[int, tuple[Any, str]]:
+        names: dict[int, tuple[Any, str]] = {}
         for node in self.tree.nodes:
-            modules = [(node.prefix, node.module)]
+            found: dict[str, Any] = {node.prefix + n: p for n, p in node.module._parameters.items()}
             if torchrec.is_collection(node.module):
-                modules = [
-                    (f"{node.prefix}{p}.", m) for p, m in torchrec.table_modules(node.module)
-                ]
-            for prefix, module in modules:
-                for name, parameter in module._parameters.items():
-                    if parameter is not None:
-                        names.setdefault(id(parameter), (parameter, prefix + name))
+                weights = torchrec.table_weights(node.prefix, node.module)
+                found = {weight_key(table): weight for table, weight in weights.items()}
+            for name, parameter in found.items():
+                if parameter is not None:
+                    names.setdefault(id(parameter), (parameter, name))
         return names
 
-    def _add_table(self, name: str, weight: Tensor) -> bool:
+    def _add_table(self, name: str, weight: Any) -> bool:
         """Returns False if the weight is already a table under another name."""
         check_name(name, "table")
         if self._table_of.setdefault(id(weight), name) != name:
@@ -92,39 +99,74 @@ class LiveModel:
         module = cast(nn.Embedding, node.module)
         weight = module.weight
         if self._add_table(node.prefix[:-1], weight):
-            shared = module.sparse and any(
-                _overlaps(weight, other) for other, _ in self._names.values()
-            )
+            shared = module.sparse and shares_memory(weight, (p for p, _ in self._names.values()))
             holders = self.optimizers.holders.get(id(weight), [])
             self.shards += plain_shards(node.prefix[:-1], module, holders, shared)
 
     def _add_collection(self, node: Node) -> None:
-        tables = [(node.prefix + p, m.weight) for p, m in torchrec.table_modules(node.module)]
-        added = [self._add_table(name, weight) for name, weight in tables]
-        if not all(added):
-            return
-        doubt = node.doubt or torchrec.doubt_within(node.module)
-        self._fused |= {id(weight) for _, weight in tables}
-        for placed in torchrec.placed_shards(node.prefix, node.module):
-            region, tbe = placed.region, placed.tbe
-            if not placed.fused:
-                self._fused.discard(id(placed.parameter))
-                holders = self.optimizers.holders.get(id(placed.parameter), [])
-                why = "the dense kernel's gradients are dense"
-                shard: Shard = ParameterShard(region, placed.parameter, holders, why, placed.first)
-            else:
-                kernel = self._kernel(tbe)
-                shard = FusedShard(region, kernel, placed.index, doubt)
-                state = FusedState(tbe, placed.groups, shard.tensors())
-                self.optimizer_states[weight_key(region.table)] = state
-            if len(region.rows):
-                self.shards.append(shard)
+        weights = torchrec.table_weights(node.prefix, node.module)
+        added = [self._add_table(name, weight) for name, weight in weights.items()]
+        if all(added):
+            doubt = node.doubt or torchrec.doubt_within(node.module)
+            self._fused |= {id(weight) for weight in weights.values()}
+            shards = [
+                self._shard(p, doubt) for p in torchrec.placed_shards(node.prefix, node.module)
+            ]
+            self.shards += [shard for shard in shards if len(shard.region.rows)]
 
-    def _kernel(self, tbe: Any) -> Kernel:
-        if id(tbe) not in self._kernels:
-            known = self._known.get(id(tbe))
-            self._kernels[id(tbe)] = known if known and known.is_current(tbe) else Kernel(tbe)
-        return self._kernels[id(tbe)]
+    def _shard(self, placed: torchrec.Placed, doubt: str | None) -> Shard:
+        region, tbe, index = placed.region, placed.tbe, placed.index
+        if is_a(tbe, torchrec.DENSE):
+            self._fused.discard(id(placed.parameter))
+            holders = self.optimizers.holders.get(id(placed.parameter), [])
+            why = "the dense kernel's gradients are dense"
+            return ParameterShard(region, placed.parameter, holders, why, placed.first)
+        if is_a(tbe, torchrec.SSD):
+            shard: Shard = SsdShard(
+                region, self._keep(tbe, lambda: SsdKernel(tbe, placed.owner)), index, doubt
+            )
+        else:
+            shard = FusedShard(
+                region, self._keep((tbe, memory_of(tbe)), lambda: Kernel(tbe)), index, doubt
+            )
+        self.optimizer_states[weight_key(region.table)] = FusedState(tbe, placed.groups, shard)
+        return shard
+
+    def _add_collisions(self, managed: torchrec.Managed) -> None:
+        module, table = managed.module, managed.table
+        if is_a(module, "HashZchManagedCollisionModule"):
+            collisions: Collisions = self._keep(module, lambda: Mpzch(module))
+        elif is_a(module, "MCHManagedCollisionModule"):
+            key = (module, module._mch_sorted_raw_ids.device)
+            collisions = self.optimizer_states[f"{table}.history"] = self._keep(
+                key, lambda: Mch(module)
+            )
+        else:
+            raise UnsupportedError(
+                f"{managed.prefix[:-1]} is a {type(module).__name__}, whose state deltastore does "
+                "not know. Use HashZchManagedCollisionModule or MCHManagedCollisionModule."
+            )
+        places = [at for at, shard in enumerate(self.shards) if shard.region.table == table]
+        inner = self.shards[places[0]] if len(places) == 1 else None
+        if (
+            inner is None
+            or isinstance(inner, SsdShard)
+            or len(inner.region.rows) != module.output_size()
+        ):
+            raise UnsupportedError(
+                f"The slots of {managed.prefix[:-1]} are not the rows of {table!r}. Give the "
+                "table zch_size rows, a fused or dense kernel, and no second name."
+            )
+        short_name = managed.prefix[:-1].rpartition(".")[2]
+        self.shards[places[0]] = ManagedShard(inner, collisions, managed.evictor, short_name)
+        for name, alias in collisions.aliases(table).items():
+            self.dense[managed.prefix + name] = alias
+
+    def _keep(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What holds hooks or copies must last from one survey to the next."""
+        if key not in self._kept:
+            self._kept[key] = self._inherited.get(key) or make()
+        return cast(T, self._kept[key])
 
     def _add_parameter_states(self) -> None:
         strangers = 0
@@ -143,9 +185,3 @@ class LiveModel:
 
 def weight_key(table: str) -> str:
     return f"{table}.{WEIGHT}" if table else WEIGHT
-
-
-def _overlaps(weight: Tensor, other: Tensor) -> bool:
-    if other is weight or any(is_sharded(t) or t.is_sparse for t in (weight, other)):
-        return False
-    return weight.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()

@@ -25,6 +25,9 @@ from deltastore.tables.tensors import (
 )
 
 OPTIMIZER = "optimizer/"
+STATE_COLUMNS = ("momentum1", "momentum2", "prev_iter", "row_counter")
+"""All that a fused optimizer may keep per row."""
+
 _TENSOR = "optimizer-tensor/"
 _COLUMNS = {
     "sum": "momentum1",
@@ -152,7 +155,7 @@ class ParameterState:
         self, name: str, entry: dict[str, Any], columns: Mapping[str, Column]
     ) -> dict[str, Any]:
         keys = _FROM_FUSED.get(self.kind, {})
-        if keys.keys() != columns.keys():
+        if keys.keys() != columns.keys() & STATE_COLUMNS:
             raise MismatchError(
                 f"{name!r} has the optimizer columns {list(columns)} in the store, and "
                 f"{type(self.holder.optimizer).__name__} has {list(keys)}. Use a fused kernel."

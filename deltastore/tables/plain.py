@@ -1,6 +1,6 @@
 """Tables whose weight is a parameter that a torch optimizer steps."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from torch import Tensor, nn
 
@@ -88,3 +88,12 @@ def plain_shards(
         )
         for (top, left), piece in pieces
     ]
+
+
+def shares_memory(weight: Tensor, others: Iterable[object]) -> bool:
+    def address(tensor: object) -> int | None:
+        if not isinstance(tensor, Tensor) or type(tensor) not in (Tensor, nn.Parameter):
+            return None
+        return None if tensor.is_sparse else tensor.untyped_storage().data_ptr()
+
+    return any(other is not weight and address(other) == address(weight) for other in others)

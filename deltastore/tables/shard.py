@@ -8,24 +8,32 @@ import torch
 from torch import Tensor
 
 from deltastore.storage.dtypes import Array
-from deltastore.store.schema import Column, Span
+from deltastore.store.schema import IDENTITIES, Column, Slots, Span
 from deltastore.store.selection import Selection
 from deltastore.tables.tensors import check_readable, dtype_name, to_numpy, to_torch
 from deltastore.trackers.tracker import Tracker
 
 WEIGHT = "weight"
+BOOKKEEPING = (IDENTITIES, "metadata", "runtime_meta", "counts", "last_access_iter")
+"""The columns that say whose a row is, and when to evict it."""
+
 _DEVICE_PIECE_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
 class Region:
-    """Where a shard lies in its table, which has `table_rows` rows of `dim` weights."""
+    """Where a shard lies in its table, which has `table_rows` rows of `dim` weights.
+
+    In a keyed table those are the possible ids, of which only some have a row.
+    """
 
     table: str
     table_rows: int
     dim: int
     rows: range
     span: Span
+    keyed: bool = False
+    slots: Slots | None = None
 
     @staticmethod
     def whole(table: str, rows: int, dim: int) -> "Region":
@@ -49,6 +57,9 @@ class Shard(ABC):
     A kind of table whose rows are in tensors need only give `tensors`, `identity` and `hook`.
     """
 
+    drifting: tuple[str, ...] = ()
+    """Columns that their backend changes by itself. They are saved only along with their row."""
+
     def __init__(self, region: Region) -> None:
         self.region = region
 
@@ -60,9 +71,9 @@ class Shard(ABC):
     def identity(self) -> Hashable:
         """Changes when the model is rebuilt in a way that the hooks would not survive."""
 
-    @abstractmethod
     def hook(self, tracker: Tracker) -> None:
-        """Calls either `tracker.follow` or `tracker.compare`."""
+        """Calls `tracker.follow`, if hooks can see every change."""
+        tracker.compare("nothing is known of what changes them")
 
     def track(self) -> Tracker:
         tracker = Tracker(len(self.region.rows), lambda: list(self.tensors().values()))
@@ -75,6 +86,10 @@ class Shard(ABC):
         for name, tensor in tensors.items():
             check_readable(tensor, f"Column {name!r} of table {self.region.table!r}")
         return {name: Column(dtype_name(t), tuple(t.shape[1:])) for name, t in tensors.items()}
+
+    def existing(self) -> Selection:
+        """The ids that have a value. Reading any other makes one up."""
+        return range(len(self.region.rows))
 
     def flush(self) -> None:  # noqa: B027
         """Makes reads see everything that training has written."""

@@ -54,7 +54,7 @@ def local_pieces(tensor: Any, name: str) -> list[tuple[tuple[int, ...], Tensor]]
         return [((0,) * tensor.ndim, tensor.detach())]
     local = tensor._local_tensor
     if is_a(local, "LocalShardsWrapper"):
-        pieces = zip(local.local_offsets(), local.local_shards(), strict=True)
+        pieces = zip(local.local_offsets(), local.local_shards(), strict=False)  # May have none.
         return [(tuple(offsets), piece.detach()) for offsets, piece in pieces]
     if any(type(place).__name__ not in ("Shard", "Replicate") for place in tensor.placements):
         raise UnsupportedError(

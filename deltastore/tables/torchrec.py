@@ -1,32 +1,37 @@
-"""Finds the tables inside TorchRec's modules. TorchRec's private layout is known only here."""
+"""Finds the tables inside TorchRec's and FBGEMM's modules, whose layout is known only here."""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from deltastore.errors import UnsupportedError
 from deltastore.tables.classes import is_a
 from deltastore.tables.shard import Region
 
+FUSED = "SplitTableBatchedEmbeddingBagsCodegen"
+DENSE = "DenseTableBatchedEmbeddingBagsCodegen"
+SSD = "SSDTableBatchedEmbeddingBags"
+
 _SHARDED = ("ShardedEmbeddingBagCollection", "ShardedEmbeddingCollection")
 _UNSHARDED = ("FusedEmbeddingBagCollection", "FusedEmbeddingCollection")
-_FUSED = "SplitTableBatchedEmbeddingBagsCodegen"
-_DENSE = "DenseTableBatchedEmbeddingBagsCodegen"
-# These keep all their state in `state_dict`, or in a collection below them.
+_MANAGED = "BaseManagedCollisionEmbeddingCollection"
+_MANAGED_SHARDED = "BaseShardedManagedCollisionEmbeddingCollection"
+# All their state is in `state_dict`, or in modules below them that are known.
 _TRANSPARENT = (
     "ShardedFeatureProcessedEmbeddingBagCollection",
     "ShardedManagedCollisionCollection",
     "ShardedTensorPool",
     "ShardedKeyedJaggedTensorPool",
+    _MANAGED_SHARDED,
 )
 
 
 @dataclass(frozen=True)
 class Placed:
-    """One shard: table number `index` of a TBE.
+    """One shard: table number `index` of a TBE, which `owner` wraps unless it is used bare.
 
     The dense kernel's shards of a table lie one below the other in `parameter`, from row `first`.
     """
@@ -34,18 +39,32 @@ class Placed:
     region: Region
     tbe: Any
     index: int
-    parameter: Tensor
+    owner: Any
+    parameter: Any
     first: int
-    groups: list[dict[str, Any]]
 
     @property
-    def fused(self) -> bool:
-        return is_a(self.tbe, _FUSED)
+    def groups(self) -> list[dict[str, Any]]:
+        """The parameter groups that set the TBE's learning rate: the kernel's, then the table's."""
+        if self.owner is None:
+            return [{}]
+        optimizers = [self.owner._optim, *getattr(self.parameter, "_in_backward_optimizers", ())]
+        return [group for optimizer in optimizers for group in optimizer.param_groups]
+
+
+@dataclass(frozen=True)
+class Managed:
+    """A managed collision module at `prefix`, and the table whose rows are its slots."""
+
+    table: str
+    prefix: str
+    module: Any
+    evictor: Any
 
 
 def is_collection(module: nn.Module) -> bool:
-    """Whether a module's tables are in TBEs, which `modules()` does not show."""
-    return is_a(module, *_SHARDED, *_UNSHARDED)
+    """Whether a module's tables are in TBEs, whose `state_dict` does not show their rows."""
+    return is_a(module, *_SHARDED, *_UNSHARDED, FUSED, SSD)
 
 
 def doubt_below(name: str, module: nn.Module) -> str | None:
@@ -60,39 +79,62 @@ def doubt_below(name: str, module: nn.Module) -> str | None:
     return f"{type(module).__name__} may rewrite rows that were not looked up"
 
 
-def table_modules(module: Any) -> Iterator[tuple[str, Any]]:
-    """Yields each table's path below its collection, and the module that has its `weight`."""
-    holder = "embedding_bags" if hasattr(module, "embedding_bags") else "embeddings"
-    for name, table in getattr(module, holder).items():
-        yield f"{holder}.{name}", table
-
-
 def doubt_within(module: Any) -> str | None:
     if is_a(getattr(module, "_env", None), "ShardingEnv2D"):
         return "2D sharding averages their replicas"
     return None
 
 
-def placed_shards(prefix: str, module: Any) -> Iterator[Placed]:
-    tables = {path.partition(".")[2]: (prefix + path, t) for path, t in table_modules(module)}
-    for kernel, configs in _kernels(module):
-        tbe = getattr(kernel, "_emb_module", None)
-        if not is_a(tbe, _FUSED, _DENSE) or is_a(
-            kernel, "ShardedBatchedFusedEmbedding", "ShardedBatchedFusedEmbeddingBag"
+def table_weights(prefix: str, module: Any) -> dict[str, Any]:
+    """Maps the name of each table in a collection to the object that stands for its weight."""
+    if is_a(module, FUSED, SSD):
+        names = module.table_names or map(str, range(len(module.embedding_specs)))
+        if len(tables := {prefix + name: object() for name in names}) != len(
+            module.embedding_specs
         ):
             raise UnsupportedError(
-                f"Table {tables[configs[0].name][0]!r} uses the kernel {type(kernel).__name__}, "
-                "whose rows deltastore cannot reach. Use the fused or the dense kernel."
+                f"Give each table of the TBE {prefix[:-1]!r} its own table_names."
             )
-        before: Counter[str] = Counter()
+        return tables
+    holder = _holder(module)
+    return {f"{prefix}{holder}.{name}": t.weight for name, t in getattr(module, holder).items()}
+
+
+def placed_shards(prefix: str, module: Any) -> Iterator[Placed]:
+    weights = table_weights(prefix, module)
+    if is_a(module, FUSED, SSD):
+        for index, (name, spec) in enumerate(zip(weights, module.embedding_specs, strict=True)):
+            yield Placed(
+                _keyed(Region.whole(name, *spec[:2]), module, index), module, index, None, None, 0
+            )
+        return
+    for kernel, configs in _kernels(module):
+        tbe, before = getattr(kernel, "_emb_module", None), Counter[str]()
         for index, config in enumerate(configs):
-            name, table = tables[config.name]
-            region = _region(name, config)
-            own = getattr(table.weight, "_in_backward_optimizers", ())
-            optimizers = [kernel._optim, *own] if is_a(tbe, _FUSED) else []
-            groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-            yield Placed(region, tbe, index, table.weight, before[name], groups)
+            name = f"{prefix}{_holder(module)}.{config.name}"
+            fully_sharded = type(kernel).__name__.startswith("ShardedBatched")
+            if fully_sharded or not is_a(tbe, FUSED, DENSE, SSD):
+                raise UnsupportedError(
+                    f"Table {name!r} uses the kernel {type(kernel).__name__}, whose rows "
+                    "deltastore cannot reach. Use the fused, dense or key-value kernel."
+                )
+            region = _keyed(_region(name, config), tbe, index)
+            yield Placed(region, tbe, index, kernel, weights[name], before[name])
             before[name] += len(region.rows)
+
+
+def managed_tables(prefix: str, module: Any) -> Iterator[Managed]:
+    if not is_a(module, _MANAGED, _MANAGED_SHARDED):
+        return
+    tables = f"{prefix}_embedding_module.{_holder(module._embedding_module)}"
+    modules = f"{prefix}_managed_collision_collection._managed_collision_modules"
+    evictor = module if is_a(module, _MANAGED_SHARDED) else None
+    for name, each in module._managed_collision_collection._managed_collision_modules.items():
+        yield Managed(f"{tables}.{name}", f"{modules}.{name}.", each, evictor)
+
+
+def _holder(module: Any) -> str:
+    return "embedding_bags" if hasattr(module, "embedding_bags") else "embeddings"
 
 
 def _kernels(module: Any) -> Iterator[tuple[Any, list[Any]]]:
@@ -112,3 +154,15 @@ def _region(name: str, config: Any) -> Region:
     top, left = config.local_metadata.shard_offsets
     span = (left, left + config.local_cols)
     return Region(name, rows, dim, range(top, top + config.local_rows), span)
+
+
+def _keyed(region: Region, tbe: Any, index: int) -> Region:
+    """A virtual table's shard is a range of buckets, whatever its shard metadata says."""
+    if not (zch := getattr(tbe, "kv_zch_params", None)):
+        return region
+    start, stop = (
+        min(at * zch.bucket_sizes[index], region.table_rows) for at in zch.bucket_offsets[index]
+    )
+    return Region(
+        region.table, region.table_rows, region.dim, range(start, stop), region.span, keyed=True
+    )

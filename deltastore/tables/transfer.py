@@ -1,13 +1,13 @@
 """Moves stored rows into shards, whatever the sharding that wrote them."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from deltastore.storage.dtypes import Array, Ids, as_bytes, numpy_dtype
 from deltastore.store.schema import Column, Span
-from deltastore.store.selection import Selection, shift
+from deltastore.store.selection import Selection, as_ids, shift
 from deltastore.store.snapshot import Snapshot, Target
 from deltastore.tables.shard import Region, Shard
 
@@ -41,23 +41,31 @@ def load_shards(snapshot: Snapshot, shards: Sequence[Shard]) -> None:
         if not converts and (live := shard.view(everything)) is not None:
             direct.append(_target(snapshot, shard, everything, live))
         else:
-            for window in _windows(shard):
-                shard.write(window, stored_rows(snapshot, shard, window))
+            region = shard.region
+            for ids in snapshot.batches(region.table, _window_rows(shard), region.rows):
+                local = shift(ids, -region.rows.start)
+                shard.write(local, stored_rows(snapshot, shard, local))
     snapshot.fill(direct)
     for shard in shards:
         shard.written()
 
 
 def differing_rows(snapshot: Snapshot, shard: Shard) -> Ids:
-    """The rows whose bits differ between a shard and the store."""
-    found = [np.empty(0, np.int64)]
-    for window in _windows(shard):
-        if (live := shard.view(window)) is None:
-            shard.read(window, live := empty_rows(shard.columns(), len(window)))
-        differs = np.zeros(len(window), np.bool_)
-        for name, values in stored_rows(snapshot, shard, window).items():
-            differs |= (as_bytes(values) != as_bytes(live[name])).reshape(len(window), -1).any(1)
-        found.append(np.flatnonzero(differs) + window.start)
+    """The rows of a shard that the store lacks, or holds with other bits."""
+    region, found = shard.region, [np.empty(0, np.int64)]
+    existing, step = shard.existing(), _window_rows(shard)
+    for start in range(0, len(existing), step):
+        ids = existing[start : start + step]
+        if (live := shard.view(ids)) is None:
+            shard.read(ids, live := empty_rows(shard.columns(), len(ids)))
+        differs = np.zeros(len(ids), np.bool_)
+        for name, values in stored_rows(snapshot, shard, ids).items():
+            if name not in shard.drifting:
+                differs |= (as_bytes(values) != as_bytes(live[name])).reshape(len(ids), -1).any(1)
+        if region.keyed:
+            keys = as_ids(shift(ids, region.rows.start))
+            differs |= ~np.isin(keys, snapshot.existing(region.table, keys))
+        found.append(as_ids(ids)[differs])
     return np.concatenate(found)
 
 
@@ -93,7 +101,5 @@ def _resplit(values: Array, edges: Sequence[int], span: Span) -> Array:
     return merged.astype(values.dtype)
 
 
-def _windows(shard: Shard) -> Iterator[range]:
-    rows = len(shard.region.rows)
-    step = max(1, WINDOW_BYTES // sum(column.row_bytes for column in shard.columns().values()))
-    return (range(start, min(start + step, rows)) for start in range(0, rows, step))
+def _window_rows(shard: Shard) -> int:
+    return max(1, WINDOW_BYTES // sum(column.row_bytes for column in shard.columns().values()))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deltastore.storage.dtypes import Ids
 from deltastore.store.selection import Selection, union
 from deltastore.trackers.fingerprints import fingerprints
 
@@ -30,12 +31,17 @@ class Tracker:
         self._taken: Selection = range(0)
         self._closers: list[Callable[[], None]] = []
         self.new = True
+        self.deleted: Ids = np.empty(0, np.int64)
+        """The rows of a keyed table that had gone by the last `take`."""
         self.note: str | None = None
         """Why saves of this shard cost more than they could, as the end of a sentence."""
 
     def follow(self, mask: Tensor, close: Callable[[], None]) -> None:
         """Trusts `mask`, one bool per row, to see every write that training makes."""
         self._mask = mask
+        self.on_close(close)
+
+    def on_close(self, close: Callable[[], None]) -> None:
         self._closers.append(close)
 
     def compare(self, why: str) -> None:
@@ -50,6 +56,12 @@ class Tracker:
 
     def mark(self, ids: Selection | None = None) -> None:
         self._changed = union(self._changed, range(self._rows) if ids is None else ids)
+
+    def mark_on_device(self, ids: Tensor) -> None:
+        """For hooks in the training step. As in indexing, -1 is the last row."""
+        if self._mask is not None:
+            ids = ids.to(self._mask.device, torch.int64).reshape(-1)
+            self._mask.index_fill_(0, ids.clamp(-1, self._rows - 1), True)
 
     def notice_writes(self) -> None:
         """Marks every row if torch has written to the tensors since `accept_writes`."""
@@ -119,7 +131,7 @@ class Tracker:
         return [(tensor.data_ptr(), tensor._version) for tensor in self._tensors()]
 
 
-def _positions(mask: Tensor) -> np.ndarray[tuple[int, ...], np.dtype[np.int64]]:
+def _positions(mask: Tensor) -> Ids:
     if mask.is_cpu:
         return np.flatnonzero(mask.numpy())  # Twice as fast as torch.
     return torch.nonzero(mask).view(-1).cpu().numpy()

@@ -29,10 +29,16 @@ class Change:
     def of(shard: Shard, ids: Selection, table: Table, encoding: Encoding, full: bool) -> "Change":
         region, columns = shard.region, shard.columns()
         if len(ids) == len(region.rows):
-            ids = range(len(ids))
+            ids = shard.existing() if region.keyed else range(len(ids))
         spans = {name: span_in(region, columns[name], table.columns[name]) for name in columns}
         plan = plan_part(
-            encoding, region.table, table, len(ids), ids=not full, group=region.group, spans=spans
+            encoding,
+            region.table,
+            table,
+            len(ids),
+            ids=table.keyed or not full,
+            group=region.group,
+            spans=spans,
         )
         return Change(shard, ids, columns, plan)
 

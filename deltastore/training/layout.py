@@ -52,7 +52,11 @@ def _table(name: str, shards: dict[Region, dict[str, Column]]) -> Table:
     rows, dim = sizes.pop()
     edges = _column_edges(name, list(shards), rows, dim)
     tables = [
-        Table(rows, {n: _widen(column, region, edges) for n, column in columns.items()})
+        Table(
+            None if region.keyed else rows,
+            {name: _widen(column, region, edges) for name, column in columns.items()},
+            region.slots,
+        )
         for region, columns in shards.items()
     ]
     if (other := next((table for table in tables if table != tables[0]), None)) is not None:

@@ -9,7 +9,7 @@ from deltastore.store.dense import DenseState
 from deltastore.store.snapshot import Snapshot
 from deltastore.tables.dense import plan_model
 from deltastore.tables.model import LiveModel
-from deltastore.tables.shard import WEIGHT
+from deltastore.tables.shard import BOOKKEEPING, WEIGHT, Shard
 from deltastore.tables.tensors import Action
 from deltastore.tables.transfer import load_shards, needs_conversion
 from deltastore.training import dense_state
@@ -59,7 +59,11 @@ def _check_tables(snapshot: Snapshot, model: LiveModel) -> None:
     for shard in model.shards:
         region, table = shard.region, stored[shard.region.table]
         weight = table.columns[WEIGHT]
-        own = (region.table_rows, region.dim, shard.columns()[WEIGHT].dtype)
+        own = (
+            None if region.keyed else region.table_rows,
+            region.dim,
+            shard.columns()[WEIGHT].dtype,
+        )
         was = (table.rows, *weight.shape, weight.dtype)
         if own != was:
             raise MismatchError(
@@ -68,6 +72,36 @@ def _check_tables(snapshot: Snapshot, model: LiveModel) -> None:
                     region.table, *own, *was, snapshot.record.number
                 )
             )
+        _check_ids(snapshot, shard)
+
+
+def _check_ids(snapshot: Snapshot, shard: Shard) -> None:
+    region, table = shard.region, snapshot.schema(shard.region.table)
+    if region.slots != table.slots:
+        raise MismatchError(
+            f"Table {region.table!r} has {region.slots or 'no managed collisions'} in the model, "
+            f"but {table.slots or 'none'} in the store, so raw ids would not find their rows. "
+            "MPZCH needs the same buckets, and MCH the same world size."
+        )
+    own, stored = (
+        {name: column for name, column in columns.items() if name in BOOKKEEPING}
+        for columns in (shard.columns(), table.columns)
+    )
+    if own != stored:
+        raise MismatchError(
+            f"Table {region.table!r} has the columns {list(own)} in the model, but {list(stored)} "
+            "in the store. Use the same eviction policy and backend."
+        )
+    if region.keyed and len(shard.existing()):
+        raise MismatchError(
+            f"Table {region.table!r} is not empty, and its backend cannot delete rows. "
+            "Restore into a freshly built model."
+        )
+    beyond = snapshot.batches(region.table, 1, range(region.table_rows, 1 << 63))
+    if region.keyed and next(beyond, None) is not None:
+        raise MismatchError(
+            f"The store has ids of {region.table!r} beyond the model's num_embeddings. Raise it."
+        )
 
 
 def _load_tables(snapshot: Snapshot, model: LiveModel) -> None:

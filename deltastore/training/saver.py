@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from deltastore.errors import ConflictError, DeltaStoreError, MismatchError
+from deltastore.errors import ConflictError, DeltaStoreError, MismatchError, UnsupportedError
 from deltastore.storage.arrays import Encoding
 from deltastore.storage.folder import Folder
 from deltastore.store.committer import Committer
@@ -76,7 +76,7 @@ class Saver:
             leads,
         )  # fmt: skip
         try:
-            save.staged = gather(self._changes(intent), dense, self.staging, writer)
+            save.staged = gather(self._changes(intent, writer), dense, self.staging, writer)
             save.replicas = {
                 shard.region: tracker.digest()
                 for shard, tracker in self.model.shards
@@ -132,7 +132,7 @@ class Saver:
         whole = frozenset(name for name, table in tables.items() if before.get(name) != table)
         return Intent(path, step, extra, full, restored_from, tables, whole)
 
-    def _changes(self, intent: Intent) -> list[Change]:
+    def _changes(self, intent: Intent, writer: LayerWriter) -> list[Change]:
         changes = []
         stored = functools.cache(self.stored)
         for shard, tracker in self.model.shards:
@@ -141,10 +141,15 @@ class Saver:
                 continue
             if table in intent.whole:
                 ids = range(len(shard.region.rows))
+            elif tracker.new and shard.region.keyed:
+                raise UnsupportedError(f"Table {table!r} was rebuilt. Call save(full=True).")
             elif tracker.new:
                 # A reshard rebuilt it, and it has trained unseen since. Only the store can tell.
                 with contextlib.suppress(DeltaStoreError):
                     ids = differing_rows(stored(), shard)
+            if table not in intent.whole:
+                gone = tracker.deleted + shard.region.rows.start
+                writer.delete(table, intent.tables[table], gone, shard.region.group)
             if len(ids):
                 changes.append(
                     Change.of(shard, ids, intent.tables[table], self.encoding, intent.full)

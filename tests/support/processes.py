@@ -13,9 +13,10 @@ context.set_forkserver_preload(["tests.support.recommender", "torch._dynamo", "p
 
 def on_ranks(size, function, *arguments, may_die=()):
     """Returns each rank's result. Those in `may_die` give None if they do."""
+    call = pickle.dumps((function, arguments))  # So that tensors travel by value.
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
-            context.Process(target=_run, args=(rank, size, folder, function, arguments))
+            context.Process(target=_run, args=(rank, size, folder, call))
             for rank in range(size)
         ]
         try:
@@ -34,11 +35,12 @@ def on_ranks(size, function, *arguments, may_die=()):
     return [result and result[1] for result in results]
 
 
-def _run(rank, size, folder, function, arguments):
+def _run(rank, size, folder, call):
     import torch.distributed as dist
 
     try:
         dist.init_process_group("gloo", f"file://{folder}/group", timedelta(seconds=60), size, rank)
+        function, arguments = pickle.loads(call)
         result = True, function(*arguments)
     except BaseException:
         result = False, f"Rank {rank}: {traceback.format_exc()}"

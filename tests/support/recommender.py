@@ -87,7 +87,6 @@ def placement(name, position, size):
         "row": lambda: plans.row_wise(compute_kernel="fused"),
         "uneven": lambda: plans.row_wise(
             ([*[1] * (size - 1), list(ROWS.values())[position] - size + 1], "cpu"),
-            compute_kernel="fused",
         ),
         "column": lambda: plans.column_wise((everyone * 2)[-2:], compute_kernel="fused"),
         "column3": lambda: plans.column_wise((everyone * 3)[:3], compute_kernel="fused"),
@@ -97,7 +96,7 @@ def placement(name, position, size):
 
 def module_plan(module, plan, sharder, size):
     names = plan.split("+") if "+" in plan else [plan] * 3
-    return plans.construct_module_sharding_plan(
+    tables = plans.construct_module_sharding_plan(
         module,
         {t: placement(n, at, size) for at, (t, n) in enumerate(zip(ROWS, names, strict=True))},
         sharder=sharder,
@@ -105,6 +104,12 @@ def module_plan(module, plan, sharder, size):
         world_size=size,
         device_type="cpu",
     )
+    for table in tables.values():
+        if table.compute_kernel == "quant":  # Given sizes, row_wise assumes one serving process.
+            table.compute_kernel = "fused"
+            for rank, shard in enumerate(table.sharding_spec.shards):
+                shard.placement._rank = rank
+    return tables
 
 
 class Job:

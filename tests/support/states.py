@@ -27,7 +27,7 @@ def assemble(tensors):
         if type(value).__name__ == "ShardedTensor":
             local = [(s.metadata.shard_offsets, s.tensor) for s in value.local_shards()]
         elif hasattr(inner := getattr(value, "_local_tensor", None), "local_shards"):
-            local = list(zip(inner.local_offsets(), inner.local_shards(), strict=True))
+            local = list(zip(inner.local_offsets(), inner.local_shards(), strict=False))
         else:
             value = whole(value)
             local = [([0] * value.ndim, value)]
@@ -57,9 +57,10 @@ def assert_same(actual, expected, where="state"):
             assert_same(actual[at], item, f"{where}[{at}]")
     elif isinstance(expected, torch.Tensor):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), where
-        same = torch.equal(
-            *(t.flatten().contiguous().view(torch.uint8) for t in (actual, expected))
-        )
+        bits = [
+            t.flatten().clone(memory_format=torch.contiguous_format) for t in (actual, expected)
+        ]
+        same = not actual.numel() or torch.equal(*(t.view(torch.uint8) for t in bits))
         assert same, f"{where} differs"
     else:
         assert actual == expected, where

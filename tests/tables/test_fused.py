@@ -161,7 +161,8 @@ def test_lookups_without_a_backward_are_not_saved(url):
 
 def test_a_model_compiled_and_run_before_attaching_is_exact(url):
     job = Job()
-    job.forward = torch.compile(job.model, backend="eager")
+    kernel = job.model.module.sparse._lookups[0]._emb_modules[0]
+    kernel.compile(backend="eager")  # A whole DistributedModelParallel does not compile on a CPU.
     job.train(0, 1)
     with job.attach(url) as checkpointer:
         checkpointer.save(0)
@@ -178,6 +179,7 @@ def test_a_copy_is_not_tracked_and_close_removes_the_hooks(url):
         twin(torch.tensor([1, 2, 3, 4]), torch.arange(5)).sum().backward()
         assert checkpointer.save(1).result().rows == 0
     assert not kernel_of(job)._forward_hooks
+    assert "reset_embedding_weight_momentum" not in vars(kernel_of(job))
 
 
 def test_an_optimizer_that_moves_untouched_rows_is_compared(url, caplog):

@@ -34,6 +34,18 @@ def test_the_same_holds_on_movietweetings(real_data):
     assert delta < full / 4
 
 
+def test_raw_movie_ids_go_through_a_zch_table(real_data, url):
+    options = ["--data", real_data / "movietweetings/ratings_100k.csv.gz", "--zch", "1000"]
+    demo(*options)
+    subprocess.run(
+        [sys.executable, TOOLS / "train.py", url, "--steps", "200", *options], check=True
+    )
+    store, table = DeltaStore(url), "movies._embedding_module.embedding_bags.movie"
+    popular = ratings.read(str(options[1])).raw_movies[:50_000].mode().values.item()
+    assert store.read_raw(table, [popular, 1]).ids.tolist() == [popular]
+    assert len(store.turnover(table, 1).evicted) > 0
+
+
 def steps_in(url):
     try:
         return [version.step for version in DeltaStore(url).versions()]

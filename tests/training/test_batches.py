@@ -138,10 +138,10 @@ def run_metrics(url, stop):
             checkpointer.save(step)
     results = metrics.compute()
     results = results.resolve() if hasattr(results, "resolve") else results
-    return results["ne-DefaultTask|lifetime_ne"].item()
+    return None if rank else results["ne-DefaultTask|lifetime_ne"].item()
 
 
 def test_lifetime_metrics_resume(tmp_path):
     unbroken = on_ranks(2, run_metrics, tmp_path / "unbroken", 6)
     assert on_ranks(2, run_metrics, tmp_path / "broken", 3) != unbroken
-    assert on_ranks(2, run_metrics, tmp_path / "broken", 6) == pytest.approx(unbroken, rel=1e-12)
+    assert on_ranks(2, run_metrics, tmp_path / "broken", 6) == unbroken

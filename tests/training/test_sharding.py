@@ -10,11 +10,16 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed import DistributedModelParallel
-from torchrec.distributed import sharding_plan as plans
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
 from torchrec.distributed.sharding.dynamic_sharding import output_sharding_plan_delta_single
-from torchrec.distributed.types import ShardingPlan
+from torchrec.distributed.types import (
+    EmbeddingModuleShardingPlan,
+    EnumerableShardingSpec,
+    ParameterSharding,
+    ShardingPlan,
+    ShardMetadata,
+)
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.optim import RowWiseAdagrad
@@ -25,7 +30,7 @@ from deltastore.storage.local import LocalBackend
 from tests.support import plain
 from tests.support.plain import assert_resumes_exactly, restored
 from tests.support.processes import on_ranks
-from tests.support.recommender import ROWS, Job, Recommender, collection, module_plan
+from tests.support.recommender import DIM, ROWS, Job, Recommender, collection, module_plan
 from tests.support.states import assert_same, collect_warnings
 
 SIZES = (1, 2, 3)
@@ -211,24 +216,25 @@ def test_the_delta_after_a_reshard_is_exact_and_small(url):
 def rectangles(url, kind):
     """Two hosts of two ranks. TorchRec builds these on a CPU, but trains them only on GPUs."""
     os.environ["LOCAL_WORLD_SIZE"] = "2"
-    place = plans.grid_shard([0, 1]) if kind == "grid" else plans.table_row_wise(1)
 
-    class Sharder(EmbeddingBagCollectionSharder):
-        def sharding_types(self, compute_device_type):
-            return ["grid_shard", "table_row_wise"]
-
-        def compute_kernels(self, sharding_type, compute_device_type):
-            return ["fused"]
+    def place(rows):
+        boxes = [((0, 0), (rows // 2, DIM)), ((rows // 2, 0), (rows - rows // 2, DIM))]
+        if kind == "grid_shard":
+            boxes = [
+                ((top, left), (n, DIM // 2)) for left in (0, DIM // 2) for (top, _), (n, _) in boxes
+            ]
+        ranks = list(range(4 - len(boxes), 4))
+        shards = [
+            ShardMetadata(list(at), list(size), f"rank:{rank}/cpu")
+            for rank, (at, size) in zip(ranks, boxes, strict=True)
+        ]
+        return ParameterSharding(kind, "fused", ranks, EnumerableShardingSpec(shards))
 
     job = Job(None, "adagrad")
     job.model = Recommender(collection())
     _apply_optimizer_in_backward(torch.optim.Adagrad, job.model.sparse.parameters(), {"lr": 0.1})
-    plan = plans.construct_module_sharding_plan(
-        job.model.sparse, dict.fromkeys(ROWS, place), Sharder(), 2, 4, "cpu"
-    )
-    job.model = DistributedModelParallel(
-        job.model, plan=ShardingPlan({"sparse": plan}), sharders=[Sharder()]
-    )
+    plan = EmbeddingModuleShardingPlan({name: place(rows) for name, rows in ROWS.items()})
+    job.model = DistributedModelParallel(job.model, plan=ShardingPlan({"sparse": plan}))
     job.optimizers = [torch.optim.Adam(job.model.module.head.parameters())]
     with job.attach(url) as checkpointer:
         checkpointer.save(0)
@@ -239,7 +245,7 @@ def rectangles(url, kind):
     assert_same(restored(partial(Job, "row", "adagrad"), url), job.state())
 
 
-@pytest.mark.parametrize("kind", ["grid", "table_row"])
+@pytest.mark.parametrize("kind", ["grid_shard", "table_row_wise"])
 def test_grid_and_table_row_wise_shards_are_rectangles_like_any_other(url, kind):
     on_ranks(4, rectangles, url, kind)
 
@@ -348,12 +354,13 @@ def test_2d_replicas_are_saved_once_and_only_in_sync(url):
     on_ranks(2, two_dimensions, url)
 
 
-def test_tables_under_itep_are_compared(url, one_rank, caplog):
+def test_tables_under_itep_are_compared(url, one_rank, caplog, monkeypatch):
     """Pruning needs a GPU. It resets rows through a kernel that no version counter sees."""
     from torchrec.distributed.itep_embeddingbag import ITEPEmbeddingBagCollectionSharder
     from torchrec.modules.itep_embedding_modules import ITEPEmbeddingBagCollection
     from torchrec.modules.itep_modules import GenericITEPModule
 
+    monkeypatch.setattr(GenericITEPModule, "init_itep_state", lambda _: None)
     itep = GenericITEPModule({name: 2 * rows for name, rows in ROWS.items()}, enable_pruning=False)
     sparse, sharder = (
         ITEPEmbeddingBagCollection(collection(), itep),

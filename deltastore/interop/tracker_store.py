@@ -1,0 +1,177 @@
+"""A durable store for TorchRec's own trackers."""
+
+import itertools
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torchrec.distributed.model_tracker import delta_store as stock
+from torchrec.distributed.model_tracker.types import IndexedLookup, UniqueRows, UpdateMode
+
+from deltastore.errors import InvalidInputError, MismatchError
+from deltastore.interop.lookup_log import Entry, LookupLog
+from deltastore.storage.folder import Folder, Url
+from deltastore.store.records import Version
+
+
+@dataclass
+class Lookup(IndexedLookup):  # type: ignore[misc]
+    """Has the fields of both `IndexedLookup` and `RawIndexedLookup`."""
+
+    batch_idx: int
+    ids: Tensor
+    states: Tensor | None = None
+    compact: bool = False
+    raw_ids: Tensor | None = None
+    runtime_meta: Tensor | None = None
+
+
+class TrackerStore(stock.DeltaStore):  # type: ignore[misc]
+    """Behaves as TorchRec's in-memory stores do, but spills past `memory_bytes`.
+
+    A store that exists is opened with what it held at its last `flush`, or at a later spill.
+    """
+
+    def __init__(
+        self,
+        url: Url,
+        update_mode: UpdateMode = UpdateMode.NONE,
+        *,
+        memory_bytes: int = 256 << 20,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(update_mode, UpdateMode):
+            raise InvalidInputError(f"update_mode must be an UpdateMode, not {update_mode!r}.")
+        self.updateMode = update_mode
+        self._budget = memory_bytes
+        self._log = LookupLog(Folder(url, storage_options))
+        self._tracker: Any = None
+        if (mode := self._log.extra.get("update_mode", update_mode.name)) != update_mode.name:
+            raise MismatchError(
+                f"The store was written with update mode {mode}, not {update_mode.name}. "
+                "Use the same tracking mode, or another URL."
+            )
+
+    @classmethod
+    def attach(cls, tracker: Any, url: Url, **options: Any) -> "TrackerStore":
+        """Takes over the store of a `ModelDeltaTracker` or a `RawIdTracker`, content included.
+
+        `tracker` may also be a `DistributedModelParallel` that has one. With several ranks, each
+        keeps its own store in `<url>/rank-<rank>`. After a restart the tracker's consumers go on
+        from where they were.
+        """
+        trackers = list(getattr(tracker, "model_trackers", {"": tracker}).values())
+        if len(trackers) != 1 or not hasattr(getattr(trackers[0], "store", 0), "per_fqn_lookups"):
+            raise InvalidInputError(
+                "attach needs a ModelDeltaTracker or a RawIdTracker that still has its own store, "
+                f"or a model with exactly one. This {type(tracker).__name__} is neither."
+            )
+        (tracker,) = trackers
+        if dist.is_initialized() and dist.get_world_size() > 1:
+            url = f"{str(url).rstrip('/')}/rank-{dist.get_rank()}"
+        store = cls(url, tracker.store.updateMode, **options)
+        store._log.device = next(iter(tracker._model.parameters()), torch.empty(0)).device
+        skipped = store._log.extra.get("batch", -1) + 1
+        tracker.curr_batch_idx += skipped
+        for consumer, position in store._log.extra.get("consumers", {}).items():
+            if consumer in tracker.per_consumer_batch_idx:
+                tracker.per_consumer_batch_idx[consumer] = position
+        store._tracker = tracker
+        for fqn, lookups in tracker.store.per_fqn_lookups.items():
+            for lookup in lookups:
+                fields = {name: getattr(lookup, name, None) for name in LookupLog.FIELDS}
+                store.append(lookup.batch_idx + skipped, fqn, **fields)  # type: ignore[arg-type]
+        tracker.store = store
+        return store
+
+    def append(
+        self,
+        batch_idx: int,
+        fqn: str,
+        ids: Tensor,
+        states: Tensor | None = None,
+        raw_ids: Tensor | None = None,
+        runtime_meta: Tensor | None = None,
+    ) -> None:
+        fields = zip(LookupLog.FIELDS, (ids, states, raw_ids, runtime_meta), strict=True)
+        self._log.append(fqn, batch_idx, {name: t for name, t in fields if t is not None})
+        self._spill()
+
+    def delete(self, up_to_idx: int | None = None) -> None:
+        for fqn, entries in self._log.entries.items():
+            self._log.remove(fqn, [e for e in entries if up_to_idx is None or e.batch < up_to_idx])
+        if up_to_idx is None:
+            self._log.entries.clear()
+
+    def compact(self, start_idx: int, end_idx: int) -> None:
+        if start_idx >= end_idx:
+            raise InvalidInputError(f"start_idx {start_idx} must be below end_idx {end_idx}.")
+        for fqn, entries in self._log.entries.items():
+            run = _between(entries, start_idx, end_idx)
+            # Raw ids belong to single lookups, so TorchRec never merges those that have them.
+            if len(run) > 1 and not any(e.names & {"raw_ids", "runtime_meta"} for e in run):
+                rows = self._unique(fqn, run)
+                fields = {"ids": rows.ids} | (
+                    {} if rows.states is None else {"states": rows.states}
+                )
+                self._log.replace(fqn, run, start_idx, fields)
+        self._spill()
+
+    def get_unique(self, from_idx: int = 0) -> dict[str, UniqueRows]:
+        """Leaves out a table with no lookup since `from_idx`, where TorchRec's store raises."""
+        recent = {
+            fqn: [entry for entry in entries if entry.batch >= from_idx]
+            for fqn, entries in self._log.entries.items()
+        }
+        return {fqn: self._unique(fqn, entries) for fqn, entries in recent.items() if entries}
+
+    def get_indexed_lookups(self, start_idx: int, end_idx: int) -> dict[str, list[Lookup]]:
+        found = {}
+        for fqn, entries in self._log.entries.items():
+            run = _between(entries, start_idx, end_idx)
+            loaded = zip(run, self._log.load(fqn, run), strict=True)
+            found[fqn] = [Lookup(entry.batch, **fields) for entry, fields in loaded]  # type: ignore[arg-type]
+        return found
+
+    def flush(self) -> Version:
+        """Makes the present content durable, as a new version."""
+        batches = [entry.batch for entries in self._log.entries.values() for entry in entries]
+        extra: dict[str, Any] = {"update_mode": self.updateMode.name}
+        extra["batch"] = max([*batches, getattr(self._tracker, "curr_batch_idx", 0)])
+        extra["consumers"] = dict(getattr(self._tracker, "per_consumer_batch_idx", {}))
+        return self._log.commit(extra["batch"], extra)
+
+    def _spill(self) -> None:
+        if self._log.bytes_in_memory > self._budget:
+            self.flush()
+
+    def _unique(self, fqn: str, entries: Sequence[Entry]) -> UniqueRows:
+        """Folds a few lookups at a time into the result, so that all never meet in memory."""
+        rows = None
+        for group in self._groups(entries):
+            loaded = self._log.load(fqn, group)
+            ids, states = ([fields.get(name) for fields in loaded] for name in ("ids", "states"))
+            if rows is not None:
+                ids, states = [rows.ids, *ids], [rows.states, *states]
+            stateless = self.updateMode == UpdateMode.NONE
+            if not stateless and any(some is None for some in states):
+                raise InvalidInputError(
+                    f"Update mode {self.updateMode.name} needs states for {fqn}."
+                )
+            rows = stock._compute_unique_rows(ids, None if stateless else states, self.updateMode)
+        return rows
+
+    def _groups(self, entries: Sequence[Entry]) -> Iterator[list[Entry]]:
+        ends = itertools.accumulate(entry.bytes for entry in entries)
+        pairs = zip(entries, ends, strict=True)
+        for _, group in itertools.groupby(pairs, lambda pair: pair[1] // max(1, self._budget)):
+            yield [entry for entry, _ in group]
+
+
+def _between(entries: list[Entry], start: int, end: int) -> list[Entry]:
+    batches = [entry.batch for entry in entries]
+    return entries[bisect_left(batches, start) : bisect_left(batches, end)]
