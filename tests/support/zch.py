@@ -38,8 +38,10 @@ class CpuMpzch(HashZchManagedCollisionModule):
             return super()._zero_collision_hash(**arguments)
         identities, metadata = arguments["identities"].data[:, 0], arguments["metadata"].data[:, 0]
         ids, sizes, starts = (arguments[name] for name in ("input", "local_sizes", "offsets"))
-        homes = torch.stack([torch.ops.fbgemm.murmur_hash3(key, 0, 0) for key in ids.view(-1, 1)])
-        homes = homes.view(-1).numpy().view("uint64")
+        nobody = {"identities": torch.full_like(arguments["identities"], -1), "readonly": True}
+        nobody |= {"metadata": None, "runtime_meta": None, "input_metadata": None}
+        nobody |= {"eviction_threshold": -1, "eviction_policy": 0}
+        homes = super()._zero_collision_hash(**arguments | nobody)[0] - starts
         now, slots, evicted = int(metadata.max()) + 1, [], []
         for key, home, size, start in zip(
             *(x.tolist() for x in (ids, homes, sizes, starts)), strict=True

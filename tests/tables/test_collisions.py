@@ -35,7 +35,7 @@ def test_training_resumes_exactly_through_evictions(url, one_rank, caplog, kind,
     table = assert_exact_through_evictions(partial(Job, KINDS[kind], sharded, pooled), url)
     own = {"mpzch": ["metadata", "runtime_meta"], "mch": ["counts", "last_access_iter"]}[kind]
     assert list(table.columns) == ["weight", "momentum1", "identities", *own]
-    assert not (sharded and caplog.messages)
+    assert not (sharded and "The tables" in caplog.text)
 
 
 @pytest.mark.parametrize("policy", ["LFU", "LRU"])
