@@ -23,7 +23,7 @@ setup: $(READY)
 # overwrite the CPU build.
 $(READY): pyproject.toml Makefile
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e ".[dev,s3]" torch==2.13.0 fbgemm-gpu-cpu==1.8.0 \
+	$(BIN)/pip install -q -e ".[dev,s3,dask]" torch==2.13.0 fbgemm-gpu-cpu==1.8.0 \
 		tensordict torchmetrics==1.0.3 pyre-extensions
 	$(BIN)/pip install -q --no-deps torchrec==1.8.0
 	touch $@

@@ -28,21 +28,27 @@ __all__ = [
     "DamagedStoreError",
     "DeltaStore",
     "DeltaStoreError",
+    "Follower",
     "InvalidInputError",
     "MismatchError",
     "NoStoreError",
     "NotFoundError",
+    "Publisher",
     "Rows",
     "StorageError",
     "TrackerStore",
     "UnsupportedError",
     "Version",
+    "load",
 ]
 
 _HOMES = {
     "Batches": "training.batches",
     "Checkpointer": "training.checkpointer",
     "DeltaStore": "store.delta_store",
+    "Follower": "serving.follower",
+    "Publisher": "training.publisher",
+    "load": "serving.load",
     "Rows": "store.rows",
     "TrackerStore": "interop.tracker_store",
     "Version": "store.records",
@@ -50,11 +56,14 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from deltastore.interop.tracker_store import TrackerStore
+    from deltastore.serving.follower import Follower
+    from deltastore.serving.load import load
     from deltastore.store.delta_store import DeltaStore
     from deltastore.store.records import Version
     from deltastore.store.rows import Rows
     from deltastore.training.batches import Batches
     from deltastore.training.checkpointer import Checkpointer
+    from deltastore.training.publisher import Publisher
 else:
 
     def __getattr__(name: str) -> object:

@@ -2,15 +2,16 @@
 
 import argparse
 import json
+import logging
 import os
 import sys
 from collections.abc import Sequence
 
-from deltastore.cli import compact, get, log, restore, show, turnover, verify
+from deltastore.cli import compact, diff, get, import_, log, prune, restore, show, turnover, verify
 from deltastore.cli.output import plain
 from deltastore.errors import DamagedStoreError, DeltaStoreError, InvalidInputError, NoStoreError
 
-_COMMANDS = (log, show, get, turnover, verify, compact, restore)
+_COMMANDS = (log, show, diff, get, turnover, verify, compact, prune, restore, import_)
 _EXIT_CODES = {InvalidInputError: 2, NoStoreError: 3, DamagedStoreError: 4}
 _EPILOG = """\
 exit codes: 0 success, 1 failure, 2 usage, 3 no store, 4 damaged store, 130 interrupted
@@ -49,6 +50,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(arguments)
+    logging.basicConfig(format="deltastore: %(message)s")
     try:
         code: int = args.run(args)
         sys.stdout.flush()

@@ -2,12 +2,16 @@
 
 import argparse
 import json
+import re
+from datetime import timedelta
 from typing import Any
 
 from deltastore.storage.folder import Folder
 from deltastore.store.delta_store import DeltaStore
 from deltastore.store.history import History
 from deltastore.store.snapshot import Snapshot
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
 def add_store(parser: argparse.ArgumentParser) -> None:
@@ -22,10 +26,18 @@ def add_store(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_version(parser: argparse.ArgumentParser) -> None:
+def add_version(parser: argparse.ArgumentParser) -> argparse._MutuallyExclusiveGroup:
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--version", type=int, metavar="N", help="default: the newest")
     choice.add_argument("--step", type=int, metavar="N", help="the newest version at this step")
+    return choice
+
+
+def duration(text: str) -> timedelta:
+    found = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhdw])", text.strip())
+    if found is None:
+        raise argparse.ArgumentTypeError("expected a number and a unit: 45s, 90m, 12h, 7d or 2w")
+    return timedelta(seconds=float(found[1]) * _SECONDS[found[2]])
 
 
 def store_of(args: argparse.Namespace) -> DeltaStore:

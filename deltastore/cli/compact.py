@@ -1,26 +1,93 @@
 """merge a version's deltas into a full layer, deleting nothing
 
+It is safe beside training and serving, and safe to kill and run again.
+
 examples:
   deltastore compact runs/dlrm
-  deltastore compact runs/dlrm --step 4000
+  deltastore compact runs/dlrm --watch
+  deltastore compact s3://bucket/run --step 4000 --scheduler tcp://127.0.0.1:8786
 """
 
 import argparse
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import Executor
 
-from deltastore.cli.arguments import add_store, add_version, store_of
-from deltastore.cli.output import print_json, progress_bar, version_json
+from deltastore.cli.arguments import add_store, add_version, duration, folder_of, store_of
+from deltastore.cli.output import plain, progress_bar, version_json
+from deltastore.errors import DeltaStoreError, InvalidInputError, StorageError, UnsupportedError
+from deltastore.storage.arrays import Encoding
+from deltastore.store.history import History
+from deltastore.store.maintenance import compact_if_due
+from deltastore.store.records import Version
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store(parser)
-    add_version(parser)
+    add_version(parser).add_argument(
+        "--watch",
+        action="store_true",
+        help="keep running, and compact whenever the deltas cost more to read than a full layer",
+    )
+    parser.add_argument(
+        "--interval",
+        type=duration,
+        default="30s",
+        metavar="TIME",
+        help="between looks; default: 30s",
+    )
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="run the work on this Dask cluster")
 
 
 def run(args: argparse.Namespace) -> int:
-    with progress_bar("Compacting") as progress:
-        version = store_of(args).compact(version=args.version, step=args.step, progress=progress)
-    if args.json:
-        print_json({"version": version_json(version)})
-    else:
-        print(f"Version {version.number} (step {version.step}) now restores from one full layer.")
+    if not args.interval:
+        raise InvalidInputError("--interval must be above zero.")
+    with _executor(args.scheduler) as executor:
+        if args.watch:
+            _watch(args, executor)
+        with progress_bar("Compacting") as progress:
+            version = store_of(args).compact(
+                version=args.version, step=args.step, executor=executor, progress=progress
+            )
+    _report(args, version)
     return 0
+
+
+def _watch(args: argparse.Namespace, executor: Executor | None) -> None:
+    history = History.open(folder_of(args))
+    history.cache = {}
+    while True:
+        try:
+            with progress_bar("Compacting") as progress:
+                record = compact_if_due(history, Encoding(), progress, executor)
+            if record is not None:
+                history.cache.clear()
+                _report(args, record.version())
+        except StorageError as error:  # An outage should not end months of watching.
+            print(f"deltastore: {plain(str(error))}", file=sys.stderr)
+        time.sleep(args.interval.total_seconds())
+
+
+def _report(args: argparse.Namespace, version: Version) -> None:
+    text = f"Version {version.number} (step {version.step}) now restores from one full layer."
+    print(json.dumps({"version": version_json(version)}) if args.json else text, flush=True)
+
+
+@contextlib.contextmanager
+def _executor(address: str | None) -> Iterator[Executor | None]:
+    if address is None:
+        yield None
+        return
+    try:
+        from distributed import Client
+
+        client = Client(address, timeout=10)
+    except ImportError:
+        raise UnsupportedError("--scheduler needs Dask. Run: pip install distributed") from None
+    except (OSError, ValueError) as error:
+        raise DeltaStoreError(f"Cannot reach a Dask scheduler at {address} ({error}).") from None
+    with client:
+        yield client.get_executor(pure=False)

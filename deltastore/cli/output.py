@@ -25,6 +25,14 @@ def size(count: float) -> str:
     return f"{count:,.2f} TB"
 
 
+def ranges(numbers: list[int]) -> str:
+    present = set(numbers)
+    firsts = [n for n in numbers if n - 1 not in present]
+    lasts = [n for n in numbers if n + 1 not in present]
+    spans = (str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+    return ", ".join(spans) or "none"
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 

@@ -1,36 +1,39 @@
 """export a version as a full checkpoint, with no model code
 
+formats:
+  zarr         a group with <table>/<column> arrays; holds everything
+  safetensors  one file with the model's state_dict keys
+  torch        the same for torch.load; needs the whole model in memory, where the others stream
+  dcp          for torch.distributed.checkpoint.load: "model", and fused state in "optimizer"
+
 examples:
-  deltastore restore runs/dlrm model.zarr --format zarr
-  deltastore restore runs/dlrm model.zarr --step 4000 --force
+  deltastore restore runs/dlrm model.safetensors
+  deltastore restore runs/dlrm s3://bucket/step-4000 --format dcp --step 4000
 """
 
 import argparse
 
 from deltastore.cli.arguments import add_store, add_version, folder_of, snapshot_of
 from deltastore.cli.output import plain, print_json, progress_bar, version_json
-from deltastore.interop.destination import destination
-from deltastore.interop.zarr_format import export_zarr
+from deltastore.interop.formats import FORMATS, export_version, format_by_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store(parser)
     parser.add_argument("out", metavar="OUT", help="a path or URL that does not exist yet")
     add_version(parser)
-    parser.add_argument("--format", choices=["zarr"], default="zarr")
+    parser.add_argument("--format", choices=FORMATS, help="default: by OUT's suffix, or else zarr")
     parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
 
 
 def run(args: argparse.Namespace) -> int:
     snapshot, out = snapshot_of(args), folder_of(args, args.out)
-    with (
-        destination(out, folder_of(args), args.force) as (folder, name),
-        progress_bar("Exporting") as progress,
-    ):
-        export_zarr(snapshot, folder, name, progress)
+    form = args.format or format_by_name(args.out) or "zarr"
+    with progress_bar("Exporting") as progress:
+        export_version(snapshot, folder_of(args), out, form, args.force, progress)
     version = snapshot.record.version()
     if args.json:
-        print_json({"version": version_json(version), "out": str(out), "format": args.format})
+        print_json({"version": version_json(version), "out": str(out), "format": form})
     else:
-        print(plain(f"Wrote version {version.number} (step {version.step}) to {out}."))
+        print(plain(f"Wrote version {version.number} (step {version.step}) to {out}, as {form}."))
     return 0

@@ -12,6 +12,8 @@ from deltastore.cli.arguments import add_store, add_version, snapshot_of
 from deltastore.cli.output import print_json, print_table, size, version_json
 from deltastore.store.summary import Summary, summarize
 
+_NOTES = {"published": ": weights only, and lossy, so training cannot resume from it"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store(parser)
@@ -24,6 +26,7 @@ def run(args: argparse.Namespace) -> int:
         print_json(_json(summary))
         return 0
     version = summary.version
+    print(f"A store of kind {summary.kind!r}{_NOTES.get(summary.kind, '')}.")
     print(f"Version {version.number}, step {version.step}, {version.time:%Y-%m-%d %H:%M:%S} UTC\n")
     lines = [
         [
@@ -52,7 +55,10 @@ def _json(summary: Summary) -> dict[str, Any]:
             "bytes": table.bytes,
             "stored_bytes": table.stored_bytes,
             "columns": {
-                key: {"dtype": column.dtype, "shape": column.shape}
+                key: {
+                    "dtype": f"int{column.bits}" if column.bits else column.dtype,
+                    "shape": column.logical.shape,
+                }
                 for key, column in table.schema.columns.items()
             },
         }
@@ -60,6 +66,8 @@ def _json(summary: Summary) -> dict[str, Any]:
     }
     cost = {"layers": summary.layers, "objects": summary.requests, "bytes": summary.stored_bytes}
     return {
+        "kind": summary.kind,
+        "lossy": summary.kind == "published",
         "version": version_json(summary.version),
         "tables": tables,
         "dense_bytes": summary.dense_bytes,

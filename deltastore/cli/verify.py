@@ -2,22 +2,24 @@
 
 examples:
   deltastore verify runs/dlrm
+  deltastore verify s3://bucket/run --quick
 """
 
 import argparse
 import dataclasses
 
 from deltastore.cli.arguments import add_store, store_of
-from deltastore.cli.output import plain, print_json, progress_bar, size
+from deltastore.cli.output import plain, print_json, progress_bar, ranges, size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store(parser)
+    parser.add_argument("--quick", action="store_true", help="check only presence and sizes")
 
 
 def run(args: argparse.Namespace) -> int:
     with progress_bar("Verifying") as progress:
-        report = store_of(args).verify(progress=progress)
+        report = store_of(args).verify(quick=args.quick, progress=progress)
     if args.json:
         newest = {"ok": report.ok, "newest_restorable": report.newest_restorable}
         print_json(newest | dataclasses.asdict(report))
@@ -29,15 +31,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         for problem in report.problems:
             print(plain(f"DAMAGED {problem.path} {problem.reason}"))
-        print(f"Versions that do not restore: {_ranges(report.broken)}")
-        print(f"Versions that restore: {_ranges(report.restorable)}")
+        print(f"Versions that do not restore: {ranges(report.broken)}")
+        print(f"Versions that restore: {ranges(report.restorable)}")
         print(f"Newest version that restores: {report.newest_restorable or 'none'}")
     return 0 if report.ok else 4
-
-
-def _ranges(numbers: list[int]) -> str:
-    present = set(numbers)
-    firsts = [n for n in numbers if n - 1 not in present]
-    lasts = [n for n in numbers if n + 1 not in present]
-    spans = (str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
-    return ", ".join(spans) or "none"

@@ -4,6 +4,7 @@ Per tracked table there is a keyed table `<fqn>/lookups` with a row per lookup, 
 `<fqn>/ids` or `<fqn>/states` per field, in which each lookup's values have consecutive keys.
 """
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,17 +13,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deltastore.errors import DeltaStoreError
 from deltastore.storage.arrays import Encoding
 from deltastore.storage.dtypes import Array, Ids
 from deltastore.storage.folder import Folder
 from deltastore.store.committer import Committer
 from deltastore.store.history import History
+from deltastore.store.maintenance import maintain
 from deltastore.store.records import Version
+from deltastore.store.retention import Policy
 from deltastore.store.row_commit import commit_rows
 from deltastore.store.rows import Rows
 from deltastore.store.schema import Column
 from deltastore.store.snapshot import Snapshot
 from deltastore.tables.tensors import to_numpy, to_torch
+
+log = logging.getLogger("deltastore")
 
 _INDEX = "/lookups"
 _VALUE = "value"
@@ -112,6 +118,10 @@ class LookupLog:
         for (_, entry), places in zip(fresh, placed, strict=True):
             entry.tensors, entry.places = {}, places
         self.bytes_in_memory, self._removed, self.extra = 0, [], extra
+        try:  # Only the newest version is ever read.
+            maintain(History.open(self._folder), Encoding(), Policy(keep_last=1))
+        except DeltaStoreError as error:
+            log.warning("Compacting or pruning failed: %s", error)
         return record.version()
 
     def _place(

@@ -1,13 +1,19 @@
 """What a store needs of a filesystem."""
 
 import uuid
-from typing import Protocol
+from contextlib import AbstractContextManager
+from typing import BinaryIO, Protocol
 
 TEMPORARY = ".tmp-"
 
 
-def temporary_name() -> str:
-    return TEMPORARY + uuid.uuid4().hex
+def temporary_name(target: str = "") -> str:
+    """Once its `target` exists, a temporary object is known to be debris."""
+    return f"{TEMPORARY}{uuid.uuid4().hex}{target}"
+
+
+def target_of(name: str) -> str | None:
+    return name[len(TEMPORARY) + 32 :] if name.startswith(TEMPORARY) else None
 
 
 class Backend(Protocol):
@@ -18,6 +24,9 @@ class Backend(Protocol):
 
     def put(self, path: str, *pieces: bytes) -> None:
         """Writes a new object. It need be neither whole nor durable before `sync`."""
+
+    def open(self, path: str, mode: str) -> AbstractContextManager[BinaryIO]:
+        """Opens a large object, with mode "rb" or "wb". A written one is synced when closed."""
 
     def sync(self, paths: list[str]) -> None:
         """Makes objects that `put` wrote durable, with the folders that lead to them."""

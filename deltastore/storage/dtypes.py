@@ -30,6 +30,10 @@ def stored_name(name: str) -> str:
     return _AS_BITS.get(name, name)
 
 
+def is_float(name: str) -> bool:
+    return "float" in name
+
+
 def as_bytes(array: Array) -> NDArray[np.uint8]:
     """The array's bytes, flat. A view if the array is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

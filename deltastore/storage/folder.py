@@ -1,12 +1,15 @@
 """The objects under one URL, with retries, clear errors and no credentials in them."""
 
+import contextlib
+import copy
 import errno
 import os
 import posixpath
+import random
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, Literal, TypeVar
 from urllib.parse import unquote
 
 from deltastore.errors import DamagedStoreError, InvalidInputError, StorageError
@@ -16,8 +19,18 @@ from deltastore.storage.local import LocalBackend
 T = TypeVar("T")
 Url = str | os.PathLike[str]
 
-RETRY_DELAYS = (0.1, 0.4, 1.6)
-_TRANSIENT = {errno.EIO, errno.EBUSY, errno.EAGAIN, errno.EREMOTEIO, errno.ECOMM, errno.ETIMEDOUT}
+RETRY_DELAYS = (0.1, 0.4, 1.6, 4.0)
+_jitter = random.SystemRandom()  # The global generator is part of the state being saved.
+# The last two are ECOMM and EREMOTEIO, which s3fs uses and not every platform names.
+_TRANSIENT = {errno.EIO, errno.EBUSY, errno.EAGAIN, errno.ETIMEDOUT, 70, 121}
+_PACKAGES = {
+    "s3": "s3fs",
+    "gs": "gcsfs",
+    "gcs": "gcsfs",
+    "az": "adlfs",
+    "abfs": "adlfs",
+    "sftp": "paramiko",
+}
 _USER_INFO = re.compile(r"(?<=://)[^/:@\s]*:([^\s]*)@")
 _QUERY = re.compile(r"(?<=\w)\?[^\s'\"]*=[^\s'\"]*")
 _SECRET_OPTION = re.compile("key|secret|token|pass|credential|connection_string|auth", re.I)
@@ -34,6 +47,7 @@ class Folder:
         self._remote = "://" in text
         self._url = text if self._remote else os.path.abspath(os.path.expanduser(text))
         self._options = dict(options or {})
+        self._rewriting = False
         self._opened: tuple[int, Backend] | None = None
 
     def __str__(self) -> str:
@@ -52,6 +66,10 @@ class Folder:
         if not name or parent.endswith(":"):
             raise InvalidInputError(f"{self} is a root. Name a file or folder inside it.")
         return Folder(parent, self._options), name
+
+    def locate(self, path: str) -> tuple[str, dict[str, Any] | None]:
+        """A URL and options for another library. They may hold credentials."""
+        return f"{self._url.rstrip('/')}/{path}", (self._options or None) if self._remote else None
 
     def holds(self, other: "Folder") -> bool:
         """Whether `other` is this folder or lies below it."""
@@ -79,7 +97,28 @@ class Folder:
         return data
 
     def put(self, path: str, *pieces: bytes) -> None:
-        self._call("write", path, lambda backend: backend.put(path, *pieces))
+        if self._rewriting:
+            self.replace(path, b"".join(pieces))
+        else:
+            self._call("write", path, lambda backend: backend.put(path, *pieces))
+
+    def rewriting(self) -> "Folder":
+        """The same folder, for a task that may run twice: each `put` replaces atomically."""
+        twin = copy.copy(self)
+        twin._rewriting = True
+        return twin
+
+    @contextlib.contextmanager
+    def open(self, path: str, mode: Literal["rb", "wb"]) -> Iterator[BinaryIO]:
+        """For objects too large to hold. Failures while it is open count as its own."""
+        backend = self._call("open", path, lambda backend: backend)
+        try:
+            with backend.open(path, mode) as file:
+                yield file
+            return
+        except OSError as error:
+            message = self._explain("read" if mode == "rb" else "write", path, error)
+        raise StorageError(message)
 
     def sync(self, paths: list[str]) -> None:
         self._call("sync", "", lambda backend: backend.sync(paths))
@@ -144,7 +183,9 @@ class Folder:
                 if not delays or not _is_transient(error):
                     message = self._explain(verb, path, error)
                     break
-            time.sleep(delays.pop(0))
+            time.sleep(delays.pop(0) * _jitter.uniform(0.5, 1.5))
+            with contextlib.suppress(Exception):  # The next attempt reports what is still wrong.
+                self._backend().reconnect()  # type: ignore[attr-defined]
         raise StorageError(message)  # Outside the handler: the cause may quote credentials.
 
     def _explain(self, verb: str, path: str, error: Exception) -> str:
@@ -154,6 +195,9 @@ class Folder:
             cause = cause.replace(secret, "***") if secret else cause
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             advice = "Free some space and try again."
+        elif isinstance(error, ImportError):
+            protocol = self._url.partition("://")[0]
+            advice = f"Run: pip install {_PACKAGES.get(protocol, f'fsspec[{protocol}]')}"
         else:
             advice = "Check the URL, its options and its permissions, and try again."
         return f"Cannot {verb} {f'{path} in ' if path else ''}{self} ({cause}). {advice}"
@@ -164,7 +208,7 @@ def _is_transient(error: Exception) -> bool:
         return True
     if isinstance(error, OSError):
         return error.errno in _TRANSIENT or (error.errno is None and type(error) is OSError)
-    return bool(re.search("Connect|Timeout|Payload|Incomplete", type(error).__name__))
+    return bool(re.search("Connect|Timeout|Payload|Incomplete|^SSHException", type(error).__name__))
 
 
 def _secrets(options: Mapping[str, Any], secret: bool = False) -> Iterator[str]:

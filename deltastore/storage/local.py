@@ -5,6 +5,7 @@ import errno
 import os
 import shutil
 from collections.abc import Iterator
+from typing import BinaryIO, cast
 
 from deltastore.storage.backend import temporary_name
 from deltastore.storage.parallel import run_all
@@ -28,6 +29,16 @@ class LocalBackend:
         os.makedirs(os.path.dirname(full), exist_ok=True)
         _write(full, *pieces)
 
+    @contextlib.contextmanager
+    def open(self, path: str, mode: str) -> Iterator[BinaryIO]:
+        if mode == "wb":
+            _make_folder(os.path.dirname(self._full(path)))
+        with open(self._full(path), mode) as file:
+            yield cast(BinaryIO, file)
+            if mode == "wb":
+                file.flush()
+                os.fsync(file.fileno())
+
     def sync(self, paths: list[str]) -> None:
         folders = {""}
         for path in paths:
@@ -47,8 +58,12 @@ class LocalBackend:
         _sync_folder(os.path.dirname(full))
 
     def replace(self, path: str, data: bytes) -> None:
-        with _staged(self._full(path), data) as temporary:
-            os.replace(temporary, self._full(path))
+        while True:
+            with (
+                _staged(self._full(path), data) as temporary,
+                contextlib.suppress(FileNotFoundError),
+            ):
+                return os.replace(temporary, self._full(path))  # Or a prune took it for debris.
 
     def names(self, folder: str) -> list[str]:
         try:
@@ -60,6 +75,8 @@ class LocalBackend:
             )
 
     def sizes(self, folder: str) -> dict[str, int]:
+        if os.path.isfile(self._full(folder)):
+            return {folder: os.path.getsize(self._full(folder))}
         found = {}
         for parent, _, files in os.walk(self._full(folder)):
             for name in files:
@@ -98,7 +115,7 @@ def _staged(full: str, data: bytes) -> Iterator[str]:
     """Yields a synced temporary file beside `full`."""
     folder = os.path.dirname(full)
     _make_folder(folder)
-    temporary = os.path.join(folder, temporary_name())
+    temporary = os.path.join(folder, temporary_name(os.path.basename(full)))
     try:
         _write(temporary, data)
         yield temporary

@@ -4,11 +4,13 @@ import contextlib
 import os
 import posixpath
 import threading
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, cast
 
 import fsspec
 
 from deltastore.storage.backend import temporary_name
+from deltastore.storage.parallel import run_all
 
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az"}
 # fsspec shares instances across the process, and most synchronous ones are not thread-safe.
@@ -26,13 +28,24 @@ os.register_at_fork(after_in_child=_unlock_in_child)
 class RemoteBackend:
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         # With its listings cache, s3fs misses new keys even when asked for them by name.
-        self._fs, root = fsspec.core.url_to_fs(url, **{**options, "use_listings_cache": False})
+        self._url, self._options = url, {**options, "use_listings_cache": False}
+        if url.startswith(("sftp://", "ssh://")):  # They pass all options on to paramiko.
+            del self._options["use_listings_cache"]
+        self._fs, root = fsspec.core.url_to_fs(url, **self._options)
         self._root = root.rstrip("/")
         protocol = self._fs.protocol
         protocols = {protocol} if isinstance(protocol, str) else set(protocol)
         self._flat = bool(protocols & _OBJECT_STORES)
+        self._sftp = "sftp" in protocols
         # Otherwise s3fs asks for the size before each read.
         self._get_options = {"max_concurrency": 1} if "s3" in protocols else {}
+
+    def reconnect(self) -> None:
+        """Asynchronous filesystems do this by themselves."""
+        if not self._fs.async_impl:
+            with _serial:
+                options = {**self._options, "skip_instance_cache": True}
+                self._fs, _ = fsspec.core.url_to_fs(self._url, **options)
 
     def get(self, path: str, limit: int) -> bytes:
         with self._turn():
@@ -42,17 +55,28 @@ class RemoteBackend:
                 )
             except (FileNotFoundError, PermissionError):
                 raise
-            except OSError:
+            except Exception:
                 if self._flat and self._fs.size(self._full(path)) == 0:
-                    return b""  # S3 refuses every range of an empty object.
+                    return b""  # Object stores refuse every range of an empty object.
                 raise
 
     def put(self, path: str, *pieces: bytes) -> None:
         data = b"".join(pieces)
         with self._turn():
-            if not self._flat:
-                self._fs.makedirs(posixpath.dirname(self._full(path)), exist_ok=True)
+            self._make_parent(path)
             self._fs.pipe_file(self._full(path), data)
+
+    @contextlib.contextmanager
+    def open(self, path: str, mode: str) -> Iterator[BinaryIO]:
+        with self._turn():
+            if mode == "wb":
+                self._make_parent(path)
+            file = self._fs.open(self._full(path), mode)
+        try:
+            yield cast(BinaryIO, _InTurn(file, self._turn))
+        finally:
+            with self._turn():
+                file.close()
 
     def sync(self, paths: list[str]) -> None:
         """An object store's reply means durable, and fsspec offers others no way to ask."""
@@ -61,18 +85,17 @@ class RemoteBackend:
         if self._flat:
             self._fs.pipe_file(self._full(path), data, mode="create")
             return
-        with _serial:
+        with _serial:  # Only SFTP has a way to keep other processes out: its plain rename.
             if self._fs.exists(self._full(path)):
                 raise FileExistsError(path)
-            self.replace(path, data)
+            self._stage(path, data, self._fs.ftp.rename if self._sftp else self._fs.mv)
 
     def replace(self, path: str, data: bytes) -> None:
         if self._flat:
             self.put(path, data)
             return
-        temporary = posixpath.join(posixpath.dirname(path), temporary_name())
-        self.put(temporary, data)
-        self.move(temporary, path)
+        with _serial:
+            self._stage(path, data, self._fs.mv)
 
     def names(self, folder: str) -> list[str]:
         with self._turn():
@@ -94,15 +117,73 @@ class RemoteBackend:
         return {name.lstrip("/")[start:].lstrip("/"): item["size"] for name, item in found.items()}
 
     def remove(self, path: str) -> None:
-        with self._turn(), contextlib.suppress(FileNotFoundError):
-            self._fs.rm(self._full(path), recursive=True)
+        # fsspec's own `rm` and `mv` would take brackets and stars in the URL for patterns.
+        with self._turn():
+            found = self._fs.find(self._full(path), withdirs=not self._flat, detail=True)
+        folders = [name for name, item in found.items() if item["type"] == "directory"]
+        run_all(lambda name: self._drop(self._fs.rm_file, name), found.keys() - set(folders))
+        for folder in sorted(folders, reverse=True):
+            self._drop(self._fs.rmdir, folder)
 
     def move(self, source: str, target: str) -> None:
-        with self._turn():
-            self._fs.mv(self._full(source), self._full(target), recursive=True)
+        if self._sftp:
+            with _serial:
+                self._fs.mv(self._full(source), self._full(target))
+            return
+
+        def copy(path: str) -> None:
+            with self._turn():
+                self._make_parent(target + path.removeprefix(source))
+                self._fs.cp_file(self._full(path), self._full(target + path.removeprefix(source)))
+
+        # A folder cannot appear at once, but readers start from its root document. That goes last.
+        paths = list(self.sizes(source))
+        roots = [path for path in paths if path in (f"{source}/zarr.json", f"{source}/.metadata")]
+        try:
+            run_all(copy, set(paths) - set(roots))
+            run_all(copy, roots)
+        except BaseException:
+            self.remove(target)
+            raise
+        self.remove(source)
+
+    def _stage(self, path: str, data: bytes, rename: Callable[[str, str], None]) -> None:
+        folder, name = posixpath.split(path)
+        temporary = posixpath.join(folder, temporary_name(name))
+        try:
+            self.put(temporary, data)
+            rename(self._full(temporary), self._full(path))
+        except Exception:
+            self._drop(self._fs.rm_file, self._full(temporary))
+            raise
+
+    def _drop(self, remove: Callable[[str], None], full: str) -> None:
+        with self._turn(), contextlib.suppress(FileNotFoundError):
+            remove(full)
+
+    def _make_parent(self, path: str) -> None:
+        parent = posixpath.dirname(self._full(path))
+        if not self._flat and not self._fs.exists(parent):
+            self._fs.makedirs(parent, exist_ok=True)
 
     def _full(self, path: str) -> str:
         return f"{self._root}/{path}" if path else self._root
 
     def _turn(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if self._fs.async_impl else _serial
+
+
+class _InTurn:
+    """A file whose every call waits for its turn on the connection."""
+
+    def __init__(self, file: Any, turn: Callable[[], Any]) -> None:
+        self._file, self._turn = file, turn
+
+    def __getattr__(self, name: str) -> Any:
+        attribute = getattr(self._file, name)
+
+        def call(*arguments: Any) -> Any:
+            with self._turn():
+                return attribute(*arguments)
+
+        return call if callable(attribute) else attribute

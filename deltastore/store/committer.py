@@ -15,6 +15,8 @@ from deltastore.store.schema import Table
 
 log = logging.getLogger("deltastore")
 
+_NOTES = {"published": "A published store is lossy, and has no optimizer state to resume from. "}
+
 
 class Committer:
     """A store's one writer. Once it loses a commit to another, it is stopped for good.
@@ -125,7 +127,8 @@ class Committer:
         if history.identity.kind != self._kind:
             raise ConflictError(
                 f"{self._folder} is a store of kind {history.identity.kind!r}, and this needs one "
-                f"of kind {self._kind!r}. A store keeps its kind for life, so use another URL."
+                f"of kind {self._kind!r}. {_NOTES.get(history.identity.kind, '')}"
+                "A store keeps its kind for life, so use another URL."
             )
 
     def _check_running(self) -> None:

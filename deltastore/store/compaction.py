@@ -1,19 +1,23 @@
 """Merges a version's chain of layers into one full layer."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from deltastore.errors import DeltaStoreError
+from deltastore.errors import DeltaStoreError, StorageError
 from deltastore.storage.arrays import Encoding
 from deltastore.storage.dtypes import Array, numpy_dtype
 from deltastore.storage.folder import Folder
+from deltastore.storage.parallel import in_order
 from deltastore.store.dense import PackReader
 from deltastore.store.history import FULL, History, numbered
 from deltastore.store.layer import build_manifest, new_layer_path, seal_layer
-from deltastore.store.layer_writer import LayerWriter, PartPlan, plan_part
+from deltastore.store.layer_writer import LayerWriter, PartPlan, Share, plan_part
 from deltastore.store.records import Compacted, LayerRef, Record, seal
 from deltastore.store.selection import Selection
 from deltastore.store.snapshot import Snapshot, Target
@@ -22,6 +26,8 @@ Progress = Callable[[int, int], None]
 """Called with the bytes done so far, and an estimate of all of them."""
 
 WINDOW_BYTES = 96 << 20
+_TASKS_AHEAD = 128
+_REQUEST_BYTES = 32 << 10  # What could be read in the time that one more object costs.
 
 
 @dataclass(frozen=True)
@@ -33,59 +39,135 @@ class _Window:
     after: int
 
 
-def compact(
-    history: History, record: Record, encoding: Encoding, progress: Progress | None = None
-) -> LayerRef | None:
-    """Returns the new layer, or None if the version already has a compacted one.
+def is_due(chain: Sequence[LayerRef]) -> bool:
+    """Whether the deltas cost more to read than the full layer before them.
 
-    Only the last step changes what readers see, so a kill at any instant is harmless.
+    Compacting just then keeps a restore within twice its best, and all rewriting linear.
     """
+    base, *deltas = (ref.bytes + ref.objects * _REQUEST_BYTES for ref in chain)
+    return sum(deltas) - sum(ref.dense_bytes for ref in chain[1:]) > base
+
+
+def compact(
+    history: History,
+    record: Record,
+    encoding: Encoding,
+    progress: Progress | None = None,
+    executor: Executor | None = None,
+) -> None:
+    """Only the last step changes what readers see, so a kill at any instant is harmless."""
     folder = history.folder
     snapshot = Snapshot.open(history, record)
     if _is_compact(snapshot):
-        return None
+        return
     path = new_layer_path(record.number, compacted=True)
     try:
-        layer = write_whole(snapshot, folder, path, encoding, progress)
-    except BaseException:
+        layer = write_whole(snapshot, folder, path, encoding, progress, executor)
+    except BaseException as error:
         with contextlib.suppress(DeltaStoreError):
             folder.remove(path)
-        raise
-    if folder.create(
+        if not isinstance(error, StorageError):
+            raise
+        # A prune sweeps a layer in the making once another has won, or nobody needs it.
+        if history.compacted(record) is None:
+            history.check_kept(record)
+            raise
+        return
+    if not folder.create(
         numbered(FULL, record.number), seal(Compacted(record.store, record.id, layer))
     ):
-        return layer
-    folder.remove(path)
-    return None
+        folder.remove(path)
 
 
 def write_whole(
-    snapshot: Snapshot, folder: Folder, path: str, encoding: Encoding, progress: Progress | None
+    snapshot: Snapshot,
+    folder: Folder,
+    path: str,
+    encoding: Encoding,
+    progress: Progress | None,
+    executor: Executor | None = None,
 ) -> LayerRef:
     """Writes a version as a full layer with one plain array per table and column."""
-    total = sum(_most_rows(snapshot, name) * t.row_bytes for name, t in snapshot.tables.items())
+    tables, windows = snapshot.tables, _windows(snapshot, encoding)
+    total = sum(_most_rows(snapshot, name) * table.row_bytes for name, table in tables.items())
     done = 0
-    last = snapshot.layers[-1]
     with LayerWriter(folder, path, encoding) as writer:
-        # One buffer is being written while the other is being filled.
-        buffers = [np.empty(0, np.uint8), np.empty(0, np.uint8)]
-        for turn, window in enumerate(_windows(snapshot, encoding)):
-            buffers[turn % 2], columns = _carve(buffers[turn % 2], window)
-            snapshot.fill([Target(window.plan.table, window.ids, columns)])
-            writer.drain()
-            writer.append(window.plan, window.ids, columns)
-            done += len(window.ids) * window.plan.schema.row_bytes
-            if progress:
-                progress(done, total)
-        for pack in last.manifest.packs:
-            reader = PackReader(last, pack)
-            writer.add_pack(pack.rank, pack.size, reader.header, reader.read)
+        if executor is None:
+            finished = _write_here(snapshot, windows, writer)
+        else:
+            task = partial(_write_window, snapshot, folder.rewriting(), path, encoding)
+            finished = _write_elsewhere(executor, task, windows, writer)
+        with contextlib.closing(finished):
+            for window in finished:
+                done += len(window.ids) * window.plan.schema.row_bytes
+                if progress:
+                    progress(done, total)
+        last = snapshot.layers[-1].manifest
+        for at in range(len(last.packs)):
+            _copy_pack(snapshot, at, writer)
         shares = [writer.finish()]
-    tables = snapshot.tables
-    manifest = build_manifest(
-        encoding.codec, tables, tables, shares, last.manifest.ranks, last.manifest.varying
-    )
+    manifest = build_manifest(encoding.codec, tables, tables, shares, last.ranks, last.varying)
     return seal_layer(folder, path, manifest, shares)
+
+
+def _copy_pack(snapshot: Snapshot, at: int, writer: LayerWriter) -> None:
+    readers: dict[str, PackReader] = {}
+
+    def reader() -> PackReader:
+        layer = snapshot.layers[-1]
+        if layer.path not in readers:
+            readers[layer.path] = PackReader(layer, layer.manifest.packs[at])
+        return readers[layer.path]
+
+    def read(start: int, stop: int) -> Array:
+        return snapshot.retrying(lambda: reader().read(start, stop))
+
+    pack = snapshot.layers[-1].manifest.packs[at]
+    writer.add_pack(pack.rank, pack.size, snapshot.retrying(reader).header, read)
+
+
+def _write_here(
+    snapshot: Snapshot, windows: Iterator[_Window], writer: LayerWriter
+) -> Generator[_Window, None, None]:
+    # One buffer is being written while the other is being filled.
+    buffers = [np.empty(0, np.uint8), np.empty(0, np.uint8)]
+    for turn, window in enumerate(windows):
+        buffers[turn % 2], columns = _carve(buffers[turn % 2], window)
+        snapshot.fill([Target(window.plan.table, window.ids, columns)])
+        writer.drain()
+        writer.append(window.plan, window.ids, columns)
+        yield window
+
+
+def _write_elsewhere(
+    executor: Executor,
+    task: Callable[[_Window], Share],
+    windows: Iterator[_Window],
+    writer: LayerWriter,
+) -> Generator[_Window, None, None]:
+    sent, received = itertools.tee(windows)
+    with contextlib.closing(in_order(executor, task, sent, _TASKS_AHEAD)) as fragments:
+        try:
+            for fragment, window in zip(fragments, received, strict=True):
+                writer.adopt(window.plan, fragment)
+                yield window
+        except DeltaStoreError:
+            raise
+        except Exception as error:
+            raise DeltaStoreError(
+                f"A compaction task failed ({type(error).__name__}: {error}). Check that every "
+                "worker has deltastore and can reach the store, and run it again."
+            ) from error
+
+
+def _write_window(
+    snapshot: Snapshot, folder: Folder, path: str, encoding: Encoding, window: _Window
+) -> Share:
+    _, columns = _carve(np.empty(0, np.uint8), window)
+    snapshot.fill([Target(window.plan.table, window.ids, columns)])
+    with LayerWriter(folder, path, encoding) as writer:
+        writer.append(window.plan, window.ids, columns, after=window.after)
+        return writer.finish(fragment=True)
 
 
 def _is_compact(snapshot: Snapshot) -> bool:

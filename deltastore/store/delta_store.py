@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Executor
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -10,13 +12,16 @@ from numpy.typing import ArrayLike
 from deltastore.errors import InvalidInputError
 from deltastore.storage.arrays import Codec, Encoding
 from deltastore.storage.folder import Folder, Url
-from deltastore.store import compaction, verification
+from deltastore.store import compaction, pruning, verification
 from deltastore.store.committer import Committer
 from deltastore.store.compaction import Progress
+from deltastore.store.differences import net_changes
 from deltastore.store.history import History
 from deltastore.store.layer import Layer
+from deltastore.store.pruning import Pruned
 from deltastore.store.raw_ids import Turnover, read_raw, turnover
 from deltastore.store.records import Version, to_integer
+from deltastore.store.retention import Policy
 from deltastore.store.row_commit import commit_rows
 from deltastore.store.rows import Rows, to_ids
 from deltastore.store.schema import Table
@@ -52,10 +57,8 @@ class DeltaStore:
         return f"DeltaStore({str(self._folder)!r})"
 
     def versions(self) -> list[Version]:
-        """Every version, oldest first."""
-        history = self._open()
-        newest = history.newest()
-        return [record.version() for record in history.records(1, newest)] if newest else []
+        """Every version that has not been pruned, oldest first."""
+        return [record.version() for record in self._open().kept()]
 
     def tables(self, *, version: int | None = None, step: int | None = None) -> dict[str, Table]:
         history = self._open()
@@ -116,6 +119,17 @@ class DeltaStore:
         """The raw ids that a ZCH or keyed table admitted and evicted between two versions."""
         return turnover(self._snapshot(since, None), self._snapshot(until, None), table)
 
+    def changes(
+        self, since: int, until: int | None = None, *, top: int | None = None
+    ) -> dict[str, Rows]:
+        """The rows that differ between two versions, as they are in `until`, and those deleted.
+
+        With `top`, only that many rows per table: those whose weights moved furthest.
+        """
+        if top is not None and to_integer(top, "top") < 0:
+            raise InvalidInputError(f"top cannot be negative, but is {top}.")
+        return net_changes(self._snapshot(since, None), self._snapshot(until, None), top)
+
     def commit(self, tables: Mapping[str, Rows], *, step: int, extra: Any = None) -> Version:
         """Writes and deletes rows of keyed tables, as one durable version.
 
@@ -135,17 +149,35 @@ class DeltaStore:
         *,
         version: int | None = None,
         step: int | None = None,
+        executor: Executor | None = None,
         progress: Progress | None = None,
     ) -> Version:
-        """Gives a version a full layer of its own, unless it has one. Deletes nothing."""
+        """Gives a version a full layer of its own, unless it has one. Deletes nothing.
+
+        An `executor` gets one task per window of rows. Its workers must reach the store's URL.
+        """
         history = self._open()
         record = history.resolve(version, step)
-        compaction.compact(history, record, self._encoding, progress)
+        compaction.compact(history, record, self._encoding, progress, executor)
         return record.version()
 
-    def verify(self, *, progress: Progress | None = None) -> Report:
-        """Checks every byte. Damage goes into the report, and is not raised."""
-        return verification.verify(self._open(), progress)
+    def prune(
+        self,
+        *,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        keep_within: timedelta | None = None,
+        dry_run: bool = False,
+    ) -> Pruned:
+        """Drops the versions that no option keeps, and the objects that nothing needs.
+
+        The newest version always stays. With no option, all do, and only debris goes.
+        """
+        return pruning.prune(self._open(), Policy(keep_last, keep_every, keep_within), dry_run)
+
+    def verify(self, *, quick: bool = False, progress: Progress | None = None) -> Report:
+        """Checks every byte, or if `quick` only sizes. Damage is reported, and not raised."""
+        return verification.verify(self._open(), quick, progress)
 
     def _open(self) -> History:
         if self._history is None:

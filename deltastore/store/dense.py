@@ -25,6 +25,8 @@ MODEL = "model/"
 """The prefix of the entries that hold the model's `state_dict`, less its tables."""
 SHARDED = "sharded"
 """Tags `{"dtype", "shape", "offsets"}`: a tensor of which each rank's entry has some pieces."""
+ABSENT = "absent"
+"""Tags an entry that rank 0 has and this rank does not."""
 
 _ALIGNMENT = 16
 
@@ -143,6 +145,9 @@ class DenseState:
             for reader in (self._reader(r) for r in (0, rank) if r in self._packs)
             for key in reader.entries
         }
+        for key, reader in list(self._homes.items()):
+            if tree.tag_of(reader.entries[key].value) == ABSENT:
+                del self._homes[key]
         self._rank = rank
 
     def keys(self, prefix: str = "") -> list[str]:
@@ -163,6 +168,13 @@ class DenseState:
         if tree.tag_of(entry.value) == "tensor" and len(entry.arrays) == 1:
             return entry.arrays[0].dtype, tuple(entry.arrays[0].shape)
         return None
+
+    def alias(self, key: str) -> tuple[str, str] | None:
+        """The table and column that hold an entry's values, if it is tied to one."""
+        if tree.tag_of(self._homes[key].entries[key].value) != "alias":
+            return None
+        table, column = self.value(key).value
+        return table, column
 
     def prefetch(self, keys: Iterable[str]) -> None:
         """Fetches the chunks of many entries in parallel."""

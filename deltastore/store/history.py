@@ -19,6 +19,7 @@ from deltastore.store.records import (
     FORMAT,
     MAX_RECORD_BYTES,
     Compacted,
+    Expiry,
     Head,
     Identity,
     LayerRef,
@@ -31,6 +32,8 @@ IDENTITY = "deltastore.json"
 HEAD = "head.json"
 VERSIONS = "versions"
 FULL = "full"
+EXPIRED = "expired"
+_EXPIRY = re.compile(r"[0-9a-f]{32}\.json")
 _HARMLESS = (TEMPORARY, "lost+found", ".DS_Store", ".lock")
 
 
@@ -43,6 +46,8 @@ class History:
 
     def __init__(self, folder: Folder, identity: Identity) -> None:
         self.folder, self.identity = folder, identity
+        self.cache: dict[int, Record] | None = None
+        """Set it to a dict to remember records, for one who reads the same ones again and again."""
 
     @staticmethod
     def find(folder: Folder) -> "History | None":
@@ -103,10 +108,12 @@ class History:
         return record
 
     def record(self, number: int) -> Record:
-        record = self.find_record(number)
+        record = (self.cache or {}).get(number) or self.find_record(number)
         if record is None:
             self.check_identity()
             raise self.folder.damaged(numbered(VERSIONS, number), "is missing")
+        if self.cache is not None:
+            self.cache[number] = record
         return record
 
     def records(self, first: int, last: Record) -> list[Record]:
@@ -116,7 +123,58 @@ class History:
             self.check_link(parent, child)
         return records
 
+    def kept(self) -> list[Record]:
+        """The versions that have not been pruned, oldest first."""
+        expiry, newest = self.expiry(), self.newest()
+        if newest is None:
+            return []
+        records = [*run_all(self.record, expiry.kept(newest.number - 1)), newest]
+        for parent, child in itertools.pairwise(records):
+            if child.number == parent.number + 1:
+                self.check_link(parent, child)
+        return records
+
     def resolve(self, version: int | None = None, step: int | None = None) -> Record:
+        record = self._find(version, step)
+        if (version, step) != (None, None) and record.number in self.expiry():
+            raise self._pruned(record)
+        return record
+
+    def expiry(self, names: list[str] | None = None) -> Expiry:
+        """The union of what prunes have recorded. `names` receives the objects that say so."""
+        while True:
+            paths = [f"{EXPIRED}/{n}" for n in self.folder.names(EXPIRED) if _EXPIRY.fullmatch(n)]
+            found = run_all(lambda path: self.folder.get(path, MAX_RECORD_BYTES), paths)
+            gone = {path for path, data in zip(paths, found, strict=True) if data is None}
+            if not gone or gone & {f"{EXPIRED}/{name}" for name in self.folder.names(EXPIRED)}:
+                break  # Otherwise a prune has just merged them into a new one.
+        ranges, anchors = set(), set()
+        for path, data in zip(paths, found, strict=True):
+            expiry = unseal(self.folder, path, data or b"", Expiry)
+            self._check_store(path, expiry.store)
+            ranges.update(expiry.ranges)
+            anchors.update(expiry.anchors)
+        if names is not None:
+            names += paths
+        return Expiry(self.identity.id, sorted(ranges), sorted(anchors))
+
+    def check_kept(self, record: Record) -> None:
+        """For a reader that misses an object: raises the deeper cause, if there is one."""
+        self.check_identity()
+        expiry = self.expiry()
+        if record.number in expiry:
+            raise self._pruned(record) from None
+        anchor = max((n for n in expiry.anchors if record.base <= n <= record.number), default=0)
+        if anchor and not any(anchor <= n <= record.number for n in self.numbers(FULL)):
+            raise self.folder.damaged(numbered(FULL, anchor), "is missing") from None
+
+    def _pruned(self, record: Record) -> NotFoundError:
+        return NotFoundError(
+            f"Version {record.number} (step {record.step}) of {self.folder} was pruned. "
+            "`deltastore log` lists those that are kept."
+        )
+
+    def _find(self, version: int | None, step: int | None) -> Record:
         if version is not None and step is not None:
             raise InvalidInputError("Give either a version or a step, not both.")
         if version is not None:
@@ -145,12 +203,16 @@ class History:
 
     def lineage(self, record: Record) -> Iterator[Record]:
         """Walks back from `record`, passing over the versions that rollbacks abandoned."""
+        ahead: dict[int, Record] = {}
         while True:
             yield record
             before = record.number - 1 if record.restored_from is None else record.restored_from
             if not before:
                 return
-            record = self.record(before)
+            if before not in ahead:  # Twice as many each time, in parallel.
+                numbers = range(before, max(0, before - min(64, 2 * len(ahead) or 1)), -1)
+                ahead = dict(zip(numbers, run_all(self.record, numbers), strict=True))
+            record = ahead[before]
 
     def compacted(self, record: Record) -> Compacted | None:
         path = numbered(FULL, record.number)
@@ -166,14 +228,14 @@ class History:
     def layer_of(self, record: Record) -> LayerRef:
         """The last layer of a version's chain."""
         compacted = self.compacted(record)
-        return compacted.layer if compacted and compacted.layer else record.layer
+        return compacted.layer if compacted else record.layer
 
     def chain(self, record: Record) -> list[LayerRef]:
         """The nearest full layer at or before a version, and the deltas since."""
         for number in sorted(self.numbers(FULL), reverse=True):
             if record.base <= number <= record.number:
                 start, *rest = self.records(number, record)
-                if (compacted := self.compacted(start)) and compacted.layer:
+                if compacted := self.compacted(start):
                     return [compacted.layer, *(later.layer for later in rest)]
         return [each.layer for each in self.records(record.base, record)]
 

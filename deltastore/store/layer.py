@@ -38,32 +38,31 @@ class _Root(Struct):
 @dataclass(frozen=True)
 class Layer:
     folder: Folder
+    path: str
     ref: LayerRef
     manifest: Manifest
 
     @staticmethod
-    def open(folder: Folder, ref: LayerRef) -> "Layer":
-        path = f"{LAYERS}/{ref.name}/zarr.json"
+    def open(folder: Folder, ref: LayerRef, root: str | None = None) -> "Layer":
+        """`root` is its path, for one that is not in a store."""
+        root = root or f"{LAYERS}/{ref.name}"
+        path = f"{root}/zarr.json"
         data = folder.require(path, ref.manifest_bytes)
         if hashlib.sha256(data).hexdigest() != ref.sha256:
             raise folder.damaged(path, "fails its checksum: it was truncated, altered or swapped")
-        return Layer(folder, ref, parse(folder, path, data, _Root).attributes)
+        return Layer(folder, root, ref, parse(folder, path, data, _Root).attributes)
 
     @staticmethod
     def last_of(history: History, record: Record) -> "Layer":
         try:
             return Layer.open(history.folder, history.layer_of(record))
         except DamagedStoreError:
-            history.check_identity()
+            history.check_kept(record)
             raise
 
     @property
     def tables(self) -> dict[str, Table]:
         return {name: entry.schema for name, entry in self.manifest.tables.items()}
-
-    @property
-    def path(self) -> str:
-        return f"{LAYERS}/{self.ref.name}"
 
     def array(self, table: str, part: Part, name: str) -> ZarrArray:
         schema = self.manifest.tables[table].schema
@@ -121,4 +120,5 @@ def seal_layer(folder: Folder, path: str, manifest: Manifest, shares: Sequence[S
         rows=sum(entry.rows for entry in manifest.tables.values()),
         bytes=sum(share.bytes for share in shares) + sum(map(len, documents.values())),
         objects=sum(share.objects for share in shares) + len(documents),
+        dense_bytes=sum(n for pack in manifest.packs for n, _ in [pack.header, *pack.stamps]),
     )

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from deltastore.storage import dtypes
 from deltastore.storage.arrays import MAX_CHUNK_BYTES, Codec, ZarrArray, group_metadata
 from deltastore.storage.names import segment
-from deltastore.store.schema import Span, Table
+from deltastore.store.schema import Column, Span, Table
 
 IDS = "ids"
 DELETED = "deleted"
@@ -66,7 +66,13 @@ class TableEntry(Struct, frozen=True):
             _expect(column.dtype in dtypes.NAMES, "a column has an unknown dtype")
             _expect(len(column.shape) < 32 and min(column.shape, default=1) > 0, "bad shape")
             _expect(column.row_bytes <= MAX_CHUNK_BYTES, "a row is larger than 1 GiB")
-            _expect(not column.splits or column.shape == (len(column.splits) - 1,), "bad splits")
+            edges = column.splits
+            _expect(edges[:1] in ((), (0,)) and list(edges) == sorted(set(edges)), "bad splits")
+            if column.bits:
+                known = column.bits in (4, 8) and len(edges) > 1
+                _expect(known and column == Column.quantized(column.bits, edges), "bad bits")
+            else:
+                _expect(not edges or column.shape == (len(edges) - 1,), "bad splits")
         _expect(0 <= (self.schema.rows or 0) < 1 << 63, "a table has an impossible size")
         for part in self.parts:
             _check_part(self.schema, part)

@@ -34,6 +34,7 @@ class Version:
     `kind`, `rows` and `bytes` describe what the save wrote. `restored_from` is set on the first
     version after a rollback, and is 0 after starting over. Only the result of a save has `stall`
     and `duration`: the seconds that the call blocked, and that passed until it was durable.
+    Only the result of `load` has `skipped`: what did not match, each with the reason.
     """
 
     number: int
@@ -46,6 +47,7 @@ class Version:
     restored_from: int | None
     stall: float | None = field(default=None, compare=False)
     duration: float | None = field(default=None, compare=False)
+    skipped: dict[str, str] = field(default_factory=dict, compare=False)
 
 
 class Identity(Struct, frozen=True):
@@ -68,6 +70,7 @@ class LayerRef(Struct, frozen=True):
     rows: Count
     bytes: Count
     objects: Count
+    dense_bytes: Count
 
 
 class Record(Struct, frozen=True):
@@ -106,14 +109,30 @@ class Record(Struct, frozen=True):
 
 
 class Compacted(Struct, frozen=True):
-    """Points to a full layer for the version whose record has the id `version`.
-
-    Without a layer, it stops a late compactor from committing one that is being swept away.
-    """
+    """Points to a full layer for the version whose record has the id `version`."""
 
     store: str
     version: str
-    layer: LayerRef | None
+    layer: LayerRef
+
+
+class Expiry(Struct, frozen=True):
+    """The pruned versions, as inclusive ranges, and the compactions that kept versions rest on."""
+
+    store: str
+    ranges: list[tuple[Number, Number]]
+    anchors: list[Number]
+
+    def __contains__(self, number: int) -> bool:
+        return any(first <= number <= last for first, last in self.ranges)
+
+    def kept(self, newest: int) -> list[int]:
+        numbers: list[int] = []
+        start = 1
+        for first, last in [*sorted(self.ranges), (newest + 1, newest)]:
+            numbers += range(start, min(first, newest + 1))
+            start = max(start, last + 1)
+        return numbers
 
 
 def seal(document: Struct) -> bytes:

@@ -1,5 +1,6 @@
 """What a table looks like."""
 
+import itertools
 import math
 from typing import Annotated
 
@@ -7,7 +8,15 @@ from msgspec import Meta, Struct
 
 from deltastore.storage.dtypes import numpy_dtype
 
+WEIGHT = "weight"
 IDENTITIES = "identities"
+FUSED_STATE_KEYS = {
+    "momentum1": "momentum1",
+    "momentum2": "exp_avg_sq",
+    "prev_iter": "prev_iter",
+    "row_counter": "row_counter",
+}
+"""The columns that a fused optimizer may have, each with TorchRec's key for it."""
 
 _Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 Span = tuple[int, int]
@@ -18,14 +27,27 @@ class Column(Struct, frozen=True, omit_defaults=True):
     """`shape` is that of one row's value.
 
     Row-wise optimizer state of a table sharded by columns has one value per shard. `splits` then
-    holds the shards' edges in the weight's columns.
+    holds the shards' edges in the weight's columns. A column with `bits` holds quantized weights:
+    for each pair of edges, packed codes and then a scale and a bias.
     """
 
     dtype: str
     shape: tuple[int, ...]
     splits: tuple[int, ...] = ()
+    bits: int = 0
+
+    @staticmethod
+    def quantized(bits: int, edges: tuple[int, ...]) -> "Column":
+        return Column("uint8", (byte_edges(bits, edges)[-1],), edges, bits)
+
+    @property
+    def logical(self) -> "Column":
+        """What a reader gets."""
+        return Column("float32", self.splits[-1:]) if self.bits else self
 
     def __str__(self) -> str:
+        if self.bits:
+            return f"int{self.bits}[{self.splits[-1]}] (lossy)"
         return f"{self.dtype}{list(self.shape) if self.shape else ''}"
 
     @property
@@ -36,19 +58,35 @@ class Column(Struct, frozen=True, omit_defaults=True):
         return self.shape if span is None else (span[1] - span[0], *self.shape[1:])
 
 
+def column_key(table: str, column: str) -> str:
+    """As in a `state_dict`. A model that is itself a table has the empty name."""
+    return f"{table}.{column}" if table else column
+
+
+def byte_edges(bits: int, edges: tuple[int, ...]) -> list[int]:
+    widths = (-(-(stop - start) * bits // 8) + 4 for start, stop in itertools.pairwise(edges))
+    return [0, *itertools.accumulate(widths)]
+
+
 class Slots(Struct, frozen=True):
     """Says that a table's rows are slots, each holding the raw id in the column `identities`.
 
     The slots from `edges[b]` to `edges[b + 1]` are bucket `b`. A slot's raw id is
     `identity * scale + b * step`, unless its identity is `empty`. `input_size` is the range of raw
-    ids by which the model finds their buckets.
+    ids by which the model finds their buckets, where that is known.
     """
 
     edges: tuple[_Int64, ...]
     empty: _Int64
-    input_size: int
+    input_size: int | None
     scale: _Int64 = 1
     step: _Int64 = 0
+
+    def fits(self, stored: "Slots") -> bool:
+        """Whether raw ids would find the slots that they had. An import knows less than a save."""
+        if stored.input_size is None:
+            return stored.empty == self.empty and stored.edges in (self.edges, ())
+        return stored == self
 
     def __str__(self) -> str:
         return f"buckets at {list(self.edges)[:9]} for input_hash_size {self.input_size}"

@@ -1,21 +1,26 @@
 """One version's tables, read by laying its deltas over its full layer."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
-from deltastore.errors import InvalidInputError, NotFoundError
+from deltastore.errors import DamagedStoreError, InvalidInputError, NotFoundError
 from deltastore.storage.dtypes import Array, Ids, numpy_dtype
 from deltastore.storage.parallel import run_all, stream
+from deltastore.store.dense import DenseState
 from deltastore.store.history import History
 from deltastore.store.layer import Layer
 from deltastore.store.manifest import DELETED, Part
-from deltastore.store.records import Record
+from deltastore.store.quantization import dequantize
+from deltastore.store.records import LayerRef, Record
 from deltastore.store.rows import Rows
 from deltastore.store.schema import Span, Table
-from deltastore.store.selection import Positions, Selection, as_ids, between, match
+from deltastore.store.selection import Positions, Selection, as_ids, assign, between, match, merged
+
+T = TypeVar("T")
 
 _IDS_AT_ONCE = 1 << 20
 
@@ -31,7 +36,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class _Source:
+class Source:
     """One block of one layer."""
 
     layer: Layer
@@ -43,18 +48,55 @@ class _Source:
         return self.layer.ids(self.table, self.part, self.index)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Snapshot:
-    """`layers` run from the oldest to the version's own. Thread-safe and picklable."""
+    """`layers` run from the oldest to the version's own. Thread-safe and picklable.
+
+    With a `history`, it plans again if a prune takes one of its layers.
+    """
 
     record: Record
     layers: Sequence[Layer]
+    history: History | None = None
 
     @staticmethod
     def open(history: History, record: Record) -> "Snapshot":
-        return Snapshot(
-            record, run_all(lambda ref: Layer.open(history.folder, ref), history.chain(record))
-        )
+        snapshot = Snapshot(record, [], history)
+        while not snapshot.layers:
+            snapshot._plan(history, history.chain(record))
+        return snapshot
+
+    def retrying(self, action: Callable[[], T]) -> T:
+        """Runs an action that reads `layers`, and that can safely start over."""
+        while True:
+            refs = [layer.ref for layer in self.layers]
+            try:
+                return action()
+            except DamagedStoreError:
+                if self.history is None:
+                    raise
+                if (chain := self.history.chain(self.record)) == refs:
+                    self.history.check_kept(self.record)
+                    raise
+                self._plan(self.history, chain)
+
+    def dense(self, prefix: str = "", rank: int = 0) -> DenseState:
+        """The dense state, with the entries under `prefix` already fetched."""
+
+        def fetch() -> DenseState:
+            dense = DenseState(self.layers[-1], rank)
+            dense.prefetch(dense.keys(prefix))
+            return dense
+
+        return self.retrying(fetch)
+
+    def _plan(self, history: History, chain: list[LayerRef]) -> None:
+        try:
+            self.layers = run_all(lambda ref: Layer.open(history.folder, ref), chain)
+        except DamagedStoreError:
+            if history.chain(self.record) == chain:
+                history.check_kept(self.record)
+                raise
 
     @property
     def tables(self) -> dict[str, Table]:
@@ -82,20 +124,24 @@ class Snapshot:
 
     def fill(self, targets: Iterable[Target]) -> None:
         """Reads into the targets. Rows that no layer holds are left as they are."""
+        targets = list(targets)
+        self.retrying(lambda: self._fill(targets))
+
+    def _fill(self, targets: Sequence[Target]) -> None:
         jobs = (
             (target, source)
             for target in targets
             if len(target.ids) and target.out
-            for source in self._sources(target.table, target.ids)
+            for source in self.sources(target.table, target.ids)
             if DELETED not in source.part.arrays
         )
         with contextlib.closing(stream(lambda job: _load(*job), jobs)) as results:
             for writes in results:  # In order, so that newer layers overwrite older ones.
                 for out, at, values in writes:
-                    _assign(out, at, values)
+                    assign(out, at, values)
 
     def read(self, table: str, ids: Selection, columns: Iterable[str] | None = None) -> Rows:
-        """`ids` must all exist: see `existing` and `batches`."""
+        """`ids` must all exist: see `existing` and `batches`. Quantized columns come as floats."""
         schema, out = self.schema(table), {}
         if isinstance(columns, str):
             raise InvalidInputError(f"columns must be a list of names, such as [{columns!r}].")
@@ -106,7 +152,7 @@ class Snapshot:
                 )
             out[name] = np.empty((len(ids), *column.shape), numpy_dtype(column.dtype))
         self.fill([Target(table, ids, out)])
-        return Rows(as_ids(ids), out)
+        return Rows(as_ids(ids), {n: dequantize(a, schema.columns[n]) for n, a in out.items()})
 
     def existing(self, table: str, ids: Ids | None = None) -> Selection:
         """Those of the sorted `ids` that the table has, or all that it has."""
@@ -128,7 +174,11 @@ class Snapshot:
     def batches(self, table: str, size: int, within: range | None = None) -> Iterator[Selection]:
         """A table's ids in order, `size` at a time, in bounded memory."""
         if (rows := self.schema(table).rows) is not None:
-            ids = range(rows) if within is None else within
+            ids = (
+                range(rows)
+                if within is None
+                else range(max(within.start, 0), min(within.stop, rows))
+            )
             yield from (ids[start : start + size] for start in range(0, len(ids), size))
             return
         held = np.empty(0, np.int64)
@@ -140,12 +190,10 @@ class Snapshot:
         if len(held):
             yield held
 
-    def last_events(
-        self, table: str, within: Selection | None = None
-    ) -> tuple[Ids, np.ndarray[tuple[int], np.dtype[np.bool_]]]:
+    def last_events(self, table: str, within: Selection | None = None) -> tuple[Ids, Array]:
         """The ids that the layers mention, sorted, and whether each was last deleted."""
 
-        def load(source: _Source) -> tuple[Ids, bool]:
+        def load(source: Source) -> tuple[Ids, bool]:
             ids = as_ids(source.ids())
             if isinstance(within, range):
                 ids = ids[between(ids, within.start, within.stop - 1)].copy()
@@ -167,7 +215,7 @@ class Snapshot:
             events.clear()
 
         waiting = 0
-        for event in stream(load, self._sources(table, within)):
+        for event in stream(load, self.sources(table, within)):
             events.append(event)
             waiting += len(event[0])
             if waiting > max(len(ids), _IDS_AT_ONCE):
@@ -176,15 +224,23 @@ class Snapshot:
         merge()
         return ids, deleted
 
+    def mentioned(self, wanted: Sequence[tuple[str, range]]) -> list[Ids]:
+        """For each fixed table and range, the sorted ids in it that the layers hold."""
+        jobs = [(at, source) for at, pair in enumerate(wanted) for source in self.sources(*pair)]
+        found: list[list[Ids]] = [[] for _ in wanted]
+        for (at, _), ids in zip(jobs, run_all(lambda job: job[1].ids(), jobs), strict=True):
+            found[at].append(as_ids(ids)[match(ids, wanted[at][1])[0]])
+        return [merged(arrays) for arrays in found]
+
     def _survivors(self, table: str, within: Selection) -> Ids:
-        ids, deleted = self.last_events(table, within)
+        ids, deleted = self.retrying(lambda: self.last_events(table, within))
         return ids[~deleted]
 
     def _keys(self, table: str, within: range | None = None) -> Iterator[Ids]:
         """A keyed table's ids in order, in pieces cut where blocks end."""
         blocks = sorted(
             (s.part.blocks[s.index].last, s.part.blocks[s.index].first, s.part.rows_in(s.index))
-            for s in self._sources(table, within)
+            for s in self.sources(table, within)
         )
         start, rows = min((first for _, first, _ in blocks), default=0), 0
         start = start if within is None else max(start, within.start)
@@ -195,7 +251,7 @@ class Snapshot:
                 yield self._survivors(table, range(start, last + 1))
                 start, rows = last + 1, 0
 
-    def _sources(self, table: str, within: Selection | None) -> Iterator[_Source]:
+    def sources(self, table: str, within: Selection | None) -> Iterator[Source]:
         for layer in self.layers_of(table):
             for part in layer.manifest.tables[table].parts:
                 for index, block in enumerate(part.blocks):
@@ -203,10 +259,10 @@ class Snapshot:
                         overlap = between(within, block.first, block.last)
                         if overlap.start == overlap.stop:
                             continue
-                    yield _Source(layer, table, part, index)
+                    yield Source(layer, table, part, index)
 
 
-def _load(target: Target, source: _Source) -> list[tuple[Array, Positions, Array]]:
+def _load(target: Target, source: Source) -> list[tuple[Array, Positions, Array]]:
     """Fetches one block. Returns the writes that must wait for those of older layers."""
     layer, part, index = source.layer, source.part, source.index
     entry = layer.manifest.tables[source.table]
@@ -234,14 +290,7 @@ def _load(target: Target, source: _Source) -> list[tuple[Array, Positions, Array
             values = values[:, start - have[0] : stop - have[0]]
             out = out[:, start - want[0] : stop - want[0]]
         if entry.whole:
-            _assign(out, at, values)
+            assign(out, at, values)
         else:
             writes.append((out, at, values))
     return writes
-
-
-def _assign(out: Array, at: Positions, values: Array) -> None:
-    if out.ndim == 2 and out.flags.c_contiguous and values.flags.c_contiguous:
-        row = np.dtype((np.void, out.shape[1] * out.itemsize))  # One move per row is 3x faster.
-        out, values = out.view(np.uint8).view(row)[:, 0], values.view(np.uint8).view(row)[:, 0]
-    out[at] = values

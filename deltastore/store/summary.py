@@ -19,6 +19,7 @@ class TableSummary:
 
 @dataclass(frozen=True)
 class Summary:
+    kind: str
     version: Version
     tables: dict[str, TableSummary]
     dense_bytes: int
@@ -40,4 +41,13 @@ def summarize(snapshot: Snapshot) -> Summary:
         sizes += chunks
     dense = sum(pack.size for pack in packs)
     layers = len(snapshot.layers)
-    return Summary(snapshot.record.version(), tables, dense, layers, len(sizes), sum(sizes))
+    assert snapshot.history is not None
+    return Summary(
+        snapshot.history.identity.kind,
+        snapshot.record.version(),
+        tables,
+        dense,
+        layers,
+        len(sizes),
+        sum(sizes),
+    )

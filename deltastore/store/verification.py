@@ -6,13 +6,15 @@ from functools import partial
 from typing import TypeVar
 
 from deltastore.errors import DamagedStoreError
+from deltastore.storage.arrays import Stamp, ZarrArray
 from deltastore.storage.parallel import run_all, stream
 from deltastore.store.compaction import Progress
 from deltastore.store.dense import PackReader
-from deltastore.store.history import FULL, HEAD, VERSIONS, History
+from deltastore.store.history import EXPIRED, FULL, HEAD, VERSIONS, History, numbered
 from deltastore.store.layer import Layer
 from deltastore.store.manifest import DELETED, IDS, group_documents, part_documents
-from deltastore.store.records import LayerRef
+from deltastore.store.records import LayerRef, Record
+from deltastore.store.retention import needed_numbers
 
 T = TypeVar("T")
 _DENSE = ("dense", "")
@@ -53,82 +55,128 @@ class _Checked:
     unreadable: set[tuple[str, str]]
 
 
+@dataclass(frozen=True)
+class _Object:
+    """`owner` is what cannot be restored without it: a table, the dense state, or nothing."""
+
+    path: str
+    size: int
+    owner: tuple[str, str] | None
+    check: Callable[[], object]
+
+
 class _Verifier:
-    def __init__(self, history: History, progress: Progress | None) -> None:
-        self._history, self._folder, self._progress = history, history.folder, progress
+    def __init__(self, history: History, quick: bool, progress: Progress | None) -> None:
+        self._history, self._folder = history, history.folder
+        self._quick, self._progress = quick, progress
         self._problems: dict[str, Problem] = {}
         self._bytes = self._objects = self._total = 0
 
     def run(self) -> Report:
         history = self._history
+        expiry = self._attempt(history.expiry)
         head = self._attempt(history.head)
         newest = max([head or 0, *history.numbers(VERSIONS)])
         if head is None and newest:
             self._problems.setdefault(HEAD, Problem(HEAD, "is missing"))
         found = run_all(lambda n: self._attempt(partial(history.record, n)), range(1, newest + 1))
-        compacted = set(history.numbers(FULL))
-        self._total = sum(record.layer.bytes for record in found if record)
+        records = {record.number: record for record in found if record}
+        kept = expiry.kept(newest) if expiry else list(range(1, newest + 1))
+        compacted = {*history.numbers(FULL), *(expiry.anchors if expiry else ())}
+        needed = needed_numbers([records[n] for n in kept if n in records], compacted)
+        self._total = sum(records[n].layer.bytes for n in needed & records.keys())
         restorable = []
         sound: set[str] | None = None  # The tables that read back at the version before.
-        for number, record in enumerate(found, 1):
-            parent = found[number - 2] if number > 1 else None
-            if record is None:
+        for number in range(1, newest + 1):
+            record, parent = records.get(number), records.get(number - 1)
+            if record and parent and not self._passes(partial(history.check_link, parent, record)):
+                sound = None
+            if record is None or number not in needed:
                 sound = None
                 continue
-            if parent and not self._passes(partial(history.check_link, parent, record)):
-                sound = None
-            checked = self._check_layer(record.layer)
-            starts = record.base == number
+            pruned = expiry is not None and number in expiry
+            if not (pruned and number in compacted):
+                checked = self.check_layer(record.layer)
             if number in compacted:
-                marker = self._attempt(partial(history.compacted, record))
-                if marker is None or marker.layer:
-                    self._total += marker.layer.bytes if marker and marker.layer else 0
-                    checked = self._check_layer(marker.layer) if marker and marker.layer else None
-                    starts = True
-            sound = _sound_tables(checked, set() if starts else sound)
-            if checked and sound == set(checked.whole) and _DENSE not in checked.unreadable:
+                checked = self._check_compaction(record)
+            sound = _sound_tables(
+                checked, set() if number == record.base or number in compacted else sound
+            )
+            whole = checked and sound == set(checked.whole) and _DENSE not in checked.unreadable
+            if whole and not pruned:
                 restorable.append(number)
-        broken = sorted(set(range(1, newest + 1)) - set(restorable))
-        problems = sorted(self._problems.values(), key=lambda problem: problem.path)
-        return Report(problems, restorable, broken, self._objects, self._bytes)
+        broken = sorted(set(kept) - set(restorable))
+        return Report(self.problems, restorable, broken, self._objects, self._bytes)
 
-    def _check_layer(self, ref: LayerRef) -> _Checked | None:
+    @property
+    def problems(self) -> list[Problem]:
+        return sorted(self._problems.values(), key=lambda problem: problem.path)
+
+    def _check_compaction(self, record: Record) -> _Checked | None:
+        marker = self._attempt(partial(self._history.compacted, record))
+        if marker is None:
+            path = numbered(FULL, record.number)
+            self._problems.setdefault(path, Problem(path, "is missing"))
+            return None
+        self._total += marker.layer.bytes
+        return self.check_layer(marker.layer)
+
+    def check_layer(self, ref: LayerRef) -> _Checked | None:
         layer = self._attempt(partial(Layer.open, self._folder, ref))
         if layer is None:
             return None
-        unreadable = set()
         self._count(ref.manifest_bytes)
-        for owner, size, passed in stream(
-            lambda check: (check[0], check[1], self._passes(check[2])), self._checks(layer)
-        ):
-            self._count(size)
-            if owner and not passed:
-                unreadable.add(owner)
+        sizes = self._folder.sizes(layer.path) if self._quick else {}
+
+        def passes(item: _Object) -> tuple[_Object, bool]:
+            return item, self._passes(
+                partial(self._check_size, item, sizes) if self._quick else item.check
+            )
+
+        unreadable = set()
+        for item, passed in (map if self._quick else stream)(passes, self._checks(layer)):
+            self._count(item.size)
+            if item.owner and not passed:
+                unreadable.add(item.owner)
         return _Checked({n: entry.whole for n, entry in layer.manifest.tables.items()}, unreadable)
 
-    def _checks(
-        self, layer: Layer
-    ) -> Iterator[tuple[tuple[str, str] | None, int, Callable[[], object]]]:
-        """Yields, for each object: who needs it in order to restore, its size, and its check."""
+    def _check_size(self, item: _Object, sizes: dict[str, int]) -> None:
+        if item.path not in sizes:
+            raise self._folder.damaged(item.path, "is missing")
+        if sizes[item.path] != item.size:
+            raise self._folder.damaged(
+                item.path, f"has {sizes[item.path]:,} of {item.size:,} bytes"
+            )
+
+    def _checks(self, layer: Layer) -> Iterator[_Object]:
         manifest, folder = layer.manifest, self._folder
+
+        def chunk(
+            owner: tuple[str, str] | None, array: ZarrArray, at: int, stamp: Stamp
+        ) -> _Object:
+            return _Object(
+                array.chunk_path(at), stamp[0], owner, partial(array.fetch, folder, at, stamp)
+            )
+
         documents = group_documents(layer.path, manifest)
         for table, entry in manifest.tables.items():
             for part in entry.parts:
                 documents |= part_documents(layer.path, manifest.codec, table, entry.schema, part)
                 for name in part.arrays:
                     array = layer.array(table, part, name)
-                    for index in range(len(part.blocks)):
-                        stamp = part.stamp(index, name)
-                        unread = name in (IDS, DELETED) and part.is_consecutive(index)
-                        owner = None if unread else ("table", table)
-                        yield owner, stamp[0], partial(array.fetch, folder, index, stamp)
+                    for at in range(len(part.blocks)):
+                        unread = name in (IDS, DELETED) and part.is_consecutive(at)
+                        yield chunk(
+                            None if unread else ("table", table), array, at, part.stamp(at, name)
+                        )
         for pack in manifest.packs:
-            yield _DENSE, pack.header[0], partial(PackReader, layer, pack)
             array = pack.array(layer.path, manifest.codec)
-            for index, stamp in enumerate(pack.stamps):
-                yield _DENSE, stamp[0], partial(array.fetch, folder, index, stamp)
+            yield _Object(
+                array.metadata_path, pack.header[0], _DENSE, partial(PackReader, layer, pack)
+            )
+            yield from (chunk(_DENSE, array, at, stamp) for at, stamp in enumerate(pack.stamps))
         for path, document in documents.items():
-            yield None, len(document), partial(self._check_document, path, document)
+            yield _Object(path, len(document), None, partial(self._check_document, path, document))
 
     def _check_document(self, path: str, expected: bytes) -> None:
         if self._folder.require(path, len(expected)) != expected:
@@ -162,5 +210,20 @@ def _sound_tables(checked: _Checked | None, before: set[str] | None) -> set[str]
     }
 
 
-def verify(history: History, progress: Progress | None = None) -> Report:
-    return _Verifier(history, progress).run()
+def verify(history: History, quick: bool = False, progress: Progress | None = None) -> Report:
+    """`quick` checks that objects are there and of the right size, without reading them."""
+
+    def maintenance() -> list[set[str]]:
+        return [set(history.folder.names(folder)) for folder in (EXPIRED, FULL)]
+
+    while True:
+        before = maintenance()
+        report = _Verifier(history, quick, progress).run()
+        if report.ok or maintenance() == before:  # Or else a prune may have taken what is missing.
+            return report
+
+
+def missing_from(history: History, ref: LayerRef) -> list[Problem]:
+    verifier = _Verifier(history, True, None)
+    verifier.check_layer(ref)
+    return verifier.problems

@@ -6,7 +6,9 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from deltastore.store.schema import Slots
+from deltastore.storage.dtypes import Array
+from deltastore.store.schema import Column, Slots
+from deltastore.store.selection import Selection
 from deltastore.store.tree import Tagged
 from deltastore.tables.shard import Shard
 from deltastore.trackers.hook import listen
@@ -55,6 +57,17 @@ class ManagedShard(Shard):
         self._collisions.hook(tracker)
         if self._evictor is not None:
             tracker.on_close(listen(self._evictor, "_evict", after_evict, tracker.notice_writes))
+
+    def columns(self) -> dict[str, Column]:
+        return super().columns() | self._inner.columns()
+
+    def view(self, ids: Selection) -> dict[str, Array] | None:
+        return None if self._inner.view(ids) is None else super().view(ids)
+
+    def write(self, ids: Selection, values: Mapping[str, Array]) -> None:
+        own = self._collisions.tensors()
+        super().write(ids, {name: array for name, array in values.items() if name in own})
+        self._inner.write(ids, {name: array for name, array in values.items() if name not in own})
 
     def flush(self) -> None:
         self._inner.flush()

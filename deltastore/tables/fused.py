@@ -9,17 +9,16 @@ from torch import Tensor
 
 from deltastore.errors import MismatchError
 from deltastore.store.dense import DenseState
-from deltastore.store.schema import Column
+from deltastore.store.schema import FUSED_STATE_KEYS, WEIGHT, Column
 from deltastore.store.tree import Encoded
 from deltastore.tables.optimizer_state import (
     OPTIMIZER,
-    STATE_COLUMNS,
     Plan,
     load_options,
     options_of,
     stored_entry,
 )
-from deltastore.tables.shard import WEIGHT, Region, Shard
+from deltastore.tables.shard import Region, Shard
 from deltastore.tables.tensors import check_readable, encode_value
 from deltastore.trackers.lookups import LookupMarks
 from deltastore.trackers.tracker import Tracker
@@ -72,9 +71,8 @@ class FusedShard(Shard):
             return
         marks = self._kernel.marks
         tracker.follow(marks.mask(self._index), marks.close)
-        if len(unseen := marks.unseen(self._index)):
-            self.flush()
-            tracker.watch(unseen)
+        if marks.late:
+            tracker.watch()
 
     def flush(self) -> None:
         self._kernel.tbe.flush()
@@ -114,8 +112,8 @@ class FusedState:
 
     def plan(self, name: str, dense: DenseState, columns: Mapping[str, Column]) -> Plan:
         entry, tbe = stored_entry(name, dense, self.kind), self.tbe
-        stored = {key: column.dtype for key, column in columns.items() if key in STATE_COLUMNS}
-        own = {key: c.dtype for key, c in self.shard.columns().items() if key in STATE_COLUMNS}
+        stored = {key: column.dtype for key, column in columns.items() if key in FUSED_STATE_KEYS}
+        own = {key: c.dtype for key, c in self.shard.columns().items() if key in FUSED_STATE_KEYS}
         if stored != own:
             raise MismatchError(
                 f"{name!r} has the optimizer columns {own} in the model, but {stored} in the "
@@ -146,7 +144,7 @@ def _row_state(tbe: Any) -> list[dict[str, Tensor]]:
     """Names the tensors of `split_optimizer_states`, which come in this order where present."""
     if tbe.optimizer.name == "NONE":
         return []
-    present = [name for name in STATE_COLUMNS if hasattr(tbe, f"{name}_physical_offsets")]
+    present = [name for name in FUSED_STATE_KEYS if hasattr(tbe, f"{name}_physical_offsets")]
     return [dict(zip(present, state, strict=False)) for state in tbe.split_optimizer_states()]
 
 

@@ -16,7 +16,7 @@ from deltastore.store.schema import IDENTITIES, Column, Slots
 from deltastore.store.tree import Encoded, Tagged
 from deltastore.tables.optimizer_state import OPTIMIZER, Plan
 from deltastore.tables.tensors import encode_value, revive
-from deltastore.trackers.tracker import Tracker
+from deltastore.trackers.tracker import Tracker, signature
 
 _MAPPING = "_mch_remapped_ids_mapping"
 _COUNTERS = (
@@ -35,7 +35,7 @@ class Mch:
         self._buffers = {IDENTITIES: "_mch_sorted_raw_ids"}
         self._buffers |= {name: f"_mch_{name}" for name in module._mch_metadata}
         self._by_slot = {name: torch.zeros_like(b) for name, b in self._sorted().items()}
-        self._signature: list[tuple[int, int]] = []
+        self._signature: list[object] = []
         self._tracker: Tracker | None = None
 
     def slots(self) -> Slots:
@@ -118,5 +118,5 @@ class Mch:
     def _sorted(self) -> dict[str, Tensor]:
         return {name: getattr(self._module, buffer) for name, buffer in self._buffers.items()}
 
-    def _sign(self) -> list[tuple[int, int]]:
-        return [(t.data_ptr(), t._version) for t in (self._mapping, *self._sorted().values())]
+    def _sign(self) -> list[object]:
+        return signature([self._mapping, *self._sorted().values()])

@@ -8,6 +8,7 @@ from torch import nn
 
 from deltastore.errors import InvalidInputError, UnsupportedError
 from deltastore.store.rows import check_name
+from deltastore.store.schema import WEIGHT, column_key
 from deltastore.store.tree import Tagged
 from deltastore.tables import torchrec
 from deltastore.tables.classes import is_a
@@ -19,7 +20,8 @@ from deltastore.tables.mpzch import Mpzch
 from deltastore.tables.optimizer_state import OptimizerState, ParameterState
 from deltastore.tables.optimizers import find_optimizers
 from deltastore.tables.plain import ParameterShard, is_table, plain_shards, shares_memory
-from deltastore.tables.shard import WEIGHT, Shard
+from deltastore.tables.quantized import QuantizedShard
+from deltastore.tables.shard import Shard
 from deltastore.tables.ssd import SsdKernel, SsdShard
 
 T = TypeVar("T")
@@ -78,7 +80,7 @@ class LiveModel:
             found: dict[str, Any] = {node.prefix + n: p for n, p in node.module._parameters.items()}
             if torchrec.is_collection(node.module):
                 weights = torchrec.table_weights(node.prefix, node.module)
-                found = {weight_key(table): weight for table, weight in weights.items()}
+                found |= {weight_key(table): weight for table, weight in weights.items()}
             for name, parameter in found.items():
                 if parameter is not None:
                     names.setdefault(id(parameter), (parameter, name))
@@ -121,6 +123,9 @@ class LiveModel:
             holders = self.optimizers.holders.get(id(placed.parameter), [])
             why = "the dense kernel's gradients are dense"
             return ParameterShard(region, placed.parameter, holders, why, placed.first)
+        if is_a(tbe, torchrec.QUANTIZED):
+            parts = self._keep(tbe, lambda: tbe.split_embedding_weights_with_scale_bias(1))
+            return QuantizedShard(region, tbe, index, parts[index])
         if is_a(tbe, torchrec.SSD):
             shard: Shard = SsdShard(
                 region, self._keep(tbe, lambda: SsdKernel(tbe, placed.owner)), index, doubt
@@ -179,9 +184,11 @@ class LiveModel:
                 strangers += 1
                 name = f"<parameter {strangers} outside the model>"
             for at, holder in enumerate(holders):
-                state = ParameterState(holder, key in self._table_of and not at)
+                state = ParameterState(
+                    holder, key in self._table_of and not at, key not in self._names
+                )
                 self.optimizer_states[f"{name}#{at + 1}" if at else name] = state
 
 
 def weight_key(table: str) -> str:
-    return f"{table}.{WEIGHT}" if table else WEIGHT
+    return column_key(table, WEIGHT)

@@ -30,16 +30,17 @@ class Node:
 
 @dataclass
 class ModuleTree:
-    """`nodes` stops at TorchRec's collections, and has a shared module once per path."""
+    """`nodes` has no table of a TorchRec collection, and has a shared module once per path."""
 
-    root: nn.Module
+    _plain_root: nn.Module
     nodes: list[Node] = field(default_factory=list)
     _swaps: list[tuple[nn.Module, str, nn.Module]] = field(default_factory=list)
 
     @staticmethod
     def of(model: nn.Module) -> "ModuleTree":
-        tree = ModuleTree(_unwrap(model))
-        tree._visit("", tree.root, None)
+        root = _unwrap(model)
+        tree = ModuleTree(_without_tables(root))
+        tree._visit("", root, tree._plain_root, None)
         return tree
 
     @contextlib.contextmanager
@@ -52,40 +53,47 @@ class ModuleTree:
         try:
             for parent, name, child in self._swaps:
                 parent._modules[name] = child
-            yield nn.Module() if torchrec.is_collection(self.root) else self.root
+            yield self._plain_root
         finally:
             for parent, name, original in originals:
                 parent._modules[name] = original
 
-    def _visit(self, prefix: str, module: nn.Module, doubt: str | None) -> None:
+    def _visit(self, prefix: str, module: nn.Module, plain: nn.Module, doubt: str | None) -> None:
         self.nodes.append(Node(prefix, module, doubt))
-        if torchrec.is_collection(module):
-            return
         if is_a(module, "FullyShardedDataParallel"):
             raise UnsupportedError(
                 f"{prefix[:-1] or 'The model'} is a FullyShardedDataParallel, which flattens its "
                 "parameters. Use fully_shard (FSDP2)."
             )
-        doubt = torchrec.doubt_below(prefix[:-1], module) or doubt
-        for name, wrapped in module._modules.items():
+        if plain is module:
+            doubt = torchrec.doubt_below(prefix[:-1], module) or doubt
+        for name, wrapped in plain._modules.items():
             if wrapped is None:
                 continue
             child = _unwrap(wrapped)
-            if torchrec.is_collection(child):
-                self._swaps.append((module, name, _Stateless(child)))
-            elif child is not wrapped:
-                self._swaps.append((module, name, child))
+            if (stand_in := _without_tables(child)) is not wrapped:
+                self._swaps.append((plain, name, stand_in))
             # Activation checkpointing drops its own name from `state_dict` keys.
             path = "" if name == "_checkpoint_wrapped_module" else f"{name}."
-            self._visit(prefix + path, child, doubt)
+            self._visit(prefix + path, child, stand_in, doubt)
 
 
-class _Stateless(nn.Module):
-    """Acts as another module, but has none of its state."""
+def _without_tables(module: nn.Module) -> nn.Module:
+    return _StandIn(module) if torchrec.is_collection(module) else module
+
+
+class _StandIn(nn.Module):
+    """Acts as a collection, but has only the state that a subclass has added to it."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.__dict__["_real"] = module
+        self._non_persistent_buffers_set = module._non_persistent_buffers_set
+        for kind in ("_parameters", "_buffers", "_modules"):
+            own = getattr(module, kind).items()
+            self.__dict__[kind] = {
+                n: v for n, v in own if not torchrec.is_internal(module, kind, n)
+            }
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__["_real"], name)

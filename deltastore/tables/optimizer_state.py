@@ -12,7 +12,7 @@ from torch import Tensor
 
 from deltastore.errors import MismatchError
 from deltastore.store.dense import DenseState
-from deltastore.store.schema import Column
+from deltastore.store.schema import FUSED_STATE_KEYS, Column
 from deltastore.store.tree import Encoded
 from deltastore.tables.optimizers import Holder
 from deltastore.tables.tensors import (
@@ -25,10 +25,8 @@ from deltastore.tables.tensors import (
 )
 
 OPTIMIZER = "optimizer/"
-STATE_COLUMNS = ("momentum1", "momentum2", "prev_iter", "row_counter")
-"""All that a fused optimizer may keep per row."""
-
 _TENSOR = "optimizer-tensor/"
+_VALUE = "@value"
 _COLUMNS = {
     "sum": "momentum1",
     "exp_avg": "momentum1",
@@ -69,6 +67,8 @@ class ParameterState:
 
     holder: Holder
     table: bool
+    outside: bool = False
+    """The model does not hold the parameter, so its value is saved here."""
 
     @property
     def kind(self) -> str:
@@ -105,7 +105,10 @@ class ParameterState:
             "state": state,
             "tensors": list(tensors),
             "columns": columns,
+            "shared": self._shared(),
         }
+        if self.outside:
+            tensors[_VALUE] = self.holder.parameter
         where = f"The optimizer state of {name!r}"
         return {
             OPTIMIZER + name: encode_value(entry, where),
@@ -134,6 +137,8 @@ class ParameterState:
             stored = f"{_TENSOR}{key}/{name}"
             state[key] = self._tensor(key, None, (dense.tensor_type(stored) or ("",))[0])
             copies.append(plan_copy(dense, stored, state[key], f"{key} of {name!r}"))
+        if self.outside:
+            copies.append(plan_copy(dense, f"{_TENSOR}{_VALUE}/{name}", parameter, name))
         for column, (key, shape) in entry["columns"].items():
             state[key] = self._tensor(key, shape, columns[column].dtype)
 
@@ -145,6 +150,9 @@ class ParameterState:
                 own.update(state)
             else:
                 optimizer.state.pop(parameter, {}).clear()
+            for key in self._shared():
+                del optimizer.state[key]
+            optimizer.state.update(entry["shared"])
             for copy in copies:
                 copy()
             load_options(group, entry["options"], moved)
@@ -155,13 +163,13 @@ class ParameterState:
         self, name: str, entry: dict[str, Any], columns: Mapping[str, Column]
     ) -> dict[str, Any]:
         keys = _FROM_FUSED.get(self.kind, {})
-        if keys.keys() != columns.keys() & STATE_COLUMNS:
+        if keys.keys() != columns.keys() & FUSED_STATE_KEYS:
             raise MismatchError(
                 f"{name!r} has the optimizer columns {list(columns)} in the store, and "
                 f"{type(self.holder.optimizer).__name__} has {list(keys)}. Use a fused kernel."
             )
         state = {"step": torch.tensor(float(entry["kernel"]["iter"]))} if keys else {}
-        return {**entry, "state": state, "tensors": [], "columns": keys}
+        return {**entry, "state": state, "tensors": [], "columns": keys, "shared": {}}
 
     def _tensor(self, key: str, row_shape: list[int] | None, dtype: str) -> Tensor:
         """The state's own tensor if it fits, and else a new one."""
@@ -173,6 +181,13 @@ class ParameterState:
         if row_shape is None:
             return torch.empty_like(parameter, dtype=kind)
         return torch.empty(shape, dtype=kind, device=parameter.device)
+
+    def _shared(self) -> dict[Any, Any]:
+        """State that belongs to no parameter goes with the optimizer's first."""
+        optimizer = self.holder.optimizer
+        first = next(p for group in optimizer.param_groups for p in group["params"])
+        state = optimizer.state.items() if first is self.holder.parameter else ()
+        return {key: value for key, value in state if not isinstance(key, Tensor)}
 
     def _state(self) -> dict[Any, Any]:
         state: dict[Any, Any] = self.holder.optimizer.state.get(self.holder.parameter, {})

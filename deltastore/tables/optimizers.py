@@ -50,16 +50,21 @@ def find_optimizers(given: Iterable[Any], parameters: Iterable[Tensor]) -> Optim
                 f"optimizer= takes an optimizer or a list of them, not a "
                 f"{type(optimizer).__name__}. Schedulers and the like go in state=."
             )
-        if type(optimizer).state_dict.__qualname__ not in _STOCK_STATE_DICTS:
+        inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
+        if type(optimizer).state_dict.__qualname__ not in _STOCK_STATE_DICTS or any(
+            getattr(optimizer, f"_optimizer_state_dict_{when}_hooks", 0) for when in ("pre", "post")
+        ):
             found.opaque.append(optimizer)
         elif is_a(optimizer, "CombinedOptimizer"):
-            for _, inner in optimizer.optimizers:
-                visit(inner)
-        elif is_a(optimizer, "KeyedOptimizerWrapper"):
-            visit(optimizer._optimizer)
-        elif is_a(optimizer, "OptimizerWrapper"):
-            found.wrappers.append(optimizer)
-            visit(optimizer._optimizer)
+            for _, each in optimizer.optimizers:
+                visit(each)
+        elif inner:
+            if not is_a(optimizer, "KeyedOptimizerWrapper"):
+                found.wrappers.append(optimizer)
+            for each in inner:
+                visit(each)
+        elif optimizer.state is not optimizer.state:  # A view, which cannot be written to.
+            found.opaque.append(optimizer)
         else:
             for group in optimizer.param_groups:
                 for parameter in group["params"]:

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from deltastore.storage.dtypes import Array
 from deltastore.store.schema import IDENTITIES, Column, Slots, Span
-from deltastore.store.selection import Selection
+from deltastore.store.selection import Selection, assign
 from deltastore.tables.tensors import check_readable, dtype_name, to_numpy, to_torch
 from deltastore.trackers.tracker import Tracker
 
-WEIGHT = "weight"
 BOOKKEEPING = (IDENTITIES, "metadata", "runtime_meta", "counts", "last_access_iter")
 """The columns that say whose a row is, and when to evict it."""
 
@@ -115,12 +114,21 @@ class Shard(ABC):
     def write(self, ids: Selection, values: Mapping[str, Array]) -> None:
         tensors = self.tensors()
         for name, array in values.items():
-            tensor, rows = tensors[name], to_torch(array)
-            if isinstance(ids, range):
-                tensor[ids.start : ids.stop].copy_(rows)
-            else:
-                index = torch.from_numpy(ids).to(tensor.device)
-                tensor.index_copy_(0, index, rows.to(tensor.device, tensor.dtype))
+            scatter(tensors[name], ids, array)
+
+
+def scatter(tensor: Tensor, ids: Selection, values: Array) -> None:
+    if tensor.is_cpu:
+        assign(
+            to_numpy(tensor), slice(ids.start, ids.stop) if isinstance(ids, range) else ids, values
+        )
+        return
+    with torch.inference_mode(tensor.is_inference()):
+        if isinstance(ids, range):
+            tensor[ids.start : ids.stop].copy_(to_torch(values))
+        else:
+            index = torch.from_numpy(ids).to(tensor.device)
+            tensor.index_copy_(0, index, to_torch(values).to(tensor.device))
 
 
 def _gather(tensor: Tensor, ids: Selection, out: Tensor) -> None:

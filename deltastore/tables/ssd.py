@@ -11,9 +11,9 @@ from torch import Tensor
 
 from deltastore.errors import UnsupportedError
 from deltastore.storage.dtypes import Array, Ids, as_bytes
-from deltastore.store.schema import Column
+from deltastore.store.schema import WEIGHT, Column
 from deltastore.store.selection import Selection, as_ids
-from deltastore.tables.shard import WEIGHT, Region, Shard
+from deltastore.tables.shard import Region, Shard
 from deltastore.tables.ssd_rows import SsdRows
 from deltastore.tables.tensors import dtype_name
 from deltastore.trackers.hook import listen
@@ -75,7 +75,12 @@ class SsdShard(Shard):
         evicts = self.region.keyed and policy and policy.eviction_trigger_mode
         capture = self._kernel.capture
         touches = capture.touches[self._index]
-        tracker = TouchTracker(len(self.region.rows), touches, self.existing if evicts else None)
+        tracker = TouchTracker(
+            len(self.region.rows),
+            touches,
+            self.existing if evicts else None,
+            lambda: list(self.tensors().values()),
+        )
         tracker.on_close(capture.close)
         if self._kernel.owner is not None:  # TorchRec purges the cache when it loads a state_dict.
             tracker.on_close(listen(self._kernel.owner, "purge", lambda _: tracker.mark()))

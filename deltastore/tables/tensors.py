@@ -9,7 +9,7 @@ from torch import Tensor
 
 from deltastore.errors import MismatchError, UnsupportedError
 from deltastore.storage import dtypes
-from deltastore.storage.dtypes import Array
+from deltastore.storage.dtypes import Array, is_float
 from deltastore.store import tree
 from deltastore.store.dense import DenseState, encode_pieces
 from deltastore.store.tree import Encoded, Tagged
@@ -34,7 +34,7 @@ def to_numpy(tensor: Tensor) -> Array:
 
 def to_torch(array: Array) -> Tensor:
     """Shares memory with the array."""
-    name = array.dtype.name
+    name, array = array.dtype.name, array if array.flags.writeable else array.copy()
     return torch.from_numpy(array.view(dtypes.stored_name(name))).view(getattr(torch, name))
 
 
@@ -127,10 +127,11 @@ def revive(tag: str, value: Any) -> Any:
     return Tagged(tag, value)
 
 
-def plan_copy(dense: DenseState, key: str, live: Any, name: str) -> Action:
+def plan_copy(dense: DenseState, key: str, live: Any, name: str, *, cast: bool = False) -> Action:
     """Checks and fetches a stored tensor, to be written over this rank's pieces of `live`."""
     stored, own = dense.tensor_type(key), (dtype_name(live), tuple(live.size()))
-    if stored != own:
+    floats = stored is not None and stored[1] == own[1] and is_float(stored[0]) and is_float(own[0])
+    if stored != own and not (cast and floats):
         was = f"{stored[0]}{list(stored[1])}" if stored else "no tensor"
         raise MismatchError(
             f"{name} is {own[0]}{list(own[1])} in the model, but {was} in the store. "

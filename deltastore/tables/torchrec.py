@@ -14,7 +14,9 @@ from deltastore.tables.shard import Region
 FUSED = "SplitTableBatchedEmbeddingBagsCodegen"
 DENSE = "DenseTableBatchedEmbeddingBagsCodegen"
 SSD = "SSDTableBatchedEmbeddingBags"
+QUANTIZED = "IntNBitTableBatchedEmbeddingBagsCodegen"
 
+_QUANT_SHARDED = ("ShardedQuantEmbeddingBagCollection", "ShardedQuantEmbeddingCollection")
 _SHARDED = ("ShardedEmbeddingBagCollection", "ShardedEmbeddingCollection")
 _UNSHARDED = ("FusedEmbeddingBagCollection", "FusedEmbeddingCollection")
 _MANAGED = "BaseManagedCollisionEmbeddingCollection"
@@ -64,7 +66,16 @@ class Managed:
 
 def is_collection(module: nn.Module) -> bool:
     """Whether a module's tables are in TBEs, whose `state_dict` does not show their rows."""
-    return is_a(module, *_SHARDED, *_UNSHARDED, FUSED, SSD)
+    return is_a(module, *_SHARDED, *_UNSHARDED, FUSED, SSD) or _is_quantized(module)
+
+
+def is_internal(module: nn.Module, kind: str, name: str) -> bool:
+    """Whether a parameter, buffer or child of a collection is part of its tables' machinery."""
+    if is_a(module, FUSED, SSD):
+        return kind == "_buffers" or name in ("placeholder_autograd_tensor", "weights_dev")
+    machinery = ("embedding_bags", "embeddings", "tbes", "_managed_collision_collection")
+    private = name.startswith("_") and type(module).__module__.startswith("torchrec.")
+    return name in machinery or private
 
 
 def doubt_below(name: str, module: nn.Module) -> str | None:
@@ -96,8 +107,14 @@ def table_weights(prefix: str, module: Any) -> dict[str, Any]:
                 f"Give each table of the TBE {prefix[:-1]!r} its own table_names."
             )
         return tables
-    holder = _holder(module)
-    return {f"{prefix}{holder}.{name}": t.weight for name, t in getattr(module, holder).items()}
+    if _is_quantized(module):
+        return {
+            _table_name(prefix, module, c.name): object()
+            for *_, configs in _kernels(module)
+            for c in configs
+        }
+    tables = getattr(module, _holder(module))
+    return {_table_name(prefix, module, name): table.weight for name, table in tables.items()}
 
 
 def placed_shards(prefix: str, module: Any) -> Iterator[Placed]:
@@ -108,12 +125,16 @@ def placed_shards(prefix: str, module: Any) -> Iterator[Placed]:
                 _keyed(Region.whole(name, *spec[:2]), module, index), module, index, None, None, 0
             )
         return
-    for kernel, configs in _kernels(module):
-        tbe, before = getattr(kernel, "_emb_module", None), Counter[str]()
+    for kernel, tbe, configs in _kernels(module):
+        before = Counter[str]()
         for index, config in enumerate(configs):
-            name = f"{prefix}{_holder(module)}.{config.name}"
+            name = _table_name(prefix, module, config.name)
             fully_sharded = type(kernel).__name__.startswith("ShardedBatched")
-            if fully_sharded or not is_a(tbe, FUSED, DENSE, SSD):
+            if (
+                fully_sharded
+                or not is_a(tbe, FUSED, DENSE, SSD, QUANTIZED)
+                or (is_a(tbe, QUANTIZED) and config.use_virtual_table)
+            ):
                 raise UnsupportedError(
                     f"Table {name!r} uses the kernel {type(kernel).__name__}, whose rows "
                     "deltastore cannot reach. Use the fused, dense or key-value kernel."
@@ -124,27 +145,51 @@ def placed_shards(prefix: str, module: Any) -> Iterator[Placed]:
 
 
 def managed_tables(prefix: str, module: Any) -> Iterator[Managed]:
-    if not is_a(module, _MANAGED, _MANAGED_SHARDED):
+    if is_a(module, _MANAGED, _MANAGED_SHARDED):
+        tables = f"{prefix}_embedding_module.{_holder(module._embedding_module)}"
+    elif _is_quantized(module) and hasattr(module, "_managed_collision_collection"):
+        tables = _table_name(prefix, module, "")[:-1]
+    else:
         return
-    tables = f"{prefix}_embedding_module.{_holder(module._embedding_module)}"
     modules = f"{prefix}_managed_collision_collection._managed_collision_modules"
     evictor = module if is_a(module, _MANAGED_SHARDED) else None
     for name, each in module._managed_collision_collection._managed_collision_modules.items():
         yield Managed(f"{tables}.{name}", f"{modules}.{name}.", each, evictor)
 
 
+def _is_quantized(module: Any) -> bool:
+    return is_a(module, *_QUANT_SHARDED) or (
+        is_a(module, "ModuleNoCopyMixin") and hasattr(module, "_key_to_tables")
+    )
+
+
 def _holder(module: Any) -> str:
-    return "embedding_bags" if hasattr(module, "embedding_bags") else "embeddings"
+    pooled = hasattr(module, "embedding_bags") or hasattr(module, "_embedding_bag_configs")
+    return "embedding_bags" if pooled else "embeddings"
 
 
-def _kernels(module: Any) -> Iterator[tuple[Any, list[Any]]]:
+def _table_name(prefix: str, module: Any, name: str) -> str:
+    """Quantizing merges a managed collision collection with its tables. They keep their names."""
+    inner = "_embedding_module." if hasattr(module, "_managed_collision_collection") else ""
+    return f"{prefix}{inner}{_holder(module)}.{name}"
+
+
+def _kernels(module: Any) -> Iterator[tuple[Any, Any, list[Any]]]:
+    """Yields each TBE with its owner and the configs of its tables."""
+    name = type(module).__name__
+    if _is_quantized(module) and ("FeatureProcessed" in name or "ShardedQuantManaged" in name):
+        raise UnsupportedError(f"deltastore cannot reach all the state of a quantized {name}.")
     if is_a(module, *_UNSHARDED):
-        yield from ((kernel, kernel._embedding_tables) for kernel in module._emb_modules)
-        return
-    for lookup in module._lookups:
+        yield from ((k, k._emb_module, k._embedding_tables) for k in module._emb_modules)
+    elif not is_a(module, *_SHARDED, *_QUANT_SHARDED):
+        pairs = zip(module._emb_modules, module._key_to_tables.values(), strict=True)
+        yield from ((None, tbe, configs) for tbe, configs in pairs)
+    for lookup in getattr(module, "_lookups", ()):
         while is_a(lookup, "DistributedDataParallel"):
             lookup = lookup.module
-        yield from ((kernel, kernel.config.embedding_tables) for kernel in lookup._emb_modules)
+        for each in getattr(lookup, "_embedding_lookups_per_rank", [lookup]):
+            for kernel in each._emb_modules:
+                yield kernel, getattr(kernel, "_emb_module", None), kernel.config.embedding_tables
 
 
 def _region(name: str, config: Any) -> Region:

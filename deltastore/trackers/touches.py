@@ -1,13 +1,14 @@
 """The changed ids of a table too large for a mask, each with its last value where known."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from torch import Tensor
 
 from deltastore.errors import UnsupportedError
 from deltastore.storage.dtypes import Array, Ids
 from deltastore.store.selection import Selection, as_ids, match, union
-from deltastore.trackers.tracker import Tracker
+from deltastore.trackers.tracker import Tracker, signature
 
 _NONE: Ids = np.empty(0, np.int64)
 
@@ -71,8 +72,14 @@ class TouchTracker(Tracker):
     No backend reports evictions, so they are found by comparing the keys with those last saved.
     """
 
-    def __init__(self, rows: int, touches: Touches, keys: Callable[[], Ids] | None) -> None:
-        super().__init__(rows, list)
+    def __init__(
+        self,
+        rows: int,
+        touches: Touches,
+        keys: Callable[[], Ids] | None,
+        tensors: Callable[[], Sequence[Tensor]],
+    ) -> None:
+        super().__init__(rows, tensors)
         self._touches, self._keys = touches, keys
         self._saved_keys = self._taken_keys = _NONE
 
@@ -89,6 +96,9 @@ class TouchTracker(Tracker):
             self._touches.add(as_ids(ids))
 
     def changed(self) -> Selection:
+        if signature(self._tensors()) != self._signature:
+            self.mark()
+            self.accept_writes()
         self._changed = union(self._changed, self._touches.drain())
         return union(self._taken, self._changed)
 

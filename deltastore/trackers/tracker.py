@@ -1,11 +1,12 @@
 """The rows of one shard that differ from the last saved version."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from deltastore.storage.dtypes import Ids
 from deltastore.store.selection import Selection, union
@@ -25,8 +26,8 @@ class Tracker:
         self._rows, self._tensors = rows, tensors
         self._mask: Tensor | None = None
         self._prints: Tensor | None = None
-        self._watched: tuple[Tensor, Tensor] | None = None
-        self._signature = self._sign()
+        self._watching = False
+        self._signature = signature(tensors())
         self._changed: Selection = range(rows)
         self._taken: Selection = range(0)
         self._closers: list[Callable[[], None]] = []
@@ -50,9 +51,9 @@ class Tracker:
             self._mask = None
             self.note = f"are compared row by row at each save, because {why}"
 
-    def watch(self, ids: Tensor) -> None:
-        """Compares these rows until the mask has seen a write: one may be due that it cannot."""
-        self._watched = (ids, fingerprints([t[ids.to(t.device)] for t in self._tensors()]))
+    def watch(self) -> None:
+        """Compares too, until the mask has seen a write: one may be due that it cannot see."""
+        self._watching = True
 
     def mark(self, ids: Selection | None = None) -> None:
         self._changed = union(self._changed, range(self._rows) if ids is None else ids)
@@ -65,13 +66,13 @@ class Tracker:
 
     def notice_writes(self) -> None:
         """Marks every row if torch has written to the tensors since `accept_writes`."""
-        if self._mask is not None and self._sign() != self._signature:
+        if self._mask is not None and signature(self._tensors()) != self._signature:
             self.mark()
             self.note = WRITTEN_FROM_OUTSIDE
             self.accept_writes()
 
     def accept_writes(self) -> None:
-        self._signature = self._sign()
+        self._signature = signature(self._tensors())
 
     def changed(self) -> Selection:
         """Every row that is not known to be saved."""
@@ -108,14 +109,12 @@ class Tracker:
             self._closers.pop()()
 
     def _drain(self, mask: Tensor) -> None:
-        if self._watched is not None:
-            ids, before = self._watched
-            self.watch(ids)
-            self.mark(ids.cpu().numpy()[_positions(before != self._watched[1])])
+        if self._watching:
+            self._compare_all()
         marked = _positions(mask)
         if len(marked):
             self.mark(marked)
-            self._watched = None
+            self._watching, self._prints = False, None
             if mask.is_cpu and len(marked) < len(mask) // 64:
                 mask.numpy()[marked] = False
             else:
@@ -126,9 +125,14 @@ class Tracker:
         self.mark(None if self._prints is None else _positions(prints != self._prints))
         self._prints = prints
 
-    def _sign(self) -> list[tuple[int, int]]:
-        # Fused kernels leave the version counter alone, and torch's own writes raise it.
-        return [(tensor.data_ptr(), tensor._version) for tensor in self._tensors()]
+
+def signature(tensors: Iterable[Tensor]) -> list[object]:
+    """Changes with each of torch's own writes. Fused kernels and `.data` leave it alone."""
+    # An address would not do: new memory is often handed out where the old was.
+    return [
+        (StorageWeakRef(t.untyped_storage()), t.data_ptr(), 0 if t.is_inference() else t._version)
+        for t in tensors
+    ]
 
 
 def _positions(mask: Tensor) -> Ids:

@@ -87,8 +87,8 @@ class Batches(Generic[T]):
     def _start(self) -> Iterator[T]:
         place, loader = self._read, self._loader
         rank = dist.get_rank() if _world_size() > 1 else 0
-        entropy = np.random.SeedSequence([place["seed"], place["epoch"], rank])
-        seed = int(entropy.generate_state(1)[0])
+        seeds = np.random.SeedSequence([place["seed"], place["epoch"]]).generate_state(2 + rank)
+        shared, seed = int(seeds[0]), int(seeds[-1])
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
@@ -101,7 +101,9 @@ class Batches(Generic[T]):
             if part is not None and hasattr(part, "set_epoch"):
                 part.set_epoch(place["epoch"])
             if isinstance(generator := getattr(part, "generator", None), torch.Generator):
-                generator.manual_seed(seed)
+                generator.manual_seed(shared)  # Ranks may slice one permutation between them.
+        if getattr(loader, "persistent_workers", False):
+            loader._iterator = None  # Their generators would carry one epoch into the next.
         if "loader" in place:
             loader.load_state_dict(place["loader"])
         iterator: Iterator[T] = iter(loader)

@@ -11,16 +11,12 @@ from deltastore.storage.arrays import Codec, Encoding
 from deltastore.storage.folder import Folder, Url
 from deltastore.store.committer import Committer
 from deltastore.store.history import History
-from deltastore.store.records import Record, Version, to_integer
+from deltastore.store.records import Record, Version
 from deltastore.store.snapshot import Snapshot
-from deltastore.tables.tensors import Action
 from deltastore.training import auditing, dense_state
 from deltastore.training.preemption import Preemption
-from deltastore.training.ranks import Ranks
-from deltastore.training.restoring import plan_restore
+from deltastore.training.restoring import Restore, plan_restore
 from deltastore.training.saver import Baseline, Saver
-from deltastore.training.staging import Staging
-from deltastore.training.tracked_model import TrackedModel
 
 
 class Checkpointer:
@@ -33,6 +29,8 @@ class Checkpointer:
         optimizer: A torch or TorchRec optimizer, or a list of them. Fused and in-backward
             optimizers are found without it.
         state: Objects with `state_dict` and `load_state_dict`, by name. They are kept per rank.
+        keep_last: Compacts in the background, and prunes all but that many versions. Without
+            it, nothing is ever deleted.
         start_over: Allows a first save, with no `restore`, into a store that has versions.
         handle_signals: Catches SIGTERM, for `stop_requested`.
         staging_bytes: The most that a save copies. What does not fit is written before it returns.
@@ -46,6 +44,7 @@ class Checkpointer:
         *,
         optimizer: Any = None,
         state: Mapping[str, Any] | None = None,
+        keep_last: int | None = None,
         start_over: bool = False,
         handle_signals: bool = False,
         staging_bytes: int = 1 << 30,
@@ -54,23 +53,26 @@ class Checkpointer:
         chunk_bytes: int = Encoding.chunk_bytes,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._folder, encoding = Folder(url, storage_options), Encoding(codec, chunk_bytes)
         self._state = dense_state.checked_state(state)
-        if to_integer(staging_bytes, "staging_bytes") < 0:
-            raise InvalidInputError(f"staging_bytes cannot be negative, but is {staging_bytes}.")
-        optimizers = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-        self._ranks = Ranks(timeout)
-        self._model = TrackedModel(model, [o for o in optimizers if o is not None], self._ranks)
-        committer = Committer(self._folder, "checkpoints")
-        self._saver = Saver(
-            self._model, self._ranks, self._folder, encoding, Staging(staging_bytes), committer,
-            may_append=start_over,
-        )  # fmt: skip
         self._preemption: Preemption | None = None
-        self._partly_loaded = self._closed = False
+        self._partly_loaded = self._stopping = False
+        self._saver = Saver(
+            model,
+            optimizer,
+            Folder(url, storage_options),
+            "checkpoints",
+            Encoding(codec, chunk_bytes),
+            staging_bytes=staging_bytes,
+            timeout=timeout,
+            keep_last=keep_last,
+            may_append=start_over,
+        )
+        self._folder, self._ranks, self._model = (
+            self._saver.folder,
+            self._saver.ranks,
+            self._saver.model,
+        )
         try:
-            self._ranks.agree(lambda: str(self._folder), self._check_store)
-            self._model.survey()
             self._preemption = Preemption(timeout) if handle_signals else None
         except BaseException:
             self.close()
@@ -88,7 +90,7 @@ class Checkpointer:
         The future resolves once the version is durable. If it fails, its rows go into the next
         save, and the next `save`, `wait` or `close` raises the error once instead of saving.
         """
-        self._check_open()
+        self._saver.check_open()
         if self._partly_loaded:
             raise DeltaStoreError(
                 "The model is partly loaded, because a restore failed midway. "
@@ -103,7 +105,7 @@ class Checkpointer:
 
         Restoring an older version is a rollback: saving goes on from there.
         """
-        self._check_open()
+        self._saver.check_open()
         self._saver.wait()
         committer = self._saver.committer.successor()
         record = self._ranks.agree(
@@ -112,24 +114,26 @@ class Checkpointer:
         if record is None:
             return None
         self._model.survey()
-        snapshot: list[Snapshot] = []
-        actions: list[Action] = []
+        plan = Restore([], {})
 
-        def plan() -> None:
-            snapshot.append(Snapshot.open(History.open(self._folder), record))
-            actions.extend(plan_restore(snapshot[0], self._model.live, self._state, self._ranks))
+        def make_plan() -> None:
+            nonlocal plan
+            snapshot = Snapshot.open(History.open(self._folder), record)
+            plan = snapshot.retrying(
+                lambda: plan_restore(snapshot, self._model.live, self._state, self._ranks)
+            )
 
-        self._ranks.check(plan)
+        self._ranks.check(make_plan)
         self._partly_loaded = True
         try:
-            self._ranks.check(lambda: [action() for action in actions])
+            self._ranks.check(lambda: [action() for action in plan.actions])
         except DeltaStoreError as error:
             error.args = (f"{error} The model is partly loaded: restore a sound version.",)
             raise
         self._model.survey()
         self._ranks.check(self._model.reset)
         self._saver.committer = committer
-        self._saver.baseline = Baseline(record, snapshot[0].tables)
+        self._saver.baseline = Baseline(record, plan.tables)
         self._partly_loaded = False
         return record.version()
 
@@ -138,7 +142,7 @@ class Checkpointer:
 
         `ids` are those of the whole table. Each rank notes the ones that it holds.
         """
-        self._check_open()
+        self._saver.check_open()
         self._model.mark_dirty(table, ids)
 
     def audit(self) -> dict[str, int]:
@@ -146,7 +150,7 @@ class Checkpointer:
 
         It reads the whole of the last version, so it costs as much as a restore.
         """
-        self._check_open()
+        self._saver.check_open()
         self._saver.wait()
         if self._saver.baseline is None:
             return {}
@@ -158,37 +162,26 @@ class Checkpointer:
 
     def stop_requested(self) -> bool:
         """True on all ranks at once, after any has had SIGTERM. All call it at the same steps."""
-        self._check_open()
+        self._saver.check_open()
         if self._preemption is None:
             raise InvalidInputError("stop_requested() needs Checkpointer(handle_signals=True).")
-        return self._preemption.requested()
+        self._stopping = self._preemption.requested()
+        return self._stopping
 
     def wait(self) -> None:
         """Returns once the pending save is durable, or raises its error."""
         self._saver.wait()
 
     def close(self) -> None:
-        """Waits for the pending save, and removes the hooks. Closing twice is harmless."""
+        """Waits for the pending save, and removes the hooks. Closing twice is harmless.
+
+        It waits for a background compaction too, unless a stop was requested.
+        """
         try:
-            self._saver.wait()
+            self._saver.close(hurry=self._stopping)
         finally:
-            self._closed = True
-            self._model.close()
-            self._saver.staging.release()
-            self._ranks.close()
             if self._preemption is not None:
                 self._preemption.close()
-
-    def _check_store(self, urls: list[str]) -> None:
-        if len(set(urls)) > 1:
-            raise InvalidInputError(
-                f"The ranks name different stores: {sorted(set(urls))}. Use one."
-            )
-        self._saver.committer.sync()
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise DeltaStoreError("This Checkpointer is closed. Make a new one.")
 
 
 def _choose(

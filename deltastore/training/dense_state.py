@@ -6,15 +6,17 @@ from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import torch
+
 from deltastore.errors import InvalidInputError, MismatchError
 from deltastore.store.dense import DenseState
 from deltastore.store.rows import check_name
-from deltastore.store.schema import Table
+from deltastore.store.schema import WEIGHT, Table
 from deltastore.store.tree import Encoded
+from deltastore.tables.classes import is_a
 from deltastore.tables.dense import capture_model
 from deltastore.tables.model import LiveModel, weight_key
 from deltastore.tables.optimizer_state import OPTIMIZER
-from deltastore.tables.shard import WEIGHT
 from deltastore.tables.tensors import Action, encode_value, revive
 from deltastore.training.generators import get_generators, set_generators
 
@@ -45,7 +47,11 @@ def capture(model: LiveModel, state: Mapping[str, Any]) -> dict[str, Encoded]:
     for name, optimizer_state in model.optimizer_states.items():
         entries |= optimizer_state.capture(name)
     for key, wrapper in _numbered(_WRAPPER, model.optimizers.wrappers):
-        numbers = {k: v for k, v in vars(wrapper).items() if type(v) in (int, float)}
+        numbers = {
+            k: v
+            for k, v in vars(wrapper).items()
+            if type(v) in (int, float) or (type(v) is torch.Tensor and not v.ndim)
+        }
         warmup = wrapper.state.get(getattr(wrapper, "_warmup_param", None))
         entries[key] = encode_value({"numbers": numbers, "warmup": warmup}, key)
     for key, optimizer in _numbered(_OPAQUE, model.optimizers.opaque):
@@ -82,7 +88,7 @@ def plan_optimizers(
     return [
         *(partial(o.load_state_dict, dense.value(key, revive)) for key, o in opaque.items()),
         *(partial(_load_wrapper, w, dense.value(key, revive)) for key, w in wrappers.items()),
-        *(wrapper.post_load_state_dict for wrapper in wrappers.values()),
+        *(w.post_load_state_dict for w in wrappers.values() if is_a(w, "OptimizerWrapper")),
         *(plan.apply for plan in sorted(plans, key=lambda plan: not plan.moved)),
     ]
 

@@ -17,6 +17,16 @@ _WINDOW_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
+class Offer:
+    """A shard's changed rows. A `whole` table starts afresh, and a `new` shard was never saved."""
+
+    shard: Shard
+    ids: Selection
+    whole: bool
+    new: bool
+
+
+@dataclass(frozen=True)
 class Change:
     """Rows of one shard that a save must write. `ids` are local to the shard."""
 

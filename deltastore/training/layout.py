@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from deltastore.errors import MismatchError
 from deltastore.store.schema import Column, Table
-from deltastore.tables.model import LiveModel
 from deltastore.tables.shard import Region
 
 
@@ -14,10 +13,6 @@ from deltastore.tables.shard import Region
 class LocalLayout:
     tables: list[str]
     shards: dict[Region, dict[str, Column]]
-
-    @staticmethod
-    def of(model: LiveModel) -> "LocalLayout":
-        return LocalLayout(model.tables, {shard.region: shard.columns() for shard in model.shards})
 
 
 @dataclass(frozen=True)
@@ -79,6 +74,8 @@ def _column_edges(name: str, regions: list[Region], rows: int, dim: int) -> tupl
 def _widen(column: Column, region: Region, edges: tuple[int, ...]) -> Column:
     if not region.split:
         return column
+    if column.bits:
+        return Column.quantized(column.bits, edges)
     if column.shape:
         return Column(column.dtype, (region.dim,))
     return Column(column.dtype, (len(edges) - 1,), edges)

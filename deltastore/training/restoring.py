@@ -2,30 +2,43 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from deltastore.errors import MismatchError
 from deltastore.store.dense import DenseState
+from deltastore.store.schema import FUSED_STATE_KEYS, WEIGHT, Table
 from deltastore.store.snapshot import Snapshot
 from deltastore.tables.dense import plan_model
+from deltastore.tables.matching import Wishes, match, refusal
 from deltastore.tables.model import LiveModel
-from deltastore.tables.shard import BOOKKEEPING, WEIGHT, Shard
+from deltastore.tables.shard import BOOKKEEPING, Shard
 from deltastore.tables.tensors import Action
-from deltastore.tables.transfer import load_shards, needs_conversion
+from deltastore.tables.transfer import Binding, load_shards, needs_resplit
 from deltastore.training import dense_state
 from deltastore.training.ranks import Ranks
 
 log = logging.getLogger("deltastore")
 
 
+@dataclass(frozen=True)
+class Restore:
+    """`tables` are those that the model will equal exactly, so that a delta may follow."""
+
+    actions: list[Action]
+    tables: Mapping[str, Table]
+
+
 def plan_restore(
     snapshot: Snapshot, model: LiveModel, state: Mapping[str, Any], ranks: Ranks
-) -> list[Action]:
+) -> Restore:
     """Checks the model against the version and fetches the dense state. Changes nothing."""
-    _check_tables(snapshot, model)
     layer = snapshot.layers[-1]
     same_world = layer.manifest.ranks == ranks.size
     dense = DenseState(layer, ranks.rank if same_world else 0)
+    if dense_state.RANDOM not in dense:
+        return _plan_imported(snapshot, model)
+    _check_tables(snapshot, model)
     dense.prefetch(dense.keys())
     stranded = [] if same_world else layer.manifest.varying
     if fallen := [key for key in stranded if not key.startswith(dense_state.STATE)]:
@@ -35,6 +48,8 @@ def plan_restore(
             layer.manifest.ranks,
             ranks.size,
         )
+    if state and layer.manifest.ranks == 1 < ranks.size:
+        log.warning("state= was saved by one rank. All %d ranks now get that rank's.", ranks.size)
     actions = [
         plan_model(model, dense),
         *dense_state.plan_optimizers(model, dense, snapshot.tables),
@@ -45,7 +60,20 @@ def plan_restore(
     if ranks.rank < layer.manifest.ranks:
         own = dense if same_world or not ranks.rank else DenseState(layer, ranks.rank)
         actions.append(dense_state.plan_generators(own))
-    return actions
+    return Restore(actions, snapshot.tables)
+
+
+def _plan_imported(snapshot: Snapshot, model: LiveModel) -> Restore:
+    found = match(snapshot, model, Wishes(columns=[*BOOKKEEPING, *FUSED_STATE_KEYS]))
+    if found.unfit or found.unused:
+        raise refusal(found.unused | found.unfit, "Build the model as it was saved.")
+    log.warning(
+        "Version %d was imported. It restores the model and the row state %s. Other optimizer "
+        "state, state= and the random generators start fresh.",
+        snapshot.record.number,
+        sorted({name for b in found.bindings for name in b.columns if name in FUSED_STATE_KEYS}),
+    )
+    return Restore([*found.actions, lambda: load_shards(snapshot, found.bindings)], {})
 
 
 def _check_tables(snapshot: Snapshot, model: LiveModel) -> None:
@@ -109,7 +137,7 @@ def _load_tables(snapshot: Snapshot, model: LiveModel) -> None:
         shard.region.table
         for shard in model.shards
         for name, column in shard.columns().items()
-        if needs_conversion(shard.region, column, snapshot.schema(shard.region.table).columns[name])
+        if needs_resplit(shard.region, column, snapshot.schema(shard.region.table).columns[name])
     }
     if converted:
         log.warning(
@@ -117,4 +145,4 @@ def _load_tables(snapshot: Snapshot, model: LiveModel) -> None:
             "Training goes on close to, but not exactly, where it was.",
             sorted(converted),
         )
-    load_shards(snapshot, model.shards)
+    load_shards(snapshot, [Binding.of(shard) for shard in model.shards])

@@ -1,10 +1,10 @@
 """One save on one rank, from the staged copy to the committed version."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from deltastore.errors import MismatchError
+from deltastore.errors import DeltaStoreError, MismatchError
 from deltastore.storage.arrays import Encoding
 from deltastore.storage.folder import Folder
 from deltastore.store import dense, tree
@@ -13,13 +13,14 @@ from deltastore.store.layer import build_manifest, seal_layer
 from deltastore.store.layer_writer import LayerWriter, Share
 from deltastore.store.records import Record
 from deltastore.store.schema import Table
-from deltastore.store.tree import Encoded
+from deltastore.store.tree import Encoded, Tagged
 from deltastore.tables.model import weight_key
 from deltastore.tables.optimizer_state import OPTIMIZER
 from deltastore.tables.shard import Region
 from deltastore.training.dense_state import RANDOM
 from deltastore.training.gathering import Staged
 from deltastore.training.ranks import Ranks
+from deltastore.training.tracked_model import TrackedModel
 
 
 @dataclass(frozen=True)
@@ -43,41 +44,61 @@ class _Offer:
     entries: Mapping[str, Encoded]
 
 
-@dataclass
 class Save:
-    """`staged` is the error instead, if gathering failed on this rank."""
+    """`stage` runs in the training thread, and `finish` in the background whatever came of it."""
 
-    intent: Intent
-    folder: Folder
-    encoding: Encoding
-    ranks: Ranks
-    committer: Committer
-    writer: LayerWriter
-    staged: Staged | Exception
-    replicas: Mapping[Region, bytes]
-    leads: list[str]
-    """The tables whose first shard this rank writes."""
+    def __init__(
+        self,
+        intent: Intent,
+        folder: Folder,
+        encoding: Encoding,
+        model: TrackedModel,
+        ranks: Ranks,
+        committer: Committer,
+    ) -> None:
+        self.intent, self.writer = intent, LayerWriter(folder, intent.path, encoding)
+        self._folder, self._encoding, self._model = folder, encoding, model
+        self._ranks, self._committer = ranks, committer
+        self._staged: Staged | Exception = DeltaStoreError("The save was interrupted. Save again.")
+        self._replicas: dict[Region, bytes] = {}
+
+    @property
+    def borrows(self) -> bool:
+        """Whether `finish` reads the model's own memory."""
+        return isinstance(self._staged, Staged) and not self._staged.detached
+
+    def stage(self, gather: Callable[[], Staged]) -> None:
+        try:
+            staged = gather()
+            for shard, tracker in self._model.shards:
+                if shard.region in self._model.layout.writers:
+                    self._replicas[shard.region] = tracker.digest()
+            self._staged = staged
+        except Exception as error:
+            self._staged = error
 
     def finish(self) -> Record:
         try:
             with self.writer:
-                known = self.ranks.agree(self._offer, self._merge)
-                return self.ranks.agree(lambda: self._write(known), self._commit)
+                known = self._ranks.agree(self._offer, self._merge)
+                return self._ranks.agree(lambda: self._write(known), self._commit)
         except BaseException:
-            if not self.ranks.rank:
-                self.committer.abandon(self.intent.path)
+            if not self._ranks.rank:
+                self._committer.abandon(self.intent.path)
             raise
 
     @property
     def _own(self) -> Staged:
-        if isinstance(self.staged, Exception):
-            raise self.staged
-        return self.staged
+        if isinstance(self._staged, Exception):
+            raise self._staged
+        return self._staged
 
     def _offer(self) -> _Offer:
         entries = self._own.dense
-        keys = [OPTIMIZER + weight_key(table) for table in self.leads]
-        return _Offer(self.replicas, {key: entries[key] for key in keys if key in entries})
+        own = [shard.region for shard, _ in self._model.shards if self._model.writes(shard)]
+        firsts = [region for region in own if not region.rows.start and not region.span[0]]
+        keys = [OPTIMIZER + weight_key(region.table) for region in firsts]
+        return _Offer(self._replicas, {key: entries[key] for key in keys if key in entries})
 
     def _merge(self, offers: list[_Offer]) -> dict[str, bytes]:
         """Completes rank 0's entries, and returns their digests so that nobody repeats them."""
@@ -101,14 +122,18 @@ class Save:
             for plan, ids, values in self._own.rows:
                 self.writer.append(plan, ids, values)
             entries = self._own.dense
-            if self.ranks.rank:
+            if self._ranks.rank:
+                tables = {OPTIMIZER + weight_key(table) for table in self.intent.tables}
+                absent = tree.encode(Tagged(dense.ABSENT, None), "")
+                lacking = dict.fromkeys(sorted(known.keys() - entries.keys() - tables), absent)
                 entries = {k: e for k, e in entries.items() if dense.digest(e) != known.get(k)}
+                entries |= lacking
             if entries:
-                dense.write_pack(self.writer, self.ranks.rank, entries)
+                dense.write_pack(self.writer, self._ranks.rank, entries)
             varying = [
                 key
                 for key, entry in entries.items()
-                if self.ranks.rank and key != RANDOM and tree.tag_of(entry.node) != dense.SHARDED
+                if self._ranks.rank and key != RANDOM and tree.tag_of(entry.node) != dense.SHARDED
             ]
             return self.writer.finish(), varying
 
@@ -116,10 +141,10 @@ class Save:
         intent, shares = self.intent, [share for share, _ in reports]
         varying = {key for _, keys in reports for key in keys}
         manifest = build_manifest(
-            self.encoding.codec, intent.tables, intent.whole, shares, len(shares), varying
+            self._encoding.codec, intent.tables, intent.whole, shares, len(shares), varying
         )
-        return self.committer.commit(
-            seal_layer(self.folder, intent.path, manifest, shares),
+        return self._committer.commit(
+            seal_layer(self._folder, intent.path, manifest, shares),
             full=intent.full,
             step=intent.step,
             extra=intent.extra,

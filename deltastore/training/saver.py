@@ -5,28 +5,38 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from deltastore.errors import ConflictError, DeltaStoreError, MismatchError, UnsupportedError
+from torch import nn
+
+from deltastore.errors import (
+    ConflictError,
+    DeltaStoreError,
+    InvalidInputError,
+    MismatchError,
+    UnsupportedError,
+)
 from deltastore.storage.arrays import Encoding
 from deltastore.storage.folder import Folder
 from deltastore.store.committer import Committer
 from deltastore.store.history import History
-from deltastore.store.layer_writer import LayerWriter
-from deltastore.store.records import Record, Version, encode_extra, to_integer
+from deltastore.store.records import Kind, Record, Version, encode_extra, to_integer
 from deltastore.store.schema import Table
+from deltastore.store.selection import Selection
 from deltastore.store.snapshot import Snapshot
 from deltastore.store.tree import Encoded
+from deltastore.tables.shard import Shard
 from deltastore.tables.transfer import differing_rows
 from deltastore.training.background import Background
-from deltastore.training.gathering import Change, Staged, gather
+from deltastore.training.gathering import Change, Offer, gather
 from deltastore.training.ranks import Ranks
 from deltastore.training.save import Intent, Save
 from deltastore.training.staging import Staging
 from deltastore.training.tracked_model import TrackedModel
+from deltastore.training.upkeep import Upkeep
 
 log = logging.getLogger("deltastore")
 
@@ -39,25 +49,62 @@ class Baseline:
     tables: Mapping[str, Table]
 
 
-@dataclass
-class Saver:
-    """Only rank 0 uses `committer`. With `may_append`, versions that exist are no obstacle."""
+class Chooser(Protocol):
+    """Decides which rows to write, in place of all that have changed."""
 
-    model: TrackedModel
-    ranks: Ranks
-    folder: Folder
-    encoding: Encoding
-    staging: Staging
-    committer: Committer
-    may_append: bool
-    baseline: Baseline | None = None
-    _pending: Background[Version] | None = None
-    _begun: bool = False
+    def check(self, shard: Shard) -> None: ...
+
+    def choose(self, offers: Sequence[Offer]) -> list[Selection]: ...
+
+    def settle(self) -> None: ...
+
+
+class Saver:
+    """What a Checkpointer and a Publisher have in common. Only rank 0 uses `committer`.
+
+    With `may_append`, versions that exist are no obstacle to a first save. `view` turns each shard
+    into what is saved of it.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        folder: Folder,
+        kind: Kind,
+        encoding: Encoding,
+        *,
+        staging_bytes: int,
+        timeout: float,
+        keep_last: int | None,
+        may_append: bool,
+        view: Callable[[Shard], Shard] = lambda shard: shard,
+        chooser: Chooser | None = None,
+    ) -> None:
+        self.folder, self._encoding = folder, encoding
+        self.staging = Staging(staging_bytes)
+        self._upkeep = Upkeep(folder, encoding, keep_last)
+        self.ranks = Ranks(timeout)
+        self.model = TrackedModel(model, optimizer, self.ranks, view)
+        self.committer = Committer(folder, kind)
+        self.baseline: Baseline | None = None
+        self._may_append, self._chooser = may_append, chooser
+        self._pending: Background[Version] | None = None
+        self._begun = self._closed = False
+        try:
+            self.ranks.agree(lambda: str(folder), self._check_store)
+            self.model.survey()
+            if chooser is not None:
+                self.ranks.check(lambda: [*map(chooser.check, (s for s, _ in self.model.shards))])
+        except BaseException:
+            self.close()
+            raise
 
     def save(
         self, step: int, extra: Any, full: bool, capture: Callable[[], dict[str, Encoded]]
     ) -> Future[Version]:
         started = time.perf_counter()
+        self.check_open()
         self.wait()
         self.model.survey()
         dense: dict[str, Encoded] = {}
@@ -67,27 +114,13 @@ class Saver:
             return to_integer(step, "step"), encode_extra(extra), bool(full)
 
         intent = self.ranks.agree(propose, self._decide)
-        writer = LayerWriter(self.folder, intent.path, self.encoding)
-        own = [shard.region for shard, _ in self.model.shards if self.model.writes(shard)]
-        leads = [region.table for region in own if not region.rows.start and not region.span[0]]
-        interrupted = DeltaStoreError("The save was interrupted. The next one makes up for it.")
-        save = Save(
-            intent, self.folder, self.encoding, self.ranks, self.committer, writer, interrupted, {},
-            leads,
-        )  # fmt: skip
+        save = Save(intent, self.folder, self._encoding, self.model, self.ranks, self.committer)
         try:
-            save.staged = gather(self._changes(intent, writer), dense, self.staging, writer)
-            save.replicas = {
-                shard.region: tracker.digest()
-                for shard, tracker in self.model.shards
-                if shard.region in self.model.layout.writers
-            }
-        except Exception as error:
-            save.staged = error
+            save.stage(lambda: gather(self._changes(save), dense, self.staging, save.writer))
         finally:  # The other ranks are waiting to hear, whatever has happened.
             stall = time.perf_counter() - started
             self._pending = pending = Background(lambda: self._finish(save, started, stall))
-        if isinstance(save.staged, Staged) and not save.staged.detached:
+        if save.borrows:
             pending.future.exception()
         return pending.future
 
@@ -101,10 +134,31 @@ class Saver:
             raise error
         for _, tracker in self.model.shards:
             tracker.settle()
+        if self._chooser is not None:
+            self._chooser.settle()
+
+    def close(self, *, hurry: bool = False) -> None:
+        try:
+            self.wait()
+        finally:
+            self._closed = True
+            self.model.close()
+            self.staging.release()
+            self.ranks.close()
+            self._upkeep.finish(hurry=hurry)
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise DeltaStoreError("It is closed. Attach a new one to the model.")
 
     def stored(self) -> Snapshot:
         assert self.baseline is not None
         return Snapshot.open(History.open(self.folder), self.baseline.record)
+
+    def _check_store(self, urls: list[str]) -> None:
+        if len(set(urls)) > 1:
+            raise InvalidInputError(f"The ranks name different stores: {sorted(set(urls))[:4]}.")
+        History.find(self.folder)
 
     def _decide(self, proposals: list[tuple[int, Any, bool]]) -> Intent:
         step, extra, _ = proposals[0]
@@ -117,7 +171,7 @@ class Saver:
         baseline, tables = self.baseline, self.model.layout.tables
         if baseline is None and not self._begun:
             self.committer.sync()
-            if self.committer.parent is not None and not self.may_append:
+            if self.committer.parent is not None and not self._may_append:
                 raise ConflictError(
                     f"{self.folder} already has versions, up to step {self.committer.parent.step}. "
                     "Call restore() first to go on from them, or pass start_over=True."
@@ -130,44 +184,60 @@ class Saver:
         before = baseline.tables if baseline and not full else {}
         restored_from = None if follows or not parent else baseline.record.number if baseline else 0
         whole = frozenset(name for name, table in tables.items() if before.get(name) != table)
-        return Intent(path, step, extra, full, restored_from, tables, whole)
+        return Intent(
+            path, step, extra, full or bool(tables and not before), restored_from, tables, whole
+        )
 
-    def _changes(self, intent: Intent, writer: LayerWriter) -> list[Change]:
-        changes = []
-        stored = functools.cache(self.stored)
+    def _changes(self, save: Save) -> list[Change]:
+        intent, offers = save.intent, []
         for shard, tracker in self.model.shards:
-            ids, table = tracker.take(), shard.region.table
+            ids, region = tracker.take(), shard.region
             if not self.model.writes(shard):
                 continue
-            if table in intent.whole:
-                ids = range(len(shard.region.rows))
-            elif tracker.new and shard.region.keyed:
-                raise UnsupportedError(f"Table {table!r} was rebuilt. Call save(full=True).")
-            elif tracker.new:
+            whole = region.table in intent.whole
+            offers.append(
+                Offer(shard, range(len(region.rows)) if whole else ids, whole, tracker.new)
+            )
+            if not whole:
+                gone = tracker.deleted + region.rows.start
+                save.writer.delete(region.table, intent.tables[region.table], gone, region.group)
+        self.model.log_notes()
+        chosen = self._chooser.choose(offers) if self._chooser else self._choose_all(offers)
+        return [
+            Change.of(
+                offer.shard,
+                ids,
+                intent.tables[offer.shard.region.table],
+                self._encoding,
+                intent.full,
+            )
+            for offer, ids in zip(offers, chosen, strict=True)
+            if len(ids)
+        ]
+
+    def _choose_all(self, offers: Sequence[Offer]) -> list[Selection]:
+        chosen, stored = [offer.ids for offer in offers], functools.cache(self.stored)
+        for at, offer in enumerate(offers):
+            if offer.new and not offer.whole:
+                if offer.shard.region.keyed:
+                    table = offer.shard.region.table
+                    raise UnsupportedError(f"Table {table!r} was rebuilt. Call save(full=True).")
                 # A reshard rebuilt it, and it has trained unseen since. Only the store can tell.
                 with contextlib.suppress(DeltaStoreError):
-                    ids = differing_rows(stored(), shard)
-            if table not in intent.whole:
-                gone = tracker.deleted + shard.region.rows.start
-                writer.delete(table, intent.tables[table], gone, shard.region.group)
-            if len(ids):
-                changes.append(
-                    Change.of(shard, ids, intent.tables[table], self.encoding, intent.full)
-                )
-        self.model.log_notes()
-        return changes
+                    chosen[at] = differing_rows(stored(), offer.shard)
+        return chosen
 
     def _finish(self, save: Save, started: float, stall: float) -> Version:
         record = save.finish()
         self.baseline = Baseline(record, save.intent.tables)
         duration = time.perf_counter() - started
-        blocked = isinstance(save.staged, Staged) and not save.staged.detached
-        version = dataclasses.replace(
-            record.version(), stall=duration if blocked else stall, duration=duration
-        )
+        stall = duration if save.borrows else stall
+        version = dataclasses.replace(record.version(), stall=stall, duration=duration)
         log.info(
             "Saved version %d at step %d: %s, %d rows, %d bytes, stall %.3f s, durable in %.3f s.",
             *(version.number, version.step, version.kind, version.rows, version.bytes),
-            *(version.stall, duration),
+            *(stall, duration),
         )
+        if not self.ranks.rank:
+            self._upkeep.after_save(record)
         return version

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from deltastore.errors import InvalidInputError
 from deltastore.storage.dtypes import Array, numpy_dtype
+from deltastore.store.records import to_integer
 from deltastore.store.schema import Column
 
 _ALIGNMENT = 64
@@ -24,6 +26,8 @@ class Staging:
     """One buffer, kept from save to save: fresh pages are several times slower to fill."""
 
     def __init__(self, budget: int) -> None:
+        if to_integer(budget, "staging_bytes") < 0:
+            raise InvalidInputError(f"staging_bytes cannot be negative, but is {budget}.")
         self.budget = budget
         self._buffer: Array = np.empty(0, np.uint8)
         self._used = 0

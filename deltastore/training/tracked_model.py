@@ -1,7 +1,7 @@
 """A model with a tracker on each shard, kept current as the model is rebuilt."""
 
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,12 @@ log = logging.getLogger("deltastore")
 
 
 class TrackedModel:
-    def __init__(self, model: nn.Module, optimizers: Sequence[Any], ranks: Ranks) -> None:
-        self._model, self._optimizers, self._ranks = model, optimizers, ranks
+    def __init__(
+        self, model: nn.Module, optimizer: Any, ranks: Ranks, view: Callable[[Shard], Shard]
+    ) -> None:
+        given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        self._optimizers = [each for each in given if each is not None]
+        self._model, self._ranks, self._view = model, ranks, view
         self._trackers: dict[tuple[Region, Hashable], Tracker] = {}
         self._agreed: LocalLayout | None = None
         self._noted: set[tuple[str, str]] = set()
@@ -43,8 +47,9 @@ class TrackedModel:
             nonlocal local
             self._live = LiveModel(self._model, self._optimizers, self._live)
             self._live.flush()
-            local = LocalLayout.of(self._live)
-            self._attach(self._live.shards)
+            shards = [self._view(shard) for shard in self._live.shards]
+            local = LocalLayout(self._live.tables, {s.region: s.columns() for s in shards})
+            self._attach(shards)
             return local != self._agreed
 
         if self._ranks.agree(look, any):

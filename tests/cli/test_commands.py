@@ -134,3 +134,15 @@ def test_both_entry_points_agree(url):
     ]
     assert outputs[0] == outputs[1] != b""
     assert subprocess.run([script, "log"], capture_output=True).returncode == 2
+
+
+def test_prune_says_what_it_does(url, cli):
+    small_store(url)
+    text = cli("prune", url, "--keep-last", 1, "--keep-within", "0s", "--dry-run")
+    assert "Would drop versions: 1-2" in text
+    assert "deltastore compact --version 3" in text
+    cli("compact", url)
+    assert cli("prune", url, "--keep-last", 1, "--json")["layers"] == 2
+    assert "was pruned" in cli("show", url, "--version", 1, code=1)
+    assert "at least 1" in cli("prune", url, "--keep-last", 0, code=2)
+    assert cli("verify", url, "--quick").startswith("OK. Versions: 1.")

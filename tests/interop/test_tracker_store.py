@@ -179,7 +179,7 @@ def test_a_raw_id_tracker_made_from_the_config_reports_the_same(tmp_path, one_ra
             TrackerStore.attach(job.model, tmp_path / "tracker", memory_bytes=0)
             job.attach(tmp_path / "model").save(0).result()
         job.train(0, 1, 2)
-        found.append(tracker.get_indexed_lookups(["t"]))
+        found.append(tracker.get_indexed_lookups(["t"], *tracker.per_consumer_batch_idx))
     assert len(found[0]["t"][0]) == 3
     assert_same(*found)
 

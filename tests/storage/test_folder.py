@@ -9,7 +9,7 @@ from tests.support.stores import contents, small_store
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr(folder, "RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr(folder, "RETRY_DELAYS", (0, 0, 0, 0))
 
 
 def test_transient_errors_are_retried(disk):

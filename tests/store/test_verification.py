@@ -19,9 +19,13 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_damage_to_any_object_gives_the_right_data_or_names_it(disk, damage):
+@pytest.mark.parametrize("pruned", [False, True])
+def test_damage_to_any_object_gives_the_right_data_or_names_it(disk, damage, pruned):
     store, expected = small_store(disk.url)
     store.compact(version=2)
+    if pruned:
+        store.prune(keep_last=2)
+        del expected[1]
     sound = dict(disk.objects)
     for key, data in sound.items():
         path = key.removeprefix("store/")
@@ -39,10 +43,15 @@ def test_damage_to_any_object_gives_the_right_data_or_names_it(disk, damage):
             assert not readable
             continue
         report = DeltaStore(disk.url).verify()
-        assert report.restorable == readable, path
-        # Losing a compaction's marker loses nothing while the chain behind it is there.
-        harmless = damage == "deleted" and path.startswith("full/")
-        assert [problem.path for problem in report.problems] == ([] if harmless else [path])
+        assert report.restorable == readable or path.startswith("expired/"), path
+        # Losing a compaction's marker loses nothing while the chain behind it is there, and
+        # what a prune records is kept twice.
+        harmless = damage == "deleted" and path.startswith("expired/" if pruned else "full/")
+        if damage != "altered":
+            assert DeltaStore(disk.url).verify(quick=True).problems[:1] or harmless, path
+        named = [problem.path for problem in report.problems]
+        assert named[:1] == ([] if harmless else [path])
+        assert len(named) <= 1 or path.startswith("expired/")
 
 
 @pytest.mark.parametrize(

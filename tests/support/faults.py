@@ -78,9 +78,12 @@ class FaultyFileSystem(fsspec.AbstractFileSystem):
     def size(self, path):
         return len(self.cat_file(path))
 
-    def find(self, path, detail=True):
+    def find(self, path, detail=True, withdirs=False):
         def find(objects, key, name):
-            return {f"{name}/{k}": {"size": len(v)} for k, v in _below(objects, key).items()}
+            return {
+                f"{name}/{k}": {"size": len(v), "type": "file"}
+                for k, v in _below(objects, key).items()
+            }
 
         return self._run("list", path, find)
 
@@ -92,15 +95,11 @@ class FaultyFileSystem(fsspec.AbstractFileSystem):
 
         return self._run("list", path, ls)
 
-    def rm(self, path, recursive=True):
-        for key in self._run("list", path, lambda objects, key, _: _below(objects, key)):
-            name = self._strip_protocol(path).partition("/")[0]
-            self._run("remove", f"{name}/{key}", lambda objects, key, _: objects.pop(key, None))
+    def rm_file(self, path):
+        self._run("remove", path, lambda objects, key, _: objects.pop(key, None))
 
-    def mv(self, source, target, recursive=True):
-        for path in self.find(source):
-            self.pipe_file(target + path.removeprefix(source), self.cat_file(path))
-        self.rm(source)
+    def cp_file(self, source, target):
+        self.pipe_file(target, self.cat_file(source))
 
 
 def _below(objects, key):

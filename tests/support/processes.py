@@ -16,8 +16,7 @@ def on_ranks(size, function, *arguments, may_die=()):
     call = pickle.dumps((function, arguments))  # So that tensors travel by value.
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
-            context.Process(target=_run, args=(rank, size, folder, call))
-            for rank in range(size)
+            context.Process(target=_run, args=(rank, size, folder, call)) for rank in range(size)
         ]
         try:
             for process in ranks:

@@ -292,7 +292,7 @@ class Lookup(torch.autograd.Function):
         pointers = arguments.ssd_tensors["row_addrs"].rows
         for table, key, at, (tensor, row) in zip(tables, linear, local, pointers, strict=True):
             dim = weights[table].shape[1]
-            momentum = tbe.momentum1_dev[key : key + 1]
+            momentum = tbe.momentum1_dev.data[key : key + 1]
             if tbe.enable_optimizer_offloading:
                 momentum = tensor[row, dim:].view(torch.float32)[:1]
             pairs += [

@@ -149,7 +149,9 @@ class Job(recommender.Job):
 
     def vectors(self, ids):
         self.model.eval()
+        getattr(self.collisions, "reset_intrainer_bulk_eval_mode", lambda: None)()
         with torch.no_grad():
             vectors = self.module.vectors(features(ids))
         self.model.train()
+        getattr(self.collisions, "reset_training_mode", lambda: None)()
         return vectors

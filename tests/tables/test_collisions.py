@@ -76,7 +76,8 @@ def test_insertions_without_a_backward_are_saved_for_their_slots_only(url, one_r
 
 def test_runtime_meta_written_by_the_user_is_saved(url, one_rank):
     make = partial(Job, track_id_freq=False, write_runtime_meta_dim=2)
-    job, slots = make(), torch.tensor([3, 50])
+    job = make()
+    slots = (job.collisions._hash_zch_identities[:, 0] >= 0).nonzero()[[0, -1], 0]
     with job.attach(url) as checkpointer:
         checkpointer.save(0)
         ids = job.collisions._hash_zch_identities[slots, 0]

@@ -17,6 +17,7 @@ from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 from deltastore import Checkpointer, DeltaStore, UnsupportedError
 from tests.support.plain import assert_resumes_exactly, restored
 from tests.support.recommender import DIM, Job, Recommender, collection, features_at
+from tests.support.ssd_native import plain_tbe
 from tests.support.states import assert_same
 
 pytestmark = pytest.mark.usefixtures("one_rank")
@@ -140,11 +141,11 @@ def test_the_save_after_an_unusual_write_is_exact(url, tmp_path, write):
 def test_a_save_between_forward_and_backward_loses_nothing(url, attach_first):
     job = Job()
     checkpointer = job.attach(url) if attach_first else None
-    loss = job.loss(0)
+    loss = job.loss(0) + job.loss(1)
     with checkpointer or job.attach(url) as checkpointer:
         checkpointer.save(0)
         loss.backward()
-        assert 0 < checkpointer.save(1).result().rows <= touched(0)
+        assert 0 < checkpointer.save(1).result().rows <= touched(0, 1)
     assert_same(job.state(), restored(Job, url))
 
 
@@ -178,8 +179,7 @@ def test_a_copy_is_not_tracked_and_close_removes_the_hooks(url):
         twin = copy.deepcopy(kernel_of(job))
         twin(torch.tensor([1, 2, 3, 4]), torch.arange(5)).sum().backward()
         assert checkpointer.save(1).result().rows == 0
-    assert not kernel_of(job)._forward_hooks
-    assert "reset_embedding_weight_momentum" not in vars(kernel_of(job))
+    assert not {"forward", "prepare_inputs"} & vars(kernel_of(job)).keys()
 
 
 def test_an_optimizer_that_moves_untouched_rows_is_compared(url, caplog):
@@ -256,3 +256,27 @@ def test_a_uvm_cache_is_flushed_before_reads_and_reset_after_writes(url):
         checkpointer.restore(1)
     assert DeltaStore(url).read("sparse.embedding_bags.a", [0]).columns["weight"].sum() == DIM
     assert_same(job.state(), before)
+
+
+def test_a_bare_tbe_called_through_forward_with_ids_that_it_casts_is_exact(url):
+    tbe = plain_tbe([(100, 8)] * 2, [0, 1], torch.float32, embedding_table_index_type=torch.int32)
+    with Checkpointer(tbe, url) as checkpointer:
+        checkpointer.save(0)
+        tbe.forward(torch.tensor([3, 400, 5, 600]), torch.arange(5)).sum().backward()
+        assert checkpointer.save(1).result().rows == 4
+        assert checkpointer.audit() == {}
+
+
+def test_what_a_subclass_adds_to_a_collection_is_saved(url):
+    class Normed(FusedEmbeddingBagCollection):
+        def __init__(self, value):
+            super().__init__(collection().embedding_bag_configs(), torch.optim.SGD, {"lr": 1})
+            self.norm = nn.Linear(2, 2)
+            self.register_buffer("_seen", torch.tensor(value))
+
+    saved, fresh = Normed(7), Normed(0)
+    with Checkpointer(saved, url) as checkpointer:
+        checkpointer.save(0)
+    with Checkpointer(fresh, url) as checkpointer:
+        checkpointer.restore()
+    assert_same(fresh.state_dict(), saved.state_dict())

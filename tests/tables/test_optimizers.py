@@ -16,6 +16,7 @@ from torchrec.optim import (
     WarmupStage,
 )
 from torchrec.optim.optimizers import in_backward_optimizer_filter
+from torchrec.optim.semi_sync import SemisyncOptimizer
 
 from deltastore import Checkpointer, InvalidInputError, MismatchError
 from tests.support import plain, recommender
@@ -157,3 +158,44 @@ def test_a_scheduler_is_not_an_optimizer(url):
     job = plain.Job()
     with pytest.raises(InvalidInputError, match="go in state="):
         Checkpointer(job.model, url, optimizer=lr_scheduler.StepLR(job.optimizers[0], 1))
+
+
+def test_state_and_parameters_that_the_model_does_not_hold_are_saved(url):
+    class Counting(torch.optim.SGD):
+        def step(self):
+            self.state["calls"] = self.state.get("calls", 0) + 1
+            super().step()
+
+    class WithTemperature(plain.Job):
+        def __init__(self, seed=0):
+            super().__init__(seed=seed)
+            self.temperature = torch.nn.Parameter(torch.ones(()))
+            self.forward = lambda ids: self.model(ids) / self.temperature
+            self.optimizers.append(Counting([self.temperature], lr=0.1))
+
+        def backward(self, step):
+            self.temperature.grad = None
+            super().backward(step)
+
+    assert_resumes_exactly(WithTemperature, url)
+
+
+def test_a_semi_synchronous_optimizer_resumes_exactly(url):
+    class Outer(torch.optim.SGD):
+        def global_step(self, *_):
+            self.step()
+
+    class Semisync(plain.Job):
+        def __init__(self, seed=0):
+            super().__init__(seed=seed)
+            head = dict(self.model.head.named_parameters())
+            self.inner = [
+                KeyedOptimizerWrapper(head, partial(kind, lr=0.1))
+                for kind in (torch.optim.Adam, Outer)
+            ]
+            self.optimizers[1] = SemisyncOptimizer(head.values(), *self.inner, num_local_steps=3)
+
+        def state(self):
+            return whole([self.model.state_dict(), self.inner[0].state_dict()])
+
+    assert_resumes_exactly(Semisync, url)

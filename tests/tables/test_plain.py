@@ -88,6 +88,10 @@ def test_the_reason_for_comparing_is_logged_once(url, caplog):
     assert "SGD may move rows" in message
 
 
+def halve(job):
+    job.model.items.weight.detach().mul_(0.5)
+
+
 def step_with_closure(job):
     job.optimizers[0].step(lambda: job.backward(5))
 
@@ -104,6 +108,9 @@ def step_a_stranger(job):
 
 WRITES = {
     "closure": step_with_closure,
+    "closure that writes": lambda job: job.optimizers[0].step(lambda: halve(job)),
+    "step hook": lambda job: job.optimizers[0].register_step_pre_hook(lambda *_: halve(job)),
+    "dtype round trip": lambda job: job.model.half().float(),
     "late momentum": step_twice_with_late_momentum,
     "another optimizer": step_a_stranger,
     "load_state_dict": lambda job: job.model.load_state_dict(Net().state_dict()),

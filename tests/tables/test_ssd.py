@@ -327,3 +327,13 @@ def test_torchrecs_kernels_move_between_world_sizes(url, kernel):
     assert_same(on_ranks(1, sharded, url, kernel, 0)[0], vectors)
     if kernel == "key_value":
         assert_same(on_ranks(2, sharded, url, "fused", 0)[0], vectors)
+
+
+@emulated
+def test_momentum_written_from_outside_is_saved(url, tmp_path):
+    job = Job(tmp_path).fill()
+    with job.attach(url) as checkpointer:
+        checkpointer.save(0)
+        job.tbe.momentum1_dev.fill_(3)
+        checkpointer.save(1)
+    assert set(DeltaStore(url).read("b").columns["momentum1"]) == {3}

@@ -50,6 +50,9 @@ class Counting:
 LOADERS = {
     "shuffling": lambda: DataLoader(Noisy(), shuffle=True),
     "own generator": lambda: DataLoader(Noisy(), shuffle=True, generator=torch.Generator()),
+    "persistent workers": lambda: DataLoader(
+        Noisy(), shuffle=True, num_workers=1, persistent_workers=True
+    ),
     "sampler": lambda: DataLoader(range(5), sampler=DistributedSampler(range(5), 1, 0)),
     "stateful": Counting,
 }

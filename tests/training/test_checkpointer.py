@@ -228,8 +228,10 @@ def test_a_second_job_stops_the_first_for_good(url):
 
 def test_a_store_keeps_its_kind(tmp_path):
     small_store(tmp_path / "rows")
-    with pytest.raises(ConflictError, match="kind 'rows'"):
-        Job().attach(tmp_path / "rows")
+    with Job().attach(tmp_path / "rows") as checkpointer:
+        for call in (checkpointer.restore, lambda: checkpointer.save(0)):
+            with pytest.raises(ConflictError, match="kind 'rows'"):
+                call()
     with Job().attach(tmp_path / "model") as checkpointer:
         checkpointer.save(0)
     with pytest.raises(ConflictError, match="kind 'checkpoints'"):
@@ -402,3 +404,18 @@ def test_two_hundred_saves_leak_nothing(url):
     assert threads[2] <= threads[0]
     assert descriptors[2] <= descriptors[0]
     assert memory[2] - memory[1] < 100_000
+
+
+def test_buffers_that_their_module_resizes_on_load_are_restored(url):
+    def build():
+        model = nn.Sequential(nn.Linear(3, 4))
+        model.qconfig = torch.ao.quantization.get_default_qat_qconfig("fbgemm")
+        return torch.ao.quantization.prepare_qat(model)
+
+    saved, fresh = build(), build()
+    saved(torch.randn(5, 3))
+    with Checkpointer(saved, url) as checkpointer:
+        checkpointer.save(0)
+    with Checkpointer(fresh, url) as checkpointer:
+        checkpointer.restore()
+    assert_same(fresh.state_dict(), saved.state_dict())

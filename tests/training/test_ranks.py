@@ -212,3 +212,24 @@ def leave_early(url):
 
 def test_a_pending_save_outlives_the_process_group(url):
     assert on_ranks(2, leave_early, url) == [1, 1]
+
+
+def own_experts(url):
+    saved, fresh = (nn.ModuleDict({f"expert{dist.get_rank()}": nn.Linear(2, 2)}) for _ in range(2))
+    with Checkpointer(saved, url) as checkpointer:
+        checkpointer.save(0)
+    with Checkpointer(fresh, url) as checkpointer:
+        checkpointer.restore()
+    assert_same(fresh.state_dict(), saved.state_dict())
+    return list(fresh)
+
+
+def test_ranks_may_have_dense_modules_of_their_own(url):
+    assert on_ranks(2, own_experts, url) == [["expert0"], ["expert1"]]
+
+
+def test_state_from_a_single_rank_is_handed_to_all_with_a_warning(url):
+    on_ranks(1, with_state, url, True)
+    _, own, _, warnings = on_ranks(2, with_state, url, False)[1]
+    assert own == 0
+    assert "saved by one rank" in warnings[0]

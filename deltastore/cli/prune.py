@@ -1,0 +1,53 @@
+"""drop old versions, and the objects that nothing needs
+
+A version stays if any option keeps it, and the newest always does. With no option, all stay and
+only the debris of crashes goes.
+
+examples:
+  deltastore prune runs/dlrm --keep-last 10 --dry-run
+  deltastore prune runs/dlrm --keep-within 2d --keep-every 100000
+"""
+
+import argparse
+import dataclasses
+
+from deltastore.cli.arguments import add_store, duration, store_of
+from deltastore.cli.output import print_json, ranges, size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_store(parser)
+    parser.add_argument("--keep-last", type=int, metavar="N", help="the newest N versions")
+    parser.add_argument(
+        "--keep-every", type=int, metavar="STEPS", help="the first version of every so many steps"
+    )
+    parser.add_argument(
+        "--keep-within", type=duration, metavar="TIME", help="such as 90m, 12h, 7d or 2w"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="only say what would go")
+
+
+def run(args: argparse.Namespace) -> int:
+    pruned = store_of(args).prune(
+        keep_last=args.keep_last,
+        keep_every=args.keep_every,
+        keep_within=args.keep_within,
+        dry_run=args.dry_run,
+    )
+    if args.json:
+        print_json({"dry_run": args.dry_run, **dataclasses.asdict(pruned)})
+        return 0
+    drop, keep, free = (
+        ("Would drop", "Would keep", "Would free") if args.dry_run else ("Dropped", "Kept", "Freed")
+    )
+    print(f"{drop} versions: {ranges(pruned.dropped)}")
+    print(f"{keep} versions: {ranges(pruned.kept)}")
+    print(f"{free} {size(pruned.bytes)} in {pruned.layers:,} layer{'s' * (pruned.layers != 1)}.")
+    if pruned.compact_version is None:
+        print("A compaction would free no more.")
+    else:
+        print(
+            f"`deltastore compact --version {pruned.compact_version}` and another prune would "
+            f"free about {size(pruned.compact_bytes)} more."
+        )
+    return 0

@@ -1,0 +1,1 @@
+"""Weights from a store into a model that did not write them."""

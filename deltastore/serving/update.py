@@ -1,0 +1,136 @@
+"""Fetches and verifies what takes a serving model from one version to another."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from deltastore.errors import DamagedStoreError, UnsupportedError
+from deltastore.storage.dtypes import Array, Ids
+from deltastore.storage.parallel import run_all
+from deltastore.store.history import History
+from deltastore.store.layer import Layer
+from deltastore.store.records import Record
+from deltastore.store.schema import WEIGHT
+from deltastore.store.selection import Selection, match, shift
+from deltastore.store.snapshot import Snapshot
+from deltastore.tables import matching
+from deltastore.tables.matching import Matching, Wishes, refusal
+from deltastore.tables.model import LiveModel
+from deltastore.tables.transfer import Binding, load_shards, stored_rows
+
+_Piece = tuple[Binding, Selection, dict[str, Array]]
+
+
+@dataclass(frozen=True)
+class Update:
+    """A `streaming` update reads the store as it is applied, so it can fail halfway."""
+
+    apply: Callable[[], None]
+    streaming: bool
+
+
+@dataclass(frozen=True)
+class Updater:
+    """`budget` is the most memory that a full reload may take beside the model."""
+
+    model: LiveModel
+    wishes: Wishes
+    budget: int | None
+
+    def prepare(self, history: History, current: Record | None, target: Record) -> Update:
+        if (
+            current
+            and current.store == target.store
+            and target.base <= current.number < target.number
+        ):
+            try:
+                return self._from_deltas(history, current, target)
+            except DamagedStoreError:  # Pruned, most likely. If not, the full chain says so too.
+                pass
+        snapshot = Snapshot.open(history, target)
+        found = self._match(snapshot)
+        size = sum(len(b.shard.region.rows) * b.row_bytes for b in found.bindings)
+        if current is not None and (self.budget is None or size <= self.budget):
+            return self._staged(found, [p for b in found.bindings for p in _whole(snapshot, b)])
+        for binding in found.bindings if current else ():  # A dry run, so that failure is unlikely.
+            for ids in binding.windows(snapshot):
+                stored_rows(snapshot, [(binding, ids)])
+
+        def apply() -> None:
+            load_shards(snapshot, found.bindings)
+            for action in found.actions:
+                action()
+
+        return Update(apply, streaming=True)
+
+    def _from_deltas(self, history: History, current: Record, target: Record) -> Update:
+        records = history.records(current.number + 1, target)
+        history.check_link(current, records[0])
+        deltas = Snapshot(target, run_all(lambda r: Layer.open(history.folder, r.layer), records))
+        found, pieces, changed = self._match(deltas), [], []
+        for binding in found.bindings:
+            if deltas.layers_of(binding.table)[0].manifest.tables[binding.table].whole:
+                pieces += _whole(deltas, binding)
+            else:
+                changed.append(binding)
+        mentioned = deltas.mentioned([(b.table, b.shard.region.rows) for b in changed])
+        complete, partial = [], []
+        for binding, ids in zip(changed, mentioned, strict=True):
+            covered, start = _covered(deltas, binding.table, ids), binding.shard.region.rows.start
+            complete.append((binding, shift(ids[covered], -start)))
+            if not covered.all():
+                partial.append((binding, shift(ids[~covered], -start)))
+        pieces += _fetch(deltas, complete)
+        if partial:
+            pieces += _fetch(Snapshot.open(history, target), partial)
+        return self._staged(found, pieces)
+
+    def _match(self, snapshot: Snapshot) -> Matching:
+        found = matching.match(snapshot, self.model, self.wishes)
+        if found.unfit:
+            raise refusal(found.unfit, "Pass tables=, rename= or dense=False.")
+        for binding in found.bindings:
+            if snapshot.schema(binding.table).keyed or binding.shard.region.keyed:
+                raise UnsupportedError(
+                    f"Table {binding.table!r} is keyed, and a model cannot follow its deletions. "
+                    "Leave it out of tables=, and apply DeltaStore.changes() to its server."
+                )
+        return found
+
+    def _staged(self, found: Matching, pieces: Sequence[_Piece]) -> Update:
+        def apply() -> None:
+            for binding, ids, values in pieces:
+                binding.shard.write(ids, values)
+            for shard in {binding.shard for binding, _, _ in pieces}:
+                shard.written()
+            for action in found.actions:
+                action()
+
+        for binding in found.bindings:
+            binding.shard.flush()
+        return Update(apply, streaming=False)
+
+
+def _whole(snapshot: Snapshot, binding: Binding) -> list[_Piece]:
+    return [p for ids in binding.windows(snapshot) for p in _fetch(snapshot, [(binding, ids)])]
+
+
+def _fetch(snapshot: Snapshot, wanted: Sequence[tuple[Binding, Selection]]) -> list[_Piece]:
+    wanted = [pair for pair in wanted if len(pair[1])]
+    return [(*pair, rows) for pair, rows in zip(wanted, stored_rows(snapshot, wanted), strict=True)]
+
+
+def _covered(deltas: Snapshot, table: str, ids: Ids) -> Array:
+    """Which rows the deltas hold whole. Column shards need not have saved the same rows."""
+    parts = [part for layer in deltas.layers for part in layer.manifest.tables[table].parts]
+    if not len(ids) or not any(part.arrays[WEIGHT] for part in parts):
+        return np.ones(len(ids), np.bool_)
+    width = (0, deltas.schema(table).columns[WEIGHT].shape[0])
+    edges = sorted({*width, *itertools.chain(*(part.arrays[WEIGHT] or () for part in parts))})
+    held = np.zeros((len(ids), len(edges) - 1), np.bool_)
+    for source in deltas.sources(table, ids):
+        left, right = map(edges.index, source.part.arrays[WEIGHT] or width)
+        held[match(source.ids(), ids)[1], left:right] = True
+    return np.asarray(held.all(1))

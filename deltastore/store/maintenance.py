@@ -1,0 +1,36 @@
+"""The policy that keeps a growing store cheap to read and to hold."""
+
+from concurrent.futures import Executor
+
+from deltastore.errors import NotFoundError
+from deltastore.storage.arrays import Encoding
+from deltastore.store import compaction
+from deltastore.store.compaction import Progress
+from deltastore.store.history import History
+from deltastore.store.pruning import prune
+from deltastore.store.records import Record
+from deltastore.store.retention import Policy
+
+
+def compact_if_due(
+    history: History,
+    encoding: Encoding,
+    progress: Progress | None = None,
+    executor: Executor | None = None,
+) -> Record | None:
+    """Returns the version that it compacted, if any."""
+    newest = history.newest()
+    if newest is None or not compaction.is_due(history.chain(newest)):
+        return None
+    try:
+        compaction.compact(history, newest, encoding, progress, executor)
+    except NotFoundError:  # Someone else compacted a later version, and pruned this one.
+        return None
+    return newest
+
+
+def maintain(
+    history: History, encoding: Encoding, policy: Policy, progress: Progress | None = None
+) -> None:
+    compact_if_due(history, encoding, progress)
+    prune(history, policy, thorough=False)

@@ -1,0 +1,139 @@
+"""Any mix of what can happen to a store, against a dict per version."""
+
+import contextlib
+import itertools
+
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from torch import nn
+
+from deltastore import Checkpointer, DeltaStore, DeltaStoreError, NoStoreError
+from tests.support.faults import Disk
+from tests.support.stores import applied, contents, rows
+
+IDS = st.lists(st.integers(0, 15), max_size=6)
+FAULT = st.none() | st.tuples(
+    st.integers(0, 25), st.sampled_from(["before", "after"]), st.booleans()
+)
+
+
+class Machine(RuleBasedStateMachine):
+    """Steps are unique, so a version's step says what it must hold."""
+
+    def __init__(self):
+        super().__init__()
+        self.disk = Disk().__enter__()
+        self.steps = itertools.count()
+        self.attempted, self.promised = {}, set()
+        self.reopen()
+
+    def teardown(self):
+        self.disk.__exit__()
+
+    def versions(self):
+        try:
+            return DeltaStore(self.disk.url).versions()
+        except NoStoreError:
+            return []
+
+    @contextlib.contextmanager
+    def faulty(self, fault):
+        """Fails one operation, before or after it takes effect, or all from that one on."""
+        if fault is None:
+            yield
+            return
+        position, when, lasting = fault
+        count = itertools.count()
+
+        def hook(operation, path):
+            if (at := next(count)) == position or (lasting and at > position):
+                raise PermissionError("injected")
+
+        setattr(self.disk, when, hook)
+        with contextlib.suppress(DeltaStoreError):
+            yield
+        self.disk.heal()
+
+    @precondition(lambda self: self.versions())
+    @rule(pick=st.integers(0, 9), fault=FAULT)
+    def compact(self, pick, fault):
+        number = self.pick(pick).number
+        with self.faulty(fault):
+            DeltaStore(self.disk.url, chunk_bytes=64).compact(version=number)
+
+    @precondition(lambda self: self.versions())
+    @rule(keep=st.integers(1, 3), every=st.none() | st.just(4), fault=FAULT)
+    def prune(self, keep, every, fault):
+        self.promised &= {version.step for version in self.versions()[-keep:]}
+        with self.faulty(fault):
+            DeltaStore(self.disk.url).prune(keep_last=keep, keep_every=every)
+
+    def pick(self, pick):
+        versions = self.versions()
+        return versions[pick % len(versions)]
+
+    @invariant()
+    def every_kept_version_is_right(self):
+        versions, store = self.versions(), DeltaStore(self.disk.url)
+        assert self.promised <= {version.step for version in versions}
+        for version in versions:
+            assert contents(store, version.number) == self.attempted[version.step]
+        assert not versions or store.verify(quick=True).broken == []
+
+
+class RowsMachine(Machine):
+    @rule()
+    def reopen(self):
+        self.store = DeltaStore(self.disk.url, chunk_bytes=64)
+
+    @rule(table=st.sampled_from("ab"), ids=IDS, deleted=IDS, fault=FAULT)
+    def commit(self, table, ids, deleted, fault):
+        step, before = next(self.steps), self.versions()
+        changes = {table: rows(ids, step, [key for key in deleted if key not in ids])}
+        self.attempted[step] = applied(self.attempted[before[-1].step] if before else {}, changes)
+        with self.faulty(fault):
+            self.store.commit(changes, step=step)
+            self.promised.add(step)
+
+
+class ModelMachine(Machine):
+    @rule()
+    def reopen(self):
+        self.model = nn.Embedding(16, 2, sparse=True)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1)
+        self.checkpointer = Checkpointer(
+            self.model, self.disk.url, optimizer=self.optimizer, chunk_bytes=32
+        )
+        if resumed := self.checkpointer.restore():
+            assert self.contents() == self.attempted[resumed.step]
+
+    def contents(self):
+        return {
+            "": {
+                at: {"weight": row.numpy().tobytes()}
+                for at, row in enumerate(self.model.weight.detach())
+            }
+        }
+
+    @rule(ids=IDS, fault=FAULT)
+    def train_and_save(self, ids, fault):
+        self.optimizer.zero_grad()
+        self.model(torch.tensor([0, *ids])).sum().backward()
+        self.optimizer.step()
+        self.attempted[step := next(self.steps)] = self.contents()
+        with self.faulty(fault):
+            self.checkpointer.save(step)
+            self.checkpointer.wait()
+            self.promised.add(step)
+
+    @precondition(lambda self: self.versions())
+    @rule(pick=st.integers(0, 9))
+    def roll_back(self, pick):
+        version = self.checkpointer.restore(self.pick(pick).number)
+        assert self.contents() == self.attempted[version.step]
+
+
+TestRows, TestModel = RowsMachine.TestCase, ModelMachine.TestCase
+TestRows.settings = TestModel.settings = settings(max_examples=30, stateful_step_count=25)

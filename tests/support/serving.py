@@ -1,0 +1,59 @@
+"""TorchRec's own quantized copies of a model, and what they answer."""
+
+import copy
+
+import torch
+from torchrec import EmbeddingBagCollection, EmbeddingCollection, KeyedJaggedTensor, quant
+from torchrec.distributed.global_settings import set_propogate_device
+from torchrec.inference.modules import quantize_inference_model, shard_quant_model
+from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingCollection
+from torchrec.quant.embedding_modules import QuantManagedCollisionEmbeddingCollection
+
+from tests.support.recommender import ROWS
+
+DTYPES = {
+    "int8": torch.qint8,
+    "int4": torch.quint4x2,
+    "int2": torch.quint2x4,
+    "fp16": torch.float16,
+}
+MAPPING = {
+    EmbeddingBagCollection: quant.EmbeddingBagCollection,
+    EmbeddingCollection: quant.embedding_modules.EmbeddingCollection,
+    ManagedCollisionEmbeddingCollection: QuantManagedCollisionEmbeddingCollection,
+}
+
+
+def quantized(model, precision, plan=None):
+    """`plan` makes a sharding plan for two devices out of the quantized model."""
+    mapping = {f"{kind.__module__}.{kind.__name__}": to for kind, to in MAPPING.items()}
+    model = copy.deepcopy(model).eval()
+    model = quantize_inference_model(model, mapping, quantization_dtype=DTYPES[precision])
+    if plan is None:
+        return model
+    set_propogate_device(True)
+    try:
+        state = {
+            key: value.clone() if type(value) is torch.Tensor else value
+            for key, value in model.state_dict().items()
+        }
+        model, _ = shard_quant_model(model, 2, "cpu", "cpu", sharding_plan=plan(model))
+        model.load_state_dict(state, strict=False)
+    finally:
+        set_propogate_device(False)
+    return model
+
+
+def answers(model):
+    """What the model makes of every row of every table, and its dense state."""
+    ids = torch.cat([torch.arange(max(ROWS.values())) % rows for rows in ROWS.values()])
+    with torch.no_grad():
+        found = model.sparse(
+            KeyedJaggedTensor(["f0", "f1", "f2"], ids, lengths=torch.ones_like(ids))
+        )
+    vectors = (
+        [found.values()]
+        if hasattr(found, "length_per_key")
+        else [found[key].values() for key in sorted(found)]
+    )
+    return [vectors, copy.deepcopy(dict(model.head.state_dict()))]
