@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint setup
+.PHONY: demo test bench lint setup
 
 demo: $(READY)
 	$(BIN)/python tools/demo.py $(if $(DATA),--data "$(DATA)")
@@ -12,10 +12,15 @@ test: $(READY)
 	@tools/install-seaweedfs.sh
 	$(BIN)/python -m pytest -n 2 --dist loadgroup -q $(ARGS)
 
+bench: $(READY)
+	@tools/install-seaweedfs.sh
+	AWS_EC2_METADATA_DISABLED=true PYTHONPATH=tools $(BIN)/python -m bench $(ARGS)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 setup: $(READY)
 

@@ -15,15 +15,15 @@ def destination(out: Folder, store: Folder, force: bool) -> Iterator[tuple[Folde
     parent, name = out.split()
     if out.holds(store) or store.holds(out):
         raise ConflictError(f"{out} and the store {store} overlap. Export to another place.")
-    contents = parent.names(name)
+    contents = parent.sizes(name) if parent.names(name) else {}
     if contents and not force:
         raise ConflictError(f"{out} already exists. Choose another name, or pass --force.")
-    if contents and any(path.endswith(f"/{IDENTITY}") for path in parent.sizes(name)):
+    if any(path.endswith(f"/{IDENTITY}") for path in contents):
         raise ConflictError(f"{out} holds a store, and not even --force replaces one.")
     temporary, old = temporary_name(), temporary_name()
     try:
         yield parent, temporary
-        if parent.names(name):
+        if parent.names(name) and parent.sizes(name):
             if not force:
                 raise ConflictError(f"{out} appeared during the export. Choose another name.")
             parent.move(name, old)

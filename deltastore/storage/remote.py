@@ -88,14 +88,14 @@ class RemoteBackend:
         with _serial:  # Only SFTP has a way to keep other processes out: its plain rename.
             if self._fs.exists(self._full(path)):
                 raise FileExistsError(path)
-            self._stage(path, data, self._fs.ftp.rename if self._sftp else self._fs.mv)
+            self._stage(path, data, self._fs.ftp.rename if self._sftp else self._rename)
 
     def replace(self, path: str, data: bytes) -> None:
         if self._flat:
             self.put(path, data)
             return
         with _serial:
-            self._stage(path, data, self._fs.mv)
+            self._stage(path, data, self._rename)
 
     def names(self, folder: str) -> list[str]:
         with self._turn():
@@ -113,6 +113,7 @@ class RemoteBackend:
     def sizes(self, folder: str) -> dict[str, int]:
         with self._turn():
             found = self._fs.find(self._full(folder), detail=True)
+            found = {name: item or self._fs.info(name) for name, item in found.items()}
         start = len(self._root.lstrip("/"))
         return {name.lstrip("/")[start:].lstrip("/"): item["size"] for name, item in found.items()}
 
@@ -120,7 +121,7 @@ class RemoteBackend:
         # fsspec's own `rm` and `mv` would take brackets and stars in the URL for patterns.
         with self._turn():
             found = self._fs.find(self._full(path), withdirs=not self._flat, detail=True)
-        folders = [name for name, item in found.items() if item["type"] == "directory"]
+        folders = [name for name, item in found.items() if item.get("type") == "directory"]
         run_all(lambda name: self._drop(self._fs.rm_file, name), found.keys() - set(folders))
         for folder in sorted(folders, reverse=True):
             self._drop(self._fs.rmdir, folder)
@@ -156,6 +157,13 @@ class RemoteBackend:
         except Exception:
             self._drop(self._fs.rm_file, self._full(temporary))
             raise
+
+    def _rename(self, source: str, target: str) -> None:
+        if type(self._fs).mv is not fsspec.AbstractFileSystem.mv:
+            self._fs.mv(source, target)
+        else:  # It would do just this, after taking the names for patterns.
+            self._fs.cp_file(source, target)
+            self._fs.rm_file(source)
 
     def _drop(self, remove: Callable[[str], None], full: str) -> None:
         with self._turn(), contextlib.suppress(FileNotFoundError):

@@ -55,7 +55,8 @@ class History:
         data = folder.get(IDENTITY, MAX_RECORD_BYTES)
         if data is None:
             names = sorted(name for name in folder.names() if not name.startswith(_HARMLESS))
-            if not names:
+            # Some S3 servers go on listing the folders of a store that was deleted.
+            if set(names) <= {VERSIONS, FULL, EXPIRED, "layers"} and not (names and folder.sizes()):
                 return None
             if IDENTITY not in names and not {HEAD, VERSIONS} <= set(names):
                 raise NoStoreError(

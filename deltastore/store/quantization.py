@@ -21,7 +21,8 @@ def quantize(values: Array, bits: int) -> Array:
                 values[start : start + step].astype(np.float32),
                 out[start : start + step],
             )
-            bias = some.min(1, keepdims=True).astype(np.float16)
+            # The first of the smallest, which decides between 0.0 and -0.0.
+            bias = np.take_along_axis(some, some.argmin(1, keepdims=True), 1).astype(np.float16)
             scale = ((some.max(1, keepdims=True) - bias) / top).astype(np.float16)
             scale[scale == 0] = 1
             some -= bias

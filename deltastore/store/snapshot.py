@@ -111,7 +111,7 @@ class Snapshot:
         return entry.schema
 
     def layers_of(self, table: str) -> Sequence[Layer]:
-        """The layers from the last one that holds the table whole, or all if none does."""
+        """The layers from the last one that holds the table whole, or all if these are only deltas."""
         schema = self.schema(table)
         for start in reversed(range(len(self.layers))):
             layer = self.layers[start]
@@ -120,6 +120,8 @@ class Snapshot:
                 raise layer.folder.damaged(layer.path, f"lacks the earlier rows of {table!r}")
             if entry.whole:
                 return self.layers[start:]
+        if self.history is not None:
+            raise layer.folder.damaged(layer.path, f"should hold all of {table!r}, and does not")
         return self.layers
 
     def fill(self, targets: Iterable[Target]) -> None:
@@ -142,6 +144,7 @@ class Snapshot:
 
     def read(self, table: str, ids: Selection, columns: Iterable[str] | None = None) -> Rows:
         """`ids` must all exist: see `existing` and `batches`. Quantized columns come as floats."""
+        self.layers_of(table)  # Checks the sizes that memory is about to be taken for.
         schema, out = self.schema(table), {}
         if isinstance(columns, str):
             raise InvalidInputError(f"columns must be a list of names, such as [{columns!r}].")
@@ -150,7 +153,12 @@ class Snapshot:
                 raise NotFoundError(
                     f"Table {table!r} has no column {name!r}. It has {list(schema.columns)}."
                 )
-            out[name] = np.empty((len(ids), *column.shape), numpy_dtype(column.dtype))
+            try:
+                out[name] = np.empty((len(ids), *column.shape), numpy_dtype(column.dtype))
+            except (MemoryError, ValueError):
+                raise InvalidInputError(
+                    f"{len(ids):,} rows of {table!r} do not fit in memory. Use read_batches."
+                ) from None
         self.fill([Target(table, ids, out)])
         return Rows(as_ids(ids), {n: dequantize(a, schema.columns[n]) for n, a in out.items()})
 

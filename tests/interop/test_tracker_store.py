@@ -175,11 +175,12 @@ def test_a_raw_id_tracker_made_from_the_config_reports_the_same(tmp_path, one_ra
     for attached in (False, True):
         job = zch.Job(warm=False)
         (tracker,) = job.model.model_trackers.values()
+        tracker.per_consumer_batch_idx["mine"] = -1  # The TBE is a consumer too.
         if attached:
             TrackerStore.attach(job.model, tmp_path / "tracker", memory_bytes=0)
             job.attach(tmp_path / "model").save(0).result()
         job.train(0, 1, 2)
-        found.append(tracker.get_indexed_lookups(["t"], *tracker.per_consumer_batch_idx))
+        found.append(tracker.get_indexed_lookups(["t"], "mine"))
     assert len(found[0]["t"][0]) == 3
     assert_same(*found)
 

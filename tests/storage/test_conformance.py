@@ -47,7 +47,7 @@ def test_a_store_lives_its_whole_life(place):
     assert store.prune(keep_last=2).dropped == [1]
     assert [contents(store, v.number) for v in store.versions()] == [expected[2], expected[3]]
     assert store.verify().ok and store.verify(quick=True).ok and neighbour.verify().ok
-    assert not any(name.startswith("1-") for name in Folder(url, options).names("layers"))
+    assert not any(name.startswith("layers/1-") for name in Folder(url, options).sizes("layers"))
 
 
 def test_names_round_trip(place):
@@ -112,7 +112,7 @@ def test_exports_and_imports_go_to_any_url(place, url, form):
         checkpointer.save(0)
     command = ["restore", str(url), remote, "--format", form, *flags]
     assert [main(command), main(command), main([*command, "--force"])] == [0, 1, 0]
-    assert Folder(remote, options).split()[0].names() == ["my run[1]"]
+    assert all(path.startswith("my run[1]") for path in Folder(remote, options).split()[0].sizes())
     assert main(["import", remote, f"{url}2", "--table", "items", *flags]) == 0
     assert (
         contents(DeltaStore(f"{url}2"))["items"][7]["weight"]
@@ -124,3 +124,11 @@ def test_a_dropped_sftp_connection_is_made_again(sftp_server):
     store, expected = small_store(f"{sftp_server[0]}/dropped", storage_options=sftp_server[1])
     store._folder._backend()._fs.client.close()
     assert contents(store) == expected[3]
+
+
+def test_a_deleted_store_leaves_room_for_a_new_one(place):
+    small_store(place[0], storage_options=place[1])
+    folder = Folder(*place)
+    for path in folder.sizes():
+        folder.remove(path)
+    assert DeltaStore(place[0], storage_options=place[1]).commit({}, step=0).number == 1

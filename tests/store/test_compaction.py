@@ -92,7 +92,12 @@ def test_dask_survives_a_worker_killed_midway(url, large, tmp_path):
         Client(cluster) as client,
     ):
         client.run(die_in_the_middle_of_a_task, str(tmp_path / "died"))
-        assert main(["compact", str(url), "--scheduler", cluster.scheduler_address]) == 0
+        large[0].compact(executor=client.get_executor(pure=False))
+        assert (
+            main(["compact", str(url), "--version", "2", "--scheduler", cluster.scheduler_address])
+            == 0
+        )
+    assert len(list(url.glob("full/*"))) == 2
     assert (tmp_path / "died").exists()
     assert_compacted(url, *large)
 

@@ -9,7 +9,7 @@ from deltastore.store.schema import Column
 
 @pytest.mark.parametrize("bits", [8, 4, 2])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("dim", [8, 24, 100])
+@pytest.mark.parametrize("dim", [8, 24, 104])
 def test_codes_equal_fbgemms_bit_for_bit(bits, dtype, dim):
     torch.manual_seed(0)
     scales = 10.0 ** torch.randint(-9, 4, (20_000, 1))

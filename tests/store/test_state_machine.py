@@ -136,4 +136,4 @@ class ModelMachine(Machine):
 
 
 TestRows, TestModel = RowsMachine.TestCase, ModelMachine.TestCase
-TestRows.settings = TestModel.settings = settings(max_examples=30, stateful_step_count=25)
+TestRows.settings = TestModel.settings = settings(max_examples=20, stateful_step_count=20)

@@ -7,7 +7,10 @@ from torchrec import EmbeddingBagCollection, EmbeddingCollection, KeyedJaggedTen
 from torchrec.distributed.global_settings import set_propogate_device
 from torchrec.inference.modules import quantize_inference_model, shard_quant_model
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingCollection
-from torchrec.quant.embedding_modules import QuantManagedCollisionEmbeddingCollection
+from torchrec.quant.embedding_modules import (
+    MODULE_ATTR_QUANT_STATE_DICT_SPLIT_SCALE_BIAS,
+    QuantManagedCollisionEmbeddingCollection,
+)
 
 from tests.support.recommender import ROWS
 
@@ -33,12 +36,9 @@ def quantized(model, precision, plan=None):
         return model
     set_propogate_device(True)
     try:
-        state = {
-            key: value.clone() if type(value) is torch.Tensor else value
-            for key, value in model.state_dict().items()
-        }
+        if precision == "fp16":  # TorchRec would look for a scale and a bias that it has not.
+            setattr(model.sparse, MODULE_ATTR_QUANT_STATE_DICT_SPLIT_SCALE_BIAS, False)
         model, _ = shard_quant_model(model, 2, "cpu", "cpu", sharding_plan=plan(model))
-        model.load_state_dict(state, strict=False)
     finally:
         set_propogate_device(False)
     return model

@@ -70,7 +70,7 @@ def test_the_highest_ranked_rows_go_first_and_the_rest_wait(url, rank_by, second
 def test_no_row_starves(url, rank_by):
     table = Table(url, fraction=0.25, rank_by=rank_by)
     table.train({99: 0.1})
-    for _ in range(12):
+    for _ in range(40):
         table.train(dict.fromkeys(range(8), 50.0))
         sent = table.publish()
         assert len(sent) <= 2

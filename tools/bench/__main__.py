@@ -1,0 +1,71 @@
+"""Measures deltastore beside its peers, in one process, and prints Markdown. Linux only."""
+
+import argparse
+import importlib
+import logging
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+
+from bench import scaling
+from bench.criteo import Criteo
+from bench.measuring import Report
+
+PARTS = ("criteo", "table", "growth", "s3", "gpu")
+
+
+def plot(report: Report, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    axes = Figure(figsize=(6.5, 3.6), layout="constrained").subplots()
+    for name, curve in report.curves.items():
+        axes.loglog(list(curve), list(curve.values()), marker="o", label=name)
+    axes.set(xlabel="Rows changed, %", ylabel="Seconds per save")
+    axes.set_xticks([0.1, 1, 10, 100], ["0.1", "1", "10", "100"])
+    axes.legend()
+    axes.figure.savefig(path, dpi=110)  # type: ignore[union-attr]
+
+
+def run(part: str, report: Report, folder: Path, scale: float) -> None:
+    if part == "criteo":
+        criteo = Criteo(report, folder, scale)
+        criteo.run()
+        ours, theirs = scaling.small_deltas(str(folder / "small"))
+        report.faster(
+            "A commit of 26 small deltas, against zarr-python (no fsync)", ours, theirs, 4
+        )
+        report.table("Other figures of that workload", "Measure", "Result")
+        for note in criteo.notes:
+            report.row(*note)
+    elif part == "table":
+        scaling.one_table(report, folder, scale)
+    elif part == "growth":
+        scaling.growth(report, folder, scale)
+    elif part == "s3":
+        sys.path.append(str(Path(__file__).parents[2]))
+        with importlib.import_module("tests.support.s3").serve(folder) as server:
+            scaling.on_s3(report, server.url(), server.options, scale)
+    elif torch.cuda.is_available():
+        scaling.on_gpu(report, folder, scale)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="bench", description=__doc__)
+    parser.add_argument("--only", choices=PARTS, action="append", help="may be repeated")
+    parser.add_argument("--scale", type=float, default=1.0, help="shrinks the tables")
+    parser.add_argument("--folder", help="on the disk to measure; needs 15 GB")
+    parser.add_argument("--plot", type=Path, metavar="PNG")
+    args, report = parser.parse_args(), Report()
+    warnings.simplefilter("ignore")
+    logging.getLogger("deltastore").setLevel("ERROR")
+    for part in args.only or PARTS:
+        with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+            run(part, report, Path(folder).absolute(), args.scale)
+    if args.plot and report.curves:
+        plot(report, args.plot)
+
+
+main()

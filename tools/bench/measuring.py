@@ -1,0 +1,83 @@
+"""Clocks, memory, and the table that the results go into."""
+
+import os
+import re
+import shutil
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+def seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def median_seconds(
+    action: Callable[[], object], runs: int = 3, after: Callable[[], object] = lambda: None
+) -> float:
+    return statistics.median((seconds(action), after())[0] for _ in range(runs))
+
+
+def discard(*paths: Path) -> None:
+    """Leaves no dirty page behind, for the next measurement's fsync to pay for."""
+    for path in paths:
+        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    os.sync()
+
+
+def memory(field: str) -> int:
+    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    return int(found[1]) << 10 if found else 0
+
+
+def extra_memory(action: Callable[[], object]) -> int:
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = memory("VmRSS")
+    action()
+    return memory("VmHWM") - before
+
+
+def duration(value: float) -> str:
+    return f"{value:.2f} s" if value >= 1 else f"{value * 1000:.3g} ms"
+
+
+def size(value: float) -> str:
+    return f"{value / 1e9:.2f} GB" if value >= 1e9 else f"{value / 1e6:.3g} MB"
+
+
+@dataclass
+class Report:
+    """Prints Markdown as the results come. `curves` are kept for the plot."""
+
+    curves: dict[str, dict[float, float]] = field(default_factory=dict)
+
+    def table(self, title: str, *header: str) -> None:
+        print(f"\n### {title}\n")
+        self.row(*header)
+        print("|" + "---|" * len(header))
+
+    def row(self, *cells: str) -> None:
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+    def target(self, measure: str, result: str, target: str, met: bool, detail: str) -> None:
+        self.row(measure, f"**{result}**", target, "yes" if met else "**no**", detail)
+
+    def faster(self, measure: str, ours: float, theirs: float, least: float) -> None:
+        detail = f"{duration(ours)} against {duration(theirs)}"
+        self.target(
+            measure, f"{theirs / ours:.3g}x faster", f"{least:g}x", theirs / ours >= least, detail
+        )
+
+    def within(self, measure: str, ours: float, theirs: float, most: float) -> None:
+        detail = f"{duration(ours)} against {duration(theirs)}"
+        self.target(
+            measure,
+            f"{ours / theirs:.2f}x as long",
+            f"at most {most:g}x",
+            ours / theirs <= most,
+            detail,
+        )

@@ -1,0 +1,169 @@
+"""How the cost of a save follows the rows that changed, and nothing else."""
+
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed.checkpoint as dcp
+import zarr
+from torch import nn
+from zarr.codecs import BloscCodec, Crc32cCodec
+
+import deltastore
+from bench.measuring import Report, discard, duration, median_seconds, seconds, size
+from bench.workloads import Workload
+
+CODECS = [BloscCodec(cname="zstd", clevel=1, shuffle="shuffle", blocksize=512 << 10), Crc32cCodec()]
+
+
+def medians(versions: list[deltastore.Version]) -> tuple[float, float, float]:
+    stall, durable, written = (
+        statistics.median(getattr(version, name) for version in versions)
+        for name in ("stall", "duration", "bytes")
+    )
+    return stall, durable, written
+
+
+def small_deltas(url: str, options: Mapping[str, Any] | None = None) -> tuple[float, float]:
+    """Seconds for one commit of 26 tables of 1,000 rows, and for zarr-python to write the same."""
+    random, steps = np.random.default_rng(0), iter(range(99))
+    ids = np.sort(random.choice(10**7, 1000, replace=False))
+    columns = {
+        "weight": random.random((1000, 16), np.float32),
+        "momentum1": random.random(1000, np.float32),
+    }
+    tables = {f"t{at}": deltastore.Rows(ids, columns) for at in range(26)}
+    store = deltastore.DeltaStore(f"{url}/ours", storage_options=options)
+
+    def with_zarr() -> None:
+        root = zarr.open_group(
+            f"{url}/zarr{next(steps)}", mode="w", storage_options=options and dict(options)
+        )
+        for name in tables:
+            group = root.create_group(name)
+            for key, values in {"ids": ids, **columns}.items():
+                group.create_array(key, data=values, chunks=values.shape, compressors=CODECS)
+
+    ours = median_seconds(lambda: store.commit(tables, step=0), 9)
+    return ours, median_seconds(with_zarr, 5, discard)
+
+
+def one_table(report: Report, folder: Path, scale: float) -> None:
+    rows = int(4_000_000 * scale)
+    work, url, peer = Workload([rows], 64), folder / "store", folder / "peer"
+    ((weight, _),) = work.columns()
+    whole = median_seconds(
+        lambda: dcp.save(work.state(), checkpoint_id=peer), after=lambda: discard(peer)
+    )
+    array = zarr.create_array(peer, data=weight.numpy(), chunks=(16384, 64), compressors=CODECS)
+    discard()
+    header = ["Rows changed", "Stall", "Durable", "Bytes", "Zarr in place (weights only, no fsync)"]
+    report.table(
+        f"One table of {rows:,} x 64, which `dcp.save` writes in {duration(whole)}", *header
+    )
+    with deltastore.Checkpointer(work.model, url) as checkpointer:
+        checkpointer.save(0).result()
+        for share in (0.001, 0.01, 0.1, 1.0, None):
+            versions = []
+            for _ in range(3):
+                (ids,) = work.touch(int(rows * (share or 0.001)))
+                versions.append(checkpointer.save(0, full=share is None).result())
+            stall, durable, written = medians(versions)
+            cells = [duration(stall), duration(durable), size(written)]
+            if share is None:
+                report.row("a full save", *cells, "")
+                continue
+            index: Any = slice(None) if share == 1 else ids.numpy()
+            in_place = seconds(lambda: array.set_orthogonal_selection(index, weight.numpy()[index]))
+            discard()
+            report.row(f"{share:.1%}", *cells, duration(in_place))
+            for name, value in {
+                "deltastore, durable": durable,
+                "deltastore, stall": stall,
+                "Zarr in place": in_place,
+                "dcp.save": whole,
+            }.items():
+                report.curves.setdefault(name, {})[share * 100] = value
+    discard(url, peer)
+
+
+def growth(report: Report, folder: Path, scale: float) -> None:
+    report.table(
+        "Growth, with 26,000 rows changed per save", "Case", "Stall", "Durable", "Bytes", "Restore"
+    )
+    rows = max(10_000, int(100_000 * scale))
+    for title, sizes, saves in [
+        (f"26 tables of {rows:,} x 16, 10 deltas", [rows] * 26, 10),
+        ("ten times the rows", [rows * 10] * 26, 10),
+        ("ten times the deltas", [rows] * 26, 100),
+        ("the same rows in ten times the tables", [rows // 10] * 260, 10),
+    ]:
+        work, versions = Workload(sizes, 16), []
+        with deltastore.Checkpointer(work.tables, folder / "store") as checkpointer:
+            checkpointer.save(0).result()
+            for _ in range(saves):
+                work.touch(26_000 // len(sizes))
+                versions.append(checkpointer.save(0).result())
+            stall, durable, written = medians(versions[-9:])
+            restore = median_seconds(checkpointer.restore)
+        report.row(title, duration(stall), duration(durable), size(written), duration(restore))
+        discard(folder / "store")
+
+
+def on_s3(report: Report, url: str, options: Mapping[str, Any], scale: float) -> None:
+    rows = int(1_000_000 * scale)
+    work = Workload([rows], 64)
+    report.table(f"S3 on loopback, one table of {rows:,} x 64", "Measure", "Result")
+    with deltastore.Checkpointer(
+        work.tables, f"{url}/store", storage_options=options
+    ) as checkpointer:
+        full, versions = checkpointer.save(0).result(), []
+        for _ in range(5):
+            work.touch(rows // 100)
+            versions.append(checkpointer.save(0).result())
+        stall, durable, _ = medians(versions)
+        report.row("Full save", f"durable in {duration(full.duration or 0)}")
+        report.row("Delta of 1%", f"stall {duration(stall)}, durable in {duration(durable)}")
+        report.row("Restore of those 6 layers", duration(median_seconds(checkpointer.restore)))
+    ours, theirs = small_deltas(url, options)
+    report.row(
+        "A commit of 26 small deltas", f"{duration(ours)}; zarr-python takes {duration(theirs)}"
+    )
+
+
+def on_gpu(report: Report, folder: Path, scale: float) -> None:
+    rows = int(4_000_000 * scale)
+    model = nn.Embedding(rows, 64, sparse=True, device="cuda")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def steps() -> None:
+        for _ in range(20):
+            optimizer.zero_grad()
+            model(torch.randint(rows, (2048,), device="cuda")).sum().backward()
+            optimizer.step()
+        torch.cuda.synchronize()
+
+    bare, pending = median_seconds(steps, 9), list[Any]()
+    with deltastore.Checkpointer(model, folder / "store", optimizer=optimizer) as checkpointer:
+        tracked = median_seconds(steps, 9)
+        checkpointer.save(0).result()
+        versions = []
+        for _ in range(5):
+            steps()
+            versions.append(checkpointer.save(0).result())
+    theirs = median_seconds(
+        lambda: pending.append(dcp.async_save(model.state_dict(), checkpoint_id=folder / "peer")),
+        after=lambda: (pending.pop().result(), discard(folder / "peer")),
+    )
+    report.table(
+        f"{torch.cuda.get_device_name()}, a plain table of {rows:,} x 64", "Measure", "Result"
+    )
+    report.row("Tracking per step", duration((tracked - bare) / 20))
+    report.row(
+        "Stall of a 1% delta",
+        f"{duration(medians(versions)[0])}; `dcp.async_save` takes {duration(theirs)}",
+    )
+    discard(folder / "store")
