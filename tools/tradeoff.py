@@ -119,10 +119,10 @@ def table(runs: list[list[Result]]) -> Iterator[str]:
     yield "|---|---|---|---|---|"
     for results in zip(*runs, strict=True):
         first, gains = results[0], [result.gain_kept for result in results]
-        yield (
-            f"| {first.precision} | {first.fraction:g} | {first.rank_by if first.fraction < 1 else ''} "
-            f"| {first.fewer_bytes:.1f}x | {sum(gains) / len(gains):.0%} ({min(gains):.0%} to {max(gains):.0%}) |"
-        )
+        gain = f"{sum(gains) / len(gains):.0%} ({min(gains):.0%} to {max(gains):.0%})"
+        ranked = first.rank_by if first.fraction < 1 else ""
+        cells = [first.precision, f"{first.fraction:g}", ranked, f"{first.fewer_bytes:.1f}x", gain]
+        yield f"| {' | '.join(cells)} |"
 
 
 def plot(runs: list[list[Result]], path: Path) -> None:

@@ -71,7 +71,7 @@ def _write_array(folder: Folder, path: str, values: Array, encoding: Encoding) -
     step = encoding.chunk_rows(len(rows), rows[:1].nbytes)
     array = ZarrArray(path, values.dtype.name, values.shape, step, encoding.codec)
     for start in range(0, len(rows) if values.size else 0, step):
-        array.write(folder, start // step, rows[start : start + step])
+        array.write(folder.put, start // step, rows[start : start + step])
     folder.put(array.metadata_path, array.metadata())
     return array.metadata_path
 

@@ -53,7 +53,7 @@ class Updater:
         found = self._match(snapshot)
         size = sum(len(b.shard.region.rows) * b.row_bytes for b in found.bindings)
         if current is not None and (self.budget is None or size <= self.budget):
-            return self._staged(found, [p for b in found.bindings for p in _whole(snapshot, b)])
+            return self._staged(found, _whole(snapshot, found.bindings))
         for binding in found.bindings if current else ():  # A dry run, so that failure is unlikely.
             for ids in binding.windows(snapshot):
                 stored_rows(snapshot, [(binding, ids)])
@@ -69,20 +69,20 @@ class Updater:
         records = history.records(current.number + 1, target)
         history.check_link(current, records[0])
         deltas = Snapshot(target, run_all(lambda r: Layer.open(history.folder, r.layer), records))
-        found, pieces, changed = self._match(deltas), [], []
+        found, whole, changed = self._match(deltas), [], []
         for binding in found.bindings:
             if deltas.layers_of(binding.table)[0].manifest.tables[binding.table].whole:
-                pieces += _whole(deltas, binding)
+                whole.append(binding)
             else:
                 changed.append(binding)
         mentioned = deltas.mentioned([(b.table, b.shard.region.rows) for b in changed])
         complete, partial = [], []
         for binding, ids in zip(changed, mentioned, strict=True):
             covered, start = _covered(deltas, binding.table, ids), binding.shard.region.rows.start
-            complete.append((binding, shift(ids[covered], -start)))
+            complete.append((binding, shift(ids if covered.all() else ids[covered], -start)))
             if not covered.all():
                 partial.append((binding, shift(ids[~covered], -start)))
-        pieces += _fetch(deltas, complete)
+        pieces = _whole(deltas, whole) + _fetch(deltas, complete)
         if partial:
             pieces += _fetch(Snapshot.open(history, target), partial)
         return self._staged(found, pieces)
@@ -113,8 +113,12 @@ class Updater:
         return Update(apply, streaming=False)
 
 
-def _whole(snapshot: Snapshot, binding: Binding) -> list[_Piece]:
-    return [p for ids in binding.windows(snapshot) for p in _fetch(snapshot, [(binding, ids)])]
+def _whole(snapshot: Snapshot, bindings: Sequence[Binding]) -> list[_Piece]:
+    """Large tables go a window at a time, because their floats may dwarf their quantized form."""
+    small = [b for b in bindings if len(b.shard.region.rows) * 16 <= b.window_rows]
+    groups = [[(b, ids)] for b in bindings if b not in small for ids in b.windows(snapshot)]
+    groups.append([(b, ids) for b in small for ids in b.windows(snapshot)])
+    return [piece for group in groups for piece in _fetch(snapshot, group)]
 
 
 def _fetch(snapshot: Snapshot, wanted: Sequence[tuple[Binding, Selection]]) -> list[_Piece]:

@@ -5,6 +5,7 @@ zarr-python needs five times the requests for small arrays, and reads a missing 
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -99,7 +100,8 @@ class ZarrArray:
         }
         return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
 
-    def write(self, folder: Folder, index: int, rows: Array) -> Stamp:
+    def write(self, put: Callable[..., None], index: int, rows: Array) -> Stamp:
+        """`put` is a `Folder.put`, or stands in for one."""
         raw = as_bytes(rows)
         if len(raw) < self.chunk_bytes:
             raw = np.concatenate([raw, np.zeros(self.chunk_bytes - len(raw), np.uint8)])
@@ -113,7 +115,7 @@ class ZarrArray:
                 raw, self.codec.encode(), 1, shuffle, _BLOCK_BYTES, self._typesize
             )
         crc = google_crc32c.value(data)
-        folder.put(self.chunk_path(index), data, crc.to_bytes(4, "little"))
+        put(self.chunk_path(index), data, crc.to_bytes(4, "little"))
         return len(data) + 4, crc
 
     def fetch(self, folder: Folder, index: int, stamp: Stamp) -> memoryview:

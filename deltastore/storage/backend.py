@@ -1,6 +1,7 @@
 """What a store needs of a filesystem."""
 
 import uuid
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import BinaryIO, Protocol
 
@@ -22,14 +23,14 @@ class Backend(Protocol):
     def get(self, path: str, limit: int) -> bytes:
         """Returns at most `limit` bytes of an object, or raises FileNotFoundError."""
 
-    def put(self, path: str, *pieces: bytes) -> None:
-        """Writes a new object. It need be neither whole nor durable before `sync`."""
+    def put(self, path: str, *pieces: bytes) -> Callable[[], None] | None:
+        """Writes a new object. If it returns a function, the data is durable only after that."""
 
     def open(self, path: str, mode: str) -> AbstractContextManager[BinaryIO]:
         """Opens a large object, with mode "rb" or "wb". A written one is synced when closed."""
 
     def sync(self, paths: list[str]) -> None:
-        """Makes objects that `put` wrote durable, with the folders that lead to them."""
+        """Makes the names of objects that `put` wrote durable, and those of their folders."""
 
     def create(self, path: str, data: bytes) -> None:
         """Writes an object atomically and durably, or raises if it exists."""

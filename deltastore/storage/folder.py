@@ -97,10 +97,15 @@ class Folder:
         return data
 
     def put(self, path: str, *pieces: bytes) -> None:
+        self.start_put(path, *pieces)()
+
+    def start_put(self, path: str, *pieces: bytes) -> Callable[[], None]:
+        """Returns a function that waits until the data is durable. Call it once."""
         if self._rewriting:
             self.replace(path, b"".join(pieces))
-        else:
-            self._call("write", path, lambda backend: backend.put(path, *pieces))
+            return lambda: None
+        finish = self._call("write", path, lambda backend: backend.put(path, *pieces))
+        return lambda: self._call("write", path, lambda _: finish() if finish else None)
 
     def rewriting(self) -> "Folder":
         """The same folder, for a task that may run twice: each `put` replaces atomically."""

@@ -1,16 +1,19 @@
 """A local folder. fsspec's own local filesystem never syncs, and its exclusive create races."""
 
 import contextlib
+import ctypes
 import errno
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO, cast
 
 from deltastore.storage.backend import temporary_name
 from deltastore.storage.parallel import run_all
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
+_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Only Linux has it.
+_START_WRITING = 2
 
 
 class LocalBackend:
@@ -24,10 +27,13 @@ class LocalBackend:
         except (NotADirectoryError, IsADirectoryError):
             raise FileNotFoundError(path) from None
 
-    def put(self, path: str, *pieces: bytes) -> None:
+    def put(self, path: str, *pieces: bytes) -> Callable[[], None]:
         full = self._full(path)
-        os.makedirs(os.path.dirname(full), exist_ok=True)
-        _write(full, *pieces)
+        try:
+            return _write(full, *pieces)
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(full), exist_ok=True)
+            return _write(full, *pieces)
 
     @contextlib.contextmanager
     def open(self, path: str, mode: str) -> Iterator[BinaryIO]:
@@ -102,12 +108,27 @@ class LocalBackend:
         return os.path.join(self._root, path) if path else self._root
 
 
-def _write(full: str, *pieces: bytes) -> None:
+def _write(full: str, *pieces: bytes) -> Callable[[], None]:
+    """Sends a file on its way to the disk, and returns the way to wait for it.
+
+    One fsync right after each write leaves the disk idle, and commits its journal every time.
+    """
     # Exclusive, so that names which differ only in case collide loudly where case is ignored.
-    with open(full, "xb") as file:
+    file = open(full, "xb")  # noqa: SIM115 (only a file that stays open is sure to hear of errors)
+    try:
         file.writelines(pieces)
         file.flush()
-        os.fsync(file.fileno())
+        if _sync_file_range is not None:
+            _sync_file_range(file.fileno(), ctypes.c_int64(0), ctypes.c_int64(0), _START_WRITING)
+    except BaseException:
+        file.close()
+        raise
+
+    def finish() -> None:
+        with file:
+            os.fsync(file.fileno())
+
+    return finish
 
 
 @contextlib.contextmanager
@@ -117,7 +138,7 @@ def _staged(full: str, data: bytes) -> Iterator[str]:
     _make_folder(folder)
     temporary = os.path.join(folder, temporary_name(os.path.basename(full)))
     try:
-        _write(temporary, data)
+        _write(temporary, data)()
         yield temporary
     finally:
         with contextlib.suppress(FileNotFoundError):

@@ -10,12 +10,13 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-# More than the cores, because most threads are waiting for a disk or a server.
-THREADS = min(24, CORES + 8)
+# More than the cores, because many wait for a server. Each holds a few chunks, so there is a cap.
+THREADS = min(16, CORES + 6)
 
 
-def thread_pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(THREADS, thread_name_prefix="deltastore-io")
+def thread_pool(*, local: bool = False) -> ThreadPoolExecutor:
+    threads = min(THREADS, CORES + 1) if local else THREADS
+    return ThreadPoolExecutor(threads, thread_name_prefix="deltastore-io")
 
 
 def in_order(

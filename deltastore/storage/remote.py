@@ -101,8 +101,10 @@ class RemoteBackend:
         with self._turn():
             try:
                 found = self._fs.ls(self._full(folder), detail=True)
-            except FileNotFoundError:
-                return []
+            except (FileNotFoundError, NotADirectoryError):
+                found = []
+            if not found and not self._flat and self._fs.isfile(self._full(folder)):
+                return [posixpath.basename(self._full(folder))]
         # Consoles mark an empty folder with an empty object of the folder's own name.
         return [
             posixpath.basename(item["name"].rstrip("/"))
@@ -114,6 +116,7 @@ class RemoteBackend:
         with self._turn():
             found = self._fs.find(self._full(folder), detail=True)
             found = {name: item or self._fs.info(name) for name, item in found.items()}
+        found = {n: item for n, item in found.items() if item["type"] == "file" and n[-1] != "/"}
         start = len(self._root.lstrip("/"))
         return {name.lstrip("/")[start:].lstrip("/"): item["size"] for name, item in found.items()}
 

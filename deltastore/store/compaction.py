@@ -25,7 +25,7 @@ from deltastore.store.snapshot import Snapshot, Target
 Progress = Callable[[int, int], None]
 """Called with the bytes done so far, and an estimate of all of them."""
 
-WINDOW_BYTES = 96 << 20
+WINDOW_BYTES = 64 << 20
 _TASKS_AHEAD = 128
 _REQUEST_BYTES = 32 << 10  # What could be read in the time that one more object costs.
 

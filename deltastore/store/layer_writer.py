@@ -1,5 +1,7 @@
 """Writes one process's share of a new layer."""
 
+import contextlib
+from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -7,11 +9,11 @@ from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
 
-from deltastore.errors import InvalidInputError
-from deltastore.storage.arrays import Encoding, Stamp, ZarrArray, stamp_of
+from deltastore.errors import InvalidInputError, StorageError
+from deltastore.storage.arrays import Encoding, Stamp, ZarrArray, group_metadata, stamp_of
 from deltastore.storage.dtypes import Array, Ids
 from deltastore.storage.folder import Folder
-from deltastore.storage.parallel import thread_pool
+from deltastore.storage.parallel import run_all, thread_pool
 from deltastore.store.manifest import (
     DELETED,
     DENSE,
@@ -27,6 +29,8 @@ from deltastore.store.schema import Column, Span, Table
 from deltastore.store.selection import Selection, as_ids
 
 T = TypeVar("T")
+
+_UNSYNCED = 192  # Each is an open file.
 
 
 @dataclass
@@ -81,11 +85,12 @@ class LayerWriter:
 
     def __init__(self, folder: Folder, path: str, encoding: Encoding) -> None:
         self._folder, self._path, self._encoding = folder, path, encoding
-        self._pool = thread_pool()
+        self._pool = thread_pool(local=folder.local_path is not None)
         self._pending: list[Future[Any]] = []
         self._sizes: dict[str, int] = {}
         self._parts: dict[PartPlan, _Growing] = {}
         self._packs: list[tuple[Pack, list[Future[Stamp]]]] = []
+        self._unsynced: deque[Callable[[], None]] = deque()
         self._adopted: list[Share] = []
 
     def __enter__(self) -> Self:
@@ -93,6 +98,9 @@ class LayerWriter:
 
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
+        while self._unsynced:  # After a failure. This closes their files.
+            with contextlib.suppress(StorageError):
+                self._unsynced.pop()()
 
     def append(
         self, plan: PartPlan, ids: Selection, columns: Mapping[str, Array], *, after: int = 0
@@ -135,6 +143,8 @@ class LayerWriter:
         if len(document) > MAX_HEADER_BYTES:
             raise InvalidInputError("Dense state takes over 256 MiB of JSON. Use arrays for lists.")
         self._add_document(array.metadata_path, document)
+        if not rank:
+            self._add_document(f"{self._path}/{DENSE}/zarr.json", group_metadata())
 
         def write(start: int) -> Stamp:
             return self._write_chunk(array, start // step, read(start, min(start + step, size)))
@@ -160,6 +170,7 @@ class LayerWriter:
             for path, document in documents.items():
                 self._add_document(path, document)
         self.drain()
+        run_all(lambda finish: finish(), [self._unsynced.pop() for _ in range(len(self._unsynced))])
         self._folder.sync(list(self._sizes))
         parts = []
         for plan, growing in self._parts.items():
@@ -177,10 +188,15 @@ class LayerWriter:
         self._pending.append(future)
         return future
 
+    def _put(self, path: str, *pieces: bytes) -> None:
+        self._unsynced.append(self._folder.start_put(path, *pieces))
+        if len(self._unsynced) > _UNSYNCED:
+            self._unsynced.popleft()()
+
     def _add_document(self, path: str, document: bytes) -> None:
         if path not in self._sizes:  # Rows and tombstones share their shard's group.
             self._sizes[path] = len(document)
-            self._submit(self._folder.put, path, document)
+            self._submit(self._put, path, document)
 
     def _write_block(
         self, plan: PartPlan, index: int, ids: Selection, columns: Mapping[str, Array]
@@ -194,6 +210,6 @@ class LayerWriter:
         return Block(int(ids[0]), int(ids[-1]), stamps)
 
     def _write_chunk(self, array: ZarrArray, index: int, values: Array) -> Stamp:
-        stamp = array.write(self._folder, index, values)
+        stamp = array.write(self._put, index, values)
         self._sizes[array.chunk_path(index)] = stamp[0]
         return stamp

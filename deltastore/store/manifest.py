@@ -137,16 +137,13 @@ def part_documents(
     """The Zarr metadata of a part, by path. It follows from the index, so reads never fetch it."""
     arrays = [part_array(layer, codec, table, schema, part, name) for name in part.arrays]
     documents = {array.metadata_path: array.metadata() for array in arrays}
-    if part.group:
-        documents[f"{group_path(layer, table, part.group)}/zarr.json"] = group_metadata()
-    return documents
+    return documents | {f"{group_path(layer, table, part.group)}/zarr.json": group_metadata()}
 
 
 def group_documents(layer: str, manifest: Manifest) -> dict[str, bytes]:
-    """The Zarr metadata of the groups just below the layer's root, by path."""
-    groups = [group_path(layer, name) for name, entry in manifest.tables.items() if entry.parts]
-    groups += [f"{layer}/{DENSE}"] if manifest.packs else []
-    return {f"{group}/zarr.json": group_metadata() for group in groups}
+    """The Zarr metadata of the groups that hold shards, which belong to no single rank."""
+    sharded = [name for name, entry in manifest.tables.items() if any(p.group for p in entry.parts)]
+    return {f"{group_path(layer, name)}/zarr.json": group_metadata() for name in sharded}
 
 
 def covers(schema: Table, parts: Iterable[Part]) -> bool:

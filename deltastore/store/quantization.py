@@ -1,4 +1,7 @@
-"""Row-wise integer codes with a float16 scale and bias, bit for bit as FBGEMM makes them."""
+"""Row-wise integer codes with a float16 scale and bias, bit for bit as FBGEMM makes them.
+
+Only where a row's minimum is both 0.0 and -0.0 may the bias have the other sign.
+"""
 
 import itertools
 
@@ -21,8 +24,7 @@ def quantize(values: Array, bits: int) -> Array:
                 values[start : start + step].astype(np.float32),
                 out[start : start + step],
             )
-            # The first of the smallest, which decides between 0.0 and -0.0.
-            bias = np.take_along_axis(some, some.argmin(1, keepdims=True), 1).astype(np.float16)
+            bias = some.min(1, keepdims=True).astype(np.float16)
             scale = ((some.max(1, keepdims=True) - bias) / top).astype(np.float16)
             scale[scale == 0] = 1
             some -= bias

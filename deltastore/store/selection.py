@@ -62,6 +62,8 @@ def match(have: Selection, want: Selection) -> tuple[Positions, Positions, int]:
         at_want, at_have, count = match(want, have)
         return at_have, at_want, count
     window = between(want, int(have[0]), int(have[-1]))
+    if window.stop - window.start == len(have) and np.array_equal(want[window], have):
+        return slice(0, len(have)), window, len(have)
     nearest = have.searchsorted(want[window])
     hits = np.flatnonzero(have[nearest] == want[window])
     return nearest[hits], hits + window.start, len(hits)

@@ -111,7 +111,7 @@ class Snapshot:
         return entry.schema
 
     def layers_of(self, table: str) -> Sequence[Layer]:
-        """The layers from the last one that holds the table whole, or all if these are only deltas."""
+        """The layers from the last that holds the table whole, or all if they are only deltas."""
         schema = self.schema(table)
         for start in reversed(range(len(self.layers))):
             layer = self.layers[start]
@@ -131,7 +131,7 @@ class Snapshot:
 
     def _fill(self, targets: Sequence[Target]) -> None:
         jobs = (
-            (target, source)
+            (target, source, len(self.layers) == 1)
             for target in targets
             if len(target.ids) and target.out
             for source in self.sources(target.table, target.ids)
@@ -270,11 +270,11 @@ class Snapshot:
                     yield Source(layer, table, part, index)
 
 
-def _load(target: Target, source: Source) -> list[tuple[Array, Positions, Array]]:
+def _load(target: Target, source: Source, alone: bool) -> list[tuple[Array, Positions, Array]]:
     """Fetches one block. Returns the writes that must wait for those of older layers."""
     layer, part, index = source.layer, source.part, source.index
     entry = layer.manifest.tables[source.table]
-    wanted = {}
+    first, wanted = entry.whole or alone, {}
     for name, out in target.out.items():
         if name in part.arrays:
             column = entry.schema.columns[name]
@@ -288,7 +288,7 @@ def _load(target: Target, source: Source) -> list[tuple[Array, Positions, Array]
     writes = []
     for name, (out, have, want) in wanted.items() if count else ():
         array, stamp = layer.array(source.table, part, name), part.stamp(index, name)
-        in_place = entry.whole and have == want and count == part.chunk_rows
+        in_place = first and have == want and count == part.chunk_rows
         if in_place and isinstance(at, slice) and out[at].flags.c_contiguous:
             array.read(layer.folder, index, stamp, out[at])
             continue
@@ -297,7 +297,7 @@ def _load(target: Target, source: Source) -> list[tuple[Array, Positions, Array]
             start, stop = max(have[0], want[0]), min(have[1], want[1])
             values = values[:, start - have[0] : stop - have[0]]
             out = out[:, start - want[0] : stop - want[0]]
-        if entry.whole:
+        if first:
             assign(out, at, values)
         else:
             writes.append((out, at, values))

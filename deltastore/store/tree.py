@@ -55,7 +55,10 @@ def encode(value: Any, where: str, convert: Callable[[Any], Any] | None = None) 
             return [visit(item, f"{where}[{at}]", depth + 1) for at, item in enumerate(items)]
 
         def child(key: Any) -> Any:
-            return visit(value[key], f"{where}[{key!r}]", depth + 1)
+            item = value[key]
+            if type(item) in (bool, str) or (type(item) in (int, float) and abs(item) < 1 << 63):
+                return item  # Most of a save's values. It spares them the making of their path.
+            return visit(item, f"{where}[{key!r}]", depth + 1)
 
         def pairs() -> list[Any]:
             return [[visit(key, f"a key of {where}", depth + 1), child(key)] for key in value]

@@ -6,13 +6,13 @@ from functools import partial
 from typing import TypeVar
 
 from deltastore.errors import DamagedStoreError
-from deltastore.storage.arrays import Stamp, ZarrArray
+from deltastore.storage.arrays import Stamp, ZarrArray, group_metadata
 from deltastore.storage.parallel import run_all, stream
 from deltastore.store.compaction import Progress
 from deltastore.store.dense import PackReader
 from deltastore.store.history import EXPIRED, FULL, HEAD, VERSIONS, History, numbered
 from deltastore.store.layer import Layer
-from deltastore.store.manifest import DELETED, IDS, group_documents, part_documents
+from deltastore.store.manifest import DELETED, DENSE, IDS, group_documents, part_documents
 from deltastore.store.records import LayerRef, Record
 from deltastore.store.retention import needed_numbers
 
@@ -170,6 +170,7 @@ class _Verifier:
                             None if unread else ("table", table), array, at, part.stamp(at, name)
                         )
         for pack in manifest.packs:
+            documents[f"{layer.path}/{DENSE}/zarr.json"] = group_metadata()
             array = pack.array(layer.path, manifest.codec)
             yield _Object(
                 array.metadata_path, pack.header[0], _DENSE, partial(PackReader, layer, pack)

@@ -37,6 +37,7 @@ class Kernel:
 
     def __init__(self, tbe: Any) -> None:
         self.tbe = tbe
+        self.described: dict[int, dict[str, Column]] = {}
         for buffer in _buffers(tbe):
             check_readable(buffer, f"the kernel of {getattr(tbe, 'table_names', 'a table')}")
         self.columns: list[dict[str, Tensor]] = [
@@ -60,6 +61,12 @@ class FusedShard(Shard):
 
     def tensors(self) -> dict[str, Tensor]:
         return self._kernel.columns[self._index]
+
+    def columns(self) -> dict[str, Column]:
+        described = self._kernel.described
+        if self._index not in described:
+            described[self._index] = super().columns()
+        return described[self._index]
 
     def identity(self) -> Hashable:
         return self._kernel, self._index

@@ -37,6 +37,11 @@ class Tracker:
         self.note: str | None = None
         """Why saves of this shard cost more than they could, as the end of a sentence."""
 
+    @property
+    def scans_long(self) -> bool:
+        """Whether `take` is worth a thread of its own, and safe on one."""
+        return self._mask is not None and self._mask.is_cpu and self._rows > 1 << 20
+
     def follow(self, mask: Tensor, close: Callable[[], None]) -> None:
         """Trusts `mask`, one bool per row, to see every write that training makes."""
         self._mask = mask
@@ -115,8 +120,8 @@ class Tracker:
         if len(marked):
             self.mark(marked)
             self._watching, self._prints = False, None
-            if mask.is_cpu and len(marked) < len(mask) // 64:
-                mask.numpy()[marked] = False
+            if mask.is_cpu:
+                mask.numpy().fill(False)
             else:
                 mask.zero_()
 

@@ -85,7 +85,7 @@ def gather(
             size += change.size
         else:
             streamed.append(change)
-    _stream(streamed, staging, writer)
+    _stream(streamed, staging, writer)  # What it leaves running goes on while the rest is copied.
     staging.reserve(size)
     rows = []
     for change in reversed(
@@ -96,15 +96,15 @@ def gather(
         rows.append((change.plan, shift(change.ids, change.shard.region.rows.start), values))
     if detached:
         dense = {k: Encoded(e.node, list(map(staging.copy, e.arrays))) for k, e in dense.items()}
+    writer.drain()
     return Staged(rows, dict(dense), detached)
 
 
 def _stream(changes: Sequence[Change], staging: Staging, writer: LayerWriter) -> None:
-    for change in changes:
+    """The writer is left with only the model's own memory to read, and none of the staging."""
+    views = [change.shard.view(change.ids) for change in changes]
+    for change in (change for change, view in zip(changes, views, strict=True) if view is None):
         shard, ids = change.shard, change.ids
-        if (live := shard.view(ids)) is not None:
-            writer.append(change.plan, shift(ids, shard.region.rows.start), live)
-            continue
         chunks = max(1, min(staging.budget, _WINDOW_BYTES) // change.window)
         step = chunks * change.plan.part.chunk_rows
         for start in range(0, len(ids), step):
@@ -113,4 +113,7 @@ def _stream(changes: Sequence[Change], staging: Staging, writer: LayerWriter) ->
             some = ids[start : start + step]
             shard.read(some, values := staging.rows(change.columns, len(some)))
             writer.append(change.plan, shift(some, shard.region.rows.start), values)
-    writer.drain()
+        writer.drain()
+    for change, view in zip(changes, views, strict=True):
+        if view is not None:
+            writer.append(change.plan, shift(change.ids, change.shard.region.rows.start), view)

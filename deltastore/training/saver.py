@@ -190,8 +190,8 @@ class Saver:
 
     def _changes(self, save: Save) -> list[Change]:
         intent, offers = save.intent, []
-        for shard, tracker in self.model.shards:
-            ids, region = tracker.take(), shard.region
+        for (shard, tracker), ids in zip(self.model.shards, self.model.take(), strict=True):
+            region = shard.region
             if not self.model.writes(shard):
                 continue
             whole = region.table in intent.whole

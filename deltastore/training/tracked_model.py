@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from deltastore.errors import InvalidInputError, NotFoundError
+from deltastore.storage.parallel import thread_pool
 from deltastore.store.rows import to_ids
-from deltastore.store.selection import between
+from deltastore.store.selection import Selection, between
 from deltastore.tables.model import LiveModel
 from deltastore.tables.shard import Region, Shard
 from deltastore.trackers.tracker import Tracker
@@ -75,6 +76,14 @@ class TrackedModel:
             if shard.region.table == table:
                 own = shard.region.rows
                 tracker.mark(None if ids is None else ids[between(ids, own[0], own[-1])] - own[0])
+
+    def take(self) -> list[Selection]:
+        """The changed rows of each shard."""
+        long = [tracker for _, tracker in self.shards if tracker.scans_long]
+        with thread_pool(local=True) as pool:
+            scans = {tracker: pool.submit(tracker.take) for tracker in long}
+            rest = {tracker: tracker.take() for _, tracker in self.shards if tracker not in scans}
+        return [scans[t].result() if t in scans else rest[t] for _, t in self.shards]
 
     def reset(self) -> None:
         """Says that the model now equals a stored version."""

@@ -73,8 +73,8 @@ def die_in_the_middle_of_a_task(flag):
 
     write = ZarrArray.write
 
-    def write_and_die(self, folder, index, values):
-        stamp = write(self, folder, index, values)
+    def write_and_die(self, put, index, values):
+        stamp = write(self, put, index, values)
         if index == 9 and not os.path.exists(flag):
             open(flag, "w").close()
             os.kill(os.getpid(), signal.SIGKILL)

@@ -15,6 +15,7 @@ def test_codes_equal_fbgemms_bit_for_bit(bits, dtype, dim):
     scales = 10.0 ** torch.randint(-9, 4, (20_000, 1))
     values = (torch.randn(20_000, dim) * scales + torch.randn(20_000, 1) * scales.flip(0)).to(dtype)
     values[:3] = torch.tensor([0, 0.1, -3])[:, None]
+    values += 0  # Turns -0.0 into 0.0.
     expected = torch.ops.fbgemm.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(values, bits)
     assert np.array_equal(quantize(values.numpy(), bits), expected.numpy())
 

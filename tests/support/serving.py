@@ -5,6 +5,8 @@ import copy
 import torch
 from torchrec import EmbeddingBagCollection, EmbeddingCollection, KeyedJaggedTensor, quant
 from torchrec.distributed.global_settings import set_propogate_device
+from torchrec.distributed.quant_embedding import QuantEmbeddingCollectionSharder
+from torchrec.distributed.quant_embeddingbag import QuantEmbeddingBagCollectionSharder
 from torchrec.inference.modules import quantize_inference_model, shard_quant_model
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingCollection
 from torchrec.quant.embedding_modules import (
@@ -34,14 +36,11 @@ def quantized(model, precision, plan=None):
     model = quantize_inference_model(model, mapping, quantization_dtype=DTYPES[precision])
     if plan is None:
         return model
-    set_propogate_device(True)
-    try:
-        if precision == "fp16":  # TorchRec would look for a scale and a bias that it has not.
-            setattr(model.sparse, MODULE_ATTR_QUANT_STATE_DICT_SPLIT_SCALE_BIAS, False)
-        model, _ = shard_quant_model(model, 2, "cpu", "cpu", sharding_plan=plan(model))
-    finally:
-        set_propogate_device(False)
-    return model
+    set_propogate_device(True)  # Or else TorchRec sends the input to a GPU.
+    # By default it would look for a scale and a bias, which fp16 has not.
+    sharders = [QuantEmbeddingBagCollectionSharder(), QuantEmbeddingCollectionSharder()]
+    setattr(model.sparse, MODULE_ATTR_QUANT_STATE_DICT_SPLIT_SCALE_BIAS, precision != "fp16")
+    return shard_quant_model(model, 2, "cpu", "cpu", sharders, sharding_plan=plan(model))[0]
 
 
 def answers(model):

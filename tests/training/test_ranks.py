@@ -204,7 +204,7 @@ def test_sigterm_on_one_rank_stops_all_at_the_same_step(url):
 
 def leave_early(url):
     put = LocalBackend.put
-    LocalBackend.put = lambda *arguments: (time.sleep(0.1), put(*arguments))
+    LocalBackend.put = lambda *arguments: time.sleep(0.1) or put(*arguments)
     future = Job("row").attach(url).save(0)
     dist.destroy_process_group()
     return future.result().number

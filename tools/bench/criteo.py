@@ -1,9 +1,11 @@
 """The main workload, beside the peers."""
 
+import os
 import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import numpy as np
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+from numcodecs import blosc
 from torchrec.distributed.model_tracker.types import DeltaTrackerConfig
 
 import deltastore
@@ -77,6 +80,7 @@ class Criteo:
         report.target(
             "`deltastore log`, whole process", duration(log), "under 500 ms", log < 0.5, ""
         )
+        self.limits()
         self.stock_tracker(batches, step)
         discard(self.url)
 
@@ -87,7 +91,7 @@ class Criteo:
         return statistics.median(seconds(lambda: self.work.sparse_step(b)) for b in batches)
 
     def tracking(self, batches: list[Any], step: float) -> None:
-        """The step's own noise is above 1%, so only its sparse half is timed, on and off in turn."""
+        """A step's noise is above 1%, so only its sparse half is timed, on and off in turn."""
         differences = []
         for _ in range(15):
             with self.attach(self.folder / "unused"):
@@ -159,7 +163,7 @@ class Criteo:
             batches = [work.features() for _ in range(STEPS)]
             for batch in batches:
                 (work.step if number == 1 else work.sparse_step)(batch)
-            if number % 2:  # In turn, so that neither finds the rows warmed by the other.
+            if number % 2:  # In turn, so neither finds rows that the other warmed.
                 versions.append(checkpointer.save(number * STEPS).result())
             else:
                 gathers.append(self.bare_gather(batches))
@@ -266,6 +270,35 @@ class Criteo:
                 f"{duration(cost)}, or {cost / (STEPS * step):.1%} of {STEPS} steps",
             )
         )
+
+    def limits(self) -> None:
+        """What the disk and the codec can do, with nothing else in the way."""
+        weights, path = (
+            max((w for w, _ in self.work.columns()), key=len).numpy(),
+            self.folder / "raw",
+        )
+        with open(path, "wb") as file:
+            writing = seconds(
+                lambda: [*map(file.write, [weights.data] * 3), os.fsync(file.fileno())]
+            )
+        self.notes.append(
+            ("The disk: one file, written and fsynced", f"{size(3 * weights.nbytes / writing)}/s")
+        )
+        discard(path)
+        blosc.use_threads, chunk = False, weights[: 1 << 16].reshape(-1).view(np.uint8)
+        encode = partial(blosc.compress, chunk, b"zstd", 1, 1, 512 << 10, 4)
+        decode = partial(blosc.decompress, encode(), chunk.copy())
+        rates = [size(chunk.nbytes / median_seconds(action, 25)) for action in (encode, decode)]
+        self.notes.append(("The codec, on one core", f"encodes {rates[0]}/s, decodes {rates[1]}/s"))
+        with deltastore.Checkpointer(self.work.tables, path, codec="none") as checkpointer:
+            checkpointer.save(0).result()
+            self.notes.append(
+                (
+                    'Restore of a full layer with `codec="none"`',
+                    duration(median_seconds(checkpointer.restore)),
+                )
+            )
+        discard(path)
 
     def stock_tracker(self, batches: list[Any], step: float) -> None:
         """Last, because it cannot be removed."""

@@ -69,7 +69,7 @@ class Report:
     def faster(self, measure: str, ours: float, theirs: float, least: float) -> None:
         detail = f"{duration(ours)} against {duration(theirs)}"
         self.target(
-            measure, f"{theirs / ours:.3g}x faster", f"{least:g}x", theirs / ours >= least, detail
+            measure, f"{theirs / ours:.3g}x as fast", f"{least:g}x", theirs / ours >= least, detail
         )
 
     def within(self, measure: str, ours: float, theirs: float, most: float) -> None:

@@ -31,7 +31,7 @@ def small_deltas(url: str, options: Mapping[str, Any] | None = None) -> tuple[fl
     """Seconds for one commit of 26 tables of 1,000 rows, and for zarr-python to write the same."""
     random, steps = np.random.default_rng(0), iter(range(99))
     ids = np.sort(random.choice(10**7, 1000, replace=False))
-    columns = {
+    columns: dict[str, Any] = {
         "weight": random.random((1000, 16), np.float32),
         "momentum1": random.random(1000, np.float32),
     }
@@ -40,7 +40,7 @@ def small_deltas(url: str, options: Mapping[str, Any] | None = None) -> tuple[fl
 
     def with_zarr() -> None:
         root = zarr.open_group(
-            f"{url}/zarr{next(steps)}", mode="w", storage_options=options and dict(options)
+            f"{url}/zarr{next(steps)}", mode="w", storage_options=dict(options) if options else None
         )
         for name in tables:
             group = root.create_group(name)
