@@ -33,7 +33,7 @@ class Checkpointer:
             it, nothing is ever deleted.
         start_over: Allows a first save, with no `restore`, into a store that has versions.
         handle_signals: Catches SIGTERM, for `stop_requested`.
-        staging_bytes: The most that a save copies. What does not fit is written before it returns.
+        staging_bytes: The most that a save copies. A larger one is written before it returns.
         timeout: Seconds to wait for another rank.
     """
 

@@ -74,37 +74,32 @@ class Staged:
 def gather(
     changes: Sequence[Change], dense: Mapping[str, Encoded], staging: Staging, writer: LayerWriter
 ) -> Staged:
-    """Stages what fits in the budget. The rest is written now, while the caller waits."""
-    dense_size = sum(padded(array.nbytes) for entry in dense.values() for array in entry.arrays)
-    detached = dense_size <= staging.budget
-    size = dense_size if detached else 0
-    staged, streamed = [], []
-    for change in sorted(changes, key=lambda change: change.size):
-        if detached and size + change.size <= staging.budget:
-            staged.append(change)
-            size += change.size
-        else:
-            streamed.append(change)
-    _stream(streamed, staging, writer)  # What it leaves running goes on while the rest is copied.
-    staging.reserve(size)
+    """Stages all if it fits the budget. Otherwise the rows are written now, while the caller waits.
+
+    Staging only some would hardly shorten the wait: filling fresh memory is nearly as slow.
+    """
+    size = sum(padded(array.nbytes) for entry in dense.values() for array in entry.arrays)
+    detached = size <= staging.budget
+    if size + sum(change.size for change in changes) > staging.budget:
+        _stream(changes, staging, writer)
+        changes = []
+    staging.reserve(size * detached + sum(change.size for change in changes))
     rows = []
-    for change in reversed(
-        staged
-    ):  # The largest first, so that no thread is left with a long tail.
+    for change in sorted(changes, key=lambda change: -change.size):  # No thread gets a long tail.
         values = staging.rows(change.columns, len(change.ids))
         change.shard.read(change.ids, values)
         rows.append((change.plan, shift(change.ids, change.shard.region.rows.start), values))
     if detached:
         dense = {k: Encoded(e.node, list(map(staging.copy, e.arrays))) for k, e in dense.items()}
-    writer.drain()
     return Staged(rows, dict(dense), detached)
 
 
 def _stream(changes: Sequence[Change], staging: Staging, writer: LayerWriter) -> None:
-    """The writer is left with only the model's own memory to read, and none of the staging."""
-    views = [change.shard.view(change.ids) for change in changes]
-    for change in (change for change, view in zip(changes, views, strict=True) if view is None):
+    for change in changes:
         shard, ids = change.shard, change.ids
+        if (live := shard.view(ids)) is not None:
+            writer.append(change.plan, shift(ids, shard.region.rows.start), live)
+            continue
         chunks = max(1, min(staging.budget, _WINDOW_BYTES) // change.window)
         step = chunks * change.plan.part.chunk_rows
         for start in range(0, len(ids), step):
@@ -113,7 +108,4 @@ def _stream(changes: Sequence[Change], staging: Staging, writer: LayerWriter) ->
             some = ids[start : start + step]
             shard.read(some, values := staging.rows(change.columns, len(some)))
             writer.append(change.plan, shift(some, shard.region.rows.start), values)
-        writer.drain()
-    for change, view in zip(changes, views, strict=True):
-        if view is not None:
-            writer.append(change.plan, shift(change.ids, change.shard.region.rows.start), view)
+    writer.drain()

@@ -179,7 +179,7 @@ def test_two_towers_are_served_apart(url):
         Follower(first, url).refresh()
 
 
-def quant_plan(model):
+def quant_plan(model, precision):
     pooled = hasattr(model.sparse, "embedding_bags")
     sharder = (QuantEmbeddingBagCollectionSharder if pooled else QuantEmbeddingCollectionSharder)()
     places = {
@@ -187,6 +187,8 @@ def quant_plan(model):
         "b": plans.table_wise(1, compute_kernel="quant"),
         "c": plans.table_wise(0, compute_kernel="quant"),
     }
+    if precision == "fp16":  # TorchRec splits only tables that have a scale and a bias.
+        places["a"] = places["c"]
     return ShardingPlan(
         {"sparse": plans.construct_module_sharding_plan(model.sparse, places, sharder, 2, 2, "cpu")}
     )

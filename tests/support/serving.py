@@ -40,7 +40,9 @@ def quantized(model, precision, plan=None):
     # By default it would look for a scale and a bias, which fp16 has not.
     sharders = [QuantEmbeddingBagCollectionSharder(), QuantEmbeddingCollectionSharder()]
     setattr(model.sparse, MODULE_ATTR_QUANT_STATE_DICT_SPLIT_SCALE_BIAS, precision != "fp16")
-    return shard_quant_model(model, 2, "cpu", "cpu", sharders, sharding_plan=plan(model))[0]
+    return shard_quant_model(
+        model, 2, "cpu", "cpu", sharders, sharding_plan=plan(model, precision)
+    )[0]
 
 
 def answers(model):
@@ -50,9 +52,10 @@ def answers(model):
         found = model.sparse(
             KeyedJaggedTensor(["f0", "f1", "f2"], ids, lengths=torch.ones_like(ids))
         )
-    vectors = (
-        [found.values()]
+    found = (
+        found.to_dict()
         if hasattr(found, "length_per_key")
-        else [found[key].values() for key in sorted(found)]
+        else {k: v.values() for k, v in found.items()}
     )
+    vectors = {key: value + 0.0 for key, value in found.items()}  # Shards add their zeros to -0.0.
     return [vectors, copy.deepcopy(dict(model.head.state_dict()))]

@@ -123,7 +123,7 @@ class Criteo:
         self.notes.append(
             (
                 "DCP (fsyncs)",
-                f"save {duration(save)}, load {duration(load)}, `async_save` stall {duration(stall)}",
+                f"save {duration(save)}, load {duration(load)}, async stall {duration(stall)}",
             )
         )
         apart = {key: tensor.clone() for key, tensor in tensors.items()}  # They refuse views.
@@ -193,7 +193,7 @@ class Criteo:
         chunks = list(next(self.url.glob("layers/2-*")).glob("*/weight/c.*"))
         ratio = versions[0].rows * 64 / sum(chunk.stat().st_size for chunk in chunks)
         report.target(
-            "Lossless ratio on trained fp32 rows",
+            "Lossless ratio on fp32 rows after 100 steps",
             f"{ratio:.3f}",
             "at least 1.17",
             ratio >= 1.17,
@@ -290,15 +290,6 @@ class Criteo:
         decode = partial(blosc.decompress, encode(), chunk.copy())
         rates = [size(chunk.nbytes / median_seconds(action, 25)) for action in (encode, decode)]
         self.notes.append(("The codec, on one core", f"encodes {rates[0]}/s, decodes {rates[1]}/s"))
-        with deltastore.Checkpointer(self.work.tables, path, codec="none") as checkpointer:
-            checkpointer.save(0).result()
-            self.notes.append(
-                (
-                    'Restore of a full layer with `codec="none"`',
-                    duration(median_seconds(checkpointer.restore)),
-                )
-            )
-        discard(path)
 
     def stock_tracker(self, batches: list[Any], step: float) -> None:
         """Last, because it cannot be removed."""

@@ -116,6 +116,7 @@ def growth(report: Report, folder: Path, scale: float) -> None:
 def on_s3(report: Report, url: str, options: Mapping[str, Any], scale: float) -> None:
     rows = int(1_000_000 * scale)
     work = Workload([rows], 64)
+    ours, theirs = small_deltas(url, options)  # First, to warm the server up.
     report.table(f"S3 on loopback, one table of {rows:,} x 64", "Measure", "Result")
     with deltastore.Checkpointer(
         work.tables, f"{url}/store", storage_options=options
@@ -128,7 +129,6 @@ def on_s3(report: Report, url: str, options: Mapping[str, Any], scale: float) ->
         report.row("Full save", f"durable in {duration(full.duration or 0)}")
         report.row("Delta of 1%", f"stall {duration(stall)}, durable in {duration(durable)}")
         report.row("Restore of those 6 layers", duration(median_seconds(checkpointer.restore)))
-    ours, theirs = small_deltas(url, options)
     report.row(
         "A commit of 26 small deltas", f"{duration(ours)}; zarr-python takes {duration(theirs)}"
     )
