@@ -29,7 +29,7 @@ SETTINGS: list[dict[str, Any]] = [
     *({"precision": "int4", "fraction": fraction} for fraction in (0.5, 0.25, 0.1)),
     *(
         {"precision": "int4", "fraction": fraction, "rank_by": rank_by}
-        for rank_by in ("momentum_diff", "momentum")
+        for rank_by in ("weight_change", "momentum")
         for fraction in (0.5, 0.25, 0.1)
     ),
 ]
@@ -106,7 +106,7 @@ def measure(data: ratings.Ratings, settings: list[dict[str, Any]], seed: int) ->
             train(start, min(start + INTERVAL, len(data)))
     return [
         Result(
-            **{"fraction": 1.0, "rank_by": "weight_change", **stream.settings},
+            **{"fraction": 1.0, "rank_by": "momentum_diff", **stream.settings},
             fewer_bytes=exact_bytes / stream.bytes,
             gain_kept=(frozen_loss - stream.loss) / (frozen_loss - fresh_loss),
         )
@@ -132,10 +132,10 @@ def plot(runs: list[list[Result]], path: Path) -> None:
     points = [
         (rs[0], 100 * sum(r.gain_kept for r in rs) / len(rs)) for rs in zip(*runs, strict=True)
     ]
-    for rank_by in ("weight_change", "momentum_diff", "momentum"):
+    for rank_by in ("momentum_diff", "weight_change", "momentum"):
         line = [(r.fewer_bytes, gain) for r, gain in points if r.rank_by == rank_by]
         axes.plot(*zip(*line, strict=True), marker="o", label=rank_by)
-    for result, gain in (point for point in points if point[0].rank_by == "weight_change"):
+    for result, gain in (point for point in points if point[0].rank_by == "momentum_diff"):
         label = result.precision + (f", {result.fraction:g}" if result.fraction < 1 else "")
         axes.annotate(
             label, (result.fewer_bytes, gain), (0, 6), textcoords="offset points", ha="center"

@@ -18,6 +18,7 @@ from deltastore.store.compaction import WINDOW_BYTES, Progress
 from deltastore.store.layer import build_manifest, seal_layer
 from deltastore.store.layer_writer import LayerWriter, plan_part
 from deltastore.store.records import LayerRef
+from deltastore.store.rows import to_ids
 from deltastore.store.schema import (
     FUSED_STATE_KEYS,
     IDENTITIES,
@@ -68,10 +69,16 @@ def write_foreign(
     }
     aliases: dict[str, Tagged] = {}
     for name, table in tables.items():
-        if (keys := model.pop(column_key(name, "weight_id"), None)) is not None:
-            table.keys = keys.whole().reshape(-1).astype(np.int64)
+        for key in (column_key(name, "weight_id"), column_key(name, "ids")):
+            if key in model and model[key].shape in ((table.rows,), (table.rows, 1)):
+                table.keys = to_ids(model.pop(key).whole().reshape(-1), key)
         _take_momentum(name, table, unused)
         aliases |= _take_identities(name, table, model)
+    if not tables and (matrices := [key for key, s in unused.items() if len(s.shape) == 2]):
+        raise InvalidInputError(
+            f"Found no table, and no state_dict that holds {'.'.join(matrices[0])!r}. "
+            'Save one flat state_dict, at the top or under "model".'
+        )
     if ignored := [".".join(key) for key in [*unused, *foreign.ignored]]:
         log.warning("Not imported, being neither model nor row state: %s", _brief(ignored))
     encoding, done = Encoding(), 0

@@ -15,7 +15,14 @@ from deltastore.storage.folder import Folder
 from deltastore.store.compaction import Progress
 from deltastore.store.dense import MODEL
 from deltastore.store.snapshot import Snapshot
-from deltastore.tables.tensors import dtype_name, is_sharded, revive, to_numpy, to_torch
+from deltastore.tables.tensors import (
+    check_readable,
+    dtype_name,
+    is_sharded,
+    revive,
+    to_numpy,
+    to_torch,
+)
 
 
 def export(snapshot: Snapshot, folder: Folder, path: str, progress: Progress | None) -> None:
@@ -49,6 +56,7 @@ def read(folder: Folder, path: str, allow_pickle: bool) -> Iterator[Foreign]:
             and value.layout == torch.strided
             and dtype_name(value) in dtypes.NAMES
         ):
+            check_readable(value, ".".join(key))
             tensors[key] = Source.of(to_numpy(value))
         else:
             ignored.append(key)

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
 from torch import nn
@@ -17,6 +18,15 @@ from deltastore.tables.matching import Wishes
 from deltastore.tables.model import LiveModel
 
 log = logging.getLogger("deltastore")
+
+
+@dataclass
+class _Pin:
+    """Resolved once, and then kept even if the version is pruned."""
+
+    version: int | None
+    step: int | None
+    record: Record | None = None
 
 
 class Follower:
@@ -53,7 +63,8 @@ class Follower:
             raise InvalidInputError(f"interval must be a positive number, not {interval!r}.")
         budget = None if staging_bytes is None else to_integer(staging_bytes, "staging_bytes")
         self._folder = Folder(url, storage_options)
-        self._updater = Updater(LiveModel(model), Wishes(tables, rename or {}, bool(dense)), budget)
+        self._model, self._live, self._budget = model, LiveModel(model), budget
+        self._wishes = Wishes(tables, rename or {}, bool(dense))
         self._lock, self._refreshing = SharedLock(), threading.Lock()
         self._history: History | None = None
         self._current: Record | None = None
@@ -96,7 +107,7 @@ class Follower:
         """Makes refreshes go to that version and stay there. With no argument, to the newest."""
         if version is not None and step is not None:
             raise InvalidInputError("Give either a version or a step, not both.")
-        self._pin = (version, step)
+        self._pin = _Pin(version, step)
 
     def refresh(self) -> Version | None:
         """Returns the version now served, or None if nothing is new.
@@ -108,8 +119,12 @@ class Follower:
             target = self._look()
             if self._history is None or target is None or target == self._current:
                 return None
+            with self._lock._exclusive():  # The model's tensors may have been replaced.
+                self._live = LiveModel(self._model, previous=self._live)
             try:
-                update = self._updater.prepare(self._history, self._current, target)
+                update = Updater(self._live, self._wishes, self._budget).prepare(
+                    self._history, self._current, target
+                )
             except MemoryError:
                 raise DeltaStoreError(
                     "A full reload does not fit in memory. Set staging_bytes=."
@@ -127,6 +142,7 @@ class Follower:
 
     def close(self) -> None:
         """Stops refreshing in the background."""
+        self._lock._check_not_held()
         self._stopped.set()
         if self._poller.is_alive():
             self._poller.join()
@@ -147,16 +163,12 @@ class Follower:
                 log.warning("Waiting for a first version at %s.", self._folder)
             self._waiting = True
             return None
-        self._waiting, (version, step), current = False, self._pin, self._current
-        if (version, step) == (None, None):
+        self._waiting, pin = False, self._pin
+        if (pin.version, pin.step) == (None, None):
             return self._newest
-        if (
-            current
-            and current.store == self._newest.store
-            and (current.number == version or current.step == step)
-        ):
-            return current  # Even if it has been pruned since.
-        return self._history.resolve(version, step)
+        if pin.record is None or pin.record.store != self._newest.store:
+            pin.record = self._history.resolve(pin.version, pin.step)
+        return pin.record
 
     def _poll(self, interval: float) -> None:
         while True:

@@ -24,12 +24,16 @@ class SharedLock:
 
     def __exit__(self, *_: object) -> None:
         with self._changed:
-            self._holders -= {threading.get_ident(): 1}
+            # Frameworks may leave on another thread than they entered on. The total is what counts.
+            thread = threading.get_ident()
+            self._holders -= Counter(
+                [thread if thread in self._holders else next(iter(self._holders))]
+            )
             self._changed.notify_all()
 
     def _check_not_held(self) -> None:
         if threading.get_ident() in self._holders:
-            raise InvalidInputError("refresh() would wait for ever inside `with follower.lock`.")
+            raise InvalidInputError("This would wait for ever inside `with follower.lock`.")
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Fetches and verifies what takes a serving model from one version to another."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -46,13 +47,13 @@ class Updater:
             and target.base <= current.number < target.number
         ):
             try:
-                return self._from_deltas(history, current, target)
+                if update := self._from_deltas(history, current, target):
+                    return update
             except DamagedStoreError:  # Pruned, most likely. If not, the full chain says so too.
                 pass
         snapshot = Snapshot.open(history, target)
         found = self._match(snapshot)
-        size = sum(len(b.shard.region.rows) * b.row_bytes for b in found.bindings)
-        if current is not None and (self.budget is None or size <= self.budget):
+        if current is not None and self._fits(found.bindings):
             return self._staged(found, _whole(snapshot, found.bindings))
         for binding in found.bindings if current else ():  # A dry run, so that failure is unlikely.
             for ids in binding.windows(snapshot):
@@ -65,16 +66,21 @@ class Updater:
 
         return Update(apply, streaming=True)
 
-    def _from_deltas(self, history: History, current: Record, target: Record) -> Update:
+    def _from_deltas(self, history: History, current: Record, target: Record) -> Update | None:
         records = history.records(current.number + 1, target)
         history.check_link(current, records[0])
-        deltas = Snapshot(target, run_all(lambda r: Layer.open(history.folder, r.layer), records))
+        layers = run_all(lambda record: Layer.open(history.folder, record.layer), records)
+        deltas = Snapshot(
+            target, layers, None, functools.cache(lambda: Snapshot.open(history, target))
+        )
         found, whole, changed = self._match(deltas), [], []
         for binding in found.bindings:
             if deltas.layers_of(binding.table)[0].manifest.tables[binding.table].whole:
                 whole.append(binding)
             else:
                 changed.append(binding)
+        if not self._fits(whole):
+            return None
         mentioned = deltas.mentioned([(b.table, b.shard.region.rows) for b in changed])
         complete, partial = [], []
         for binding, ids in zip(changed, mentioned, strict=True):
@@ -84,8 +90,12 @@ class Updater:
                 partial.append((binding, shift(ids[~covered], -start)))
         pieces = _whole(deltas, whole) + _fetch(deltas, complete)
         if partial:
-            pieces += _fetch(Snapshot.open(history, target), partial)
+            pieces += _fetch(deltas.completed(), partial)
         return self._staged(found, pieces)
+
+    def _fits(self, bindings: Sequence[Binding]) -> bool:
+        size = sum(len(binding.shard.region.rows) * binding.row_bytes for binding in bindings)
+        return self.budget is None or size <= self.budget
 
     def _match(self, snapshot: Snapshot) -> Matching:
         found = matching.match(snapshot, self.model, self.wishes)

@@ -149,7 +149,8 @@ class RemoteBackend:
         except BaseException:
             self.remove(target)
             raise
-        self.remove(source)
+        with contextlib.suppress(Exception):  # A retry would start from half a source.
+            self.remove(source)
 
     def _stage(self, path: str, data: bytes, rename: Callable[[str, str], None]) -> None:
         folder, name = posixpath.split(path)

@@ -32,5 +32,7 @@ def compact_if_due(
 def maintain(
     history: History, encoding: Encoding, policy: Policy, progress: Progress | None = None
 ) -> None:
-    compact_if_due(history, encoding, progress)
-    prune(history, policy, thorough=False)
+    try:
+        compact_if_due(history, encoding, progress)
+    finally:  # If the disk is full, this is what may help.
+        prune(history, policy, thorough=False)

@@ -48,6 +48,10 @@ class Source:
         return self.layer.ids(self.table, self.part, self.index)
 
 
+def _never() -> "Snapshot":
+    raise AssertionError("These deltas were not meant to be read as a version.")
+
+
 @dataclass
 class Snapshot:
     """`layers` run from the oldest to the version's own. Thread-safe and picklable.
@@ -58,6 +62,8 @@ class Snapshot:
     record: Record
     layers: Sequence[Layer]
     history: History | None = None
+    completed: Callable[[], "Snapshot"] = _never
+    """For one whose layers are only some deltas: opens the version with all of its layers."""
 
     @staticmethod
     def open(history: History, record: Record) -> "Snapshot":
@@ -144,7 +150,8 @@ class Snapshot:
 
     def read(self, table: str, ids: Selection, columns: Iterable[str] | None = None) -> Rows:
         """`ids` must all exist: see `existing` and `batches`. Quantized columns come as floats."""
-        self.layers_of(table)  # Checks the sizes that memory is about to be taken for.
+        if not self.layers_of(table)[0].manifest.tables[table].whole:
+            return self.completed().read(table, ids, columns)
         schema, out = self.schema(table), {}
         if isinstance(columns, str):
             raise InvalidInputError(f"columns must be a list of names, such as [{columns!r}].")

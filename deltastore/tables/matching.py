@@ -39,6 +39,8 @@ class Wishes:
     def __post_init__(self) -> None:
         if isinstance(self.tables, str):
             raise InvalidInputError(f"tables must be a list of names, such as [{self.tables!r}].")
+        if self.tables is not None:
+            object.__setattr__(self, "tables", tuple(self.tables))
         if not isinstance(self.rename, Mapping) or not all(
             isinstance(name, str) for pair in self.rename.items() for name in pair
         ):
@@ -87,10 +89,16 @@ def match(snapshot: Snapshot, model: LiveModel, wishes: Wishes) -> Matching:
     )
     tables = wishes.by_new_name(snapshot.tables)
     values = wishes.by_new_name([key.removeprefix(MODEL) for key in dense.keys(MODEL)])
+    stored = [*snapshot.tables, *(key.removeprefix(MODEL) for key in dense.keys(MODEL))]
+    for old, new in wishes.rename.items():
+        if all(Wishes(rename={old: new}).renamed(name) is None for name in stored):
+            found.unfit[old] = "is in rename=, but starts no name in the store"
     chosen = list(model.tables)
     if wishes.tables is not None:
-        names = {old: new for new, old in tables.items()}
-        chosen = [names.get(name, name) if name not in tables else name for name in wishes.tables]
+        chosen = [
+            n if n in tables or (moved := wishes.renamed(n)) is None else moved
+            for n in wishes.tables
+        ]
     for name in chosen:
         shards = [shard for shard in model.shards if shard.region.table == name]
         if name not in model.tables:
@@ -98,7 +106,10 @@ def match(snapshot: Snapshot, model: LiveModel, wishes: Wishes) -> Matching:
         elif name in tables:
             _match_table(found, shards, snapshot, tables.pop(name), wishes)
         elif (key := values.pop(column_key(name, WEIGHT), None)) is not None:
-            _match_tensor_to_table(found, shards, dense, MODEL + key)
+            if alias := dense.alias(MODEL + key):
+                _match_table(found, shards, snapshot, alias[0], wishes)
+            else:
+                _match_tensor_to_table(found, shards, dense, MODEL + key)
         else:
             found.unfit[name] = "is not in the store"
     _match_dense(found, model, snapshot, dense, values, tables, wishes)

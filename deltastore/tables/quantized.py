@@ -27,9 +27,10 @@ class QuantizedShard(Shard):
         self._bits = _BITS.get(kind, 0)
         self._codes, self._scales = parts[:2]
         remapped = tbe.index_remappings_array.numel() or tbe.index_remapping_hash_table.numel()
+        remapped = remapped or region.span[1] > region.dim
         if remapped or (kind not in _FLOATS and not (self._bits and self._scales.shape[1] == 4)):
             raise UnsupportedError(
-                f"Table {region.table!r} is pruned, or quantized as {kind} in a layout that "
+                f"Table {region.table!r} is pruned or padded, or has a layout of {kind} that "
                 "deltastore does not know. Use int8, int4, int2, fp16 or fp32."
             )
         if not self._bits:

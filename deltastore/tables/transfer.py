@@ -50,7 +50,7 @@ def span_in(region: Region, local: Column, stored: Column) -> Span | None:
         return (
             byte_span(stored, region.span) if region.split and local.bits == stored.bits else None
         )
-    if local.shape:
+    if local.shape and not local.bits:
         return region.span if region.split else None
     if stored.splits and not needs_resplit(region, local, stored):
         at = stored.splits.index(region.span[0])
@@ -113,6 +113,9 @@ def stored_rows(
         for name, local in binding.columns.items():
             if (column := read_as[name]) == local:
                 continue
+            if local.bits and region.split:
+                out[name] = _cut_codes(out[name], column, local.bits, region)
+                continue
             if column.bits:
                 out[name] = dequantize(out[name], column)[:, slice(*region.span)]
             elif needs_resplit(region, local, snapshot.schema(binding.table).columns[name]):
@@ -136,7 +139,7 @@ def _read_as(snapshot: Snapshot, binding: Binding) -> dict[str, Column]:
         elif needs_resplit(region, local, stored):
             found[name] = Column(stored.dtype, stored.shape, stored.splits or (0, region.dim))
         else:
-            found[name] = Column(stored.dtype, local.logical.shape)
+            found[name] = stored if local.bits else Column(stored.dtype, local.shape)
     return found
 
 
@@ -147,6 +150,14 @@ def _target(
     spans = {name: span_in(region, binding.columns[name], stored[name]) for name in out}
     shaped = {n: a[:, None] if spans[n] and a.ndim == 1 else a for n, a in out.items()}
     return Target(binding.table, shift(ids, region.rows.start), shaped, spans)
+
+
+def _cut_codes(values: Array, stored: Column, bits: int, region: Region) -> Array:
+    """TorchRec quantizes whole rows, and gives each column shard the row's scale and bias."""
+    whole = Column.quantized(bits, (0, region.dim))
+    codes = values if stored == whole else encode_as(dequantize(values, stored), whole)
+    start, stop = (edge * bits // 8 for edge in region.span)
+    return np.concatenate([codes[:, start:stop], codes[:, -4:]], axis=1)
 
 
 def _resplit(values: Array, edges: Sequence[int], span: Span) -> Array:

@@ -19,7 +19,7 @@ from deltastore.training.published import PublishedShard
 
 RANKINGS = ("weight_change", "momentum", "momentum_diff")
 _MOMENTUM = "momentum1"
-_FOR_THE_OLDEST = 8  # One part in so many of the budget, so that no row waits for ever.
+_FOR_THE_OLDEST = 16  # One part in so many of the budget, so that no row waits for ever.
 _ROWS_AT_ONCE = 1 << 16
 
 
@@ -39,10 +39,12 @@ class _Backlog:
 class Priorities:
     """Nothing that `choose` decides is remembered before `settle`, so a failure forgets no row."""
 
-    def __init__(self, fraction: float, rank_by: str) -> None:
-        self._fraction, self._rank_by = fraction, rank_by
+    def __init__(self, fraction: float, rank_by: str | None) -> None:
+        self._fraction, self._rank_by = fraction, rank_by or "momentum_diff"
+        self._free = rank_by is None
         self._backlogs: dict[Region, _Backlog] = {}
         self._decided: dict[Region, tuple[_Backlog, Selection, dict[str, Array]]] = {}
+        self._credit: dict[Region, float] = {}
         self._turn = 0
         self.flush = False
 
@@ -51,6 +53,9 @@ class Priorities:
         if shard.region.keyed:
             raise UnsupportedError(f"Table {table!r} is keyed, so it needs fraction=1.")
         if self._rank_by != "weight_change" and _MOMENTUM not in source.columns():
+            if self._free:
+                self._rank_by = "weight_change"
+                return
             raise UnsupportedError(
                 f"rank_by={self._rank_by!r} needs momentum, and table {table!r} has none. Pass "
                 "optimizer= once it has stepped, or rank by 'weight_change'."
@@ -87,7 +92,14 @@ class Priorities:
         scores, since = (
             np.concatenate([getattr(b, n) for b, _ in scored]) for n in ("scores", "since")
         )
-        budget = math.floor(self._fraction * sum(len(offer.ids) for offer in offers))
+        share, key = (
+            self._fraction * sum(len(offer.ids) for offer in offers),
+            offers[0].shard.region,
+        )
+        if share < 1:  # Too few rows for even one, so the shares add up until there is one.
+            share += self._credit.get(key, 0)
+            self._credit[key] = share % 1
+        budget = math.floor(share)
         chosen = np.full(len(scores), self.flush or budget >= len(scores))
         if budget and not chosen.all():
             oldest = (budget + self._turn % _FOR_THE_OLDEST) // _FOR_THE_OLDEST

@@ -29,7 +29,8 @@ class Publisher:
         fraction: A publish sends at most this many rows per row touched since the last one. The
             rest wait. Slots whose identity changed are sent on top of that.
         rank_by: Which rows go first: those furthest from what followers have, those with the
-            largest momentum, or those whose momentum has changed most since they were sent.
+            largest momentum, or those whose momentum has changed most since they were sent. The
+            default is the last where every table has momentum, and else the first.
         optimizer: The torch optimizers of tables that are not fused.
     """
 
@@ -40,7 +41,7 @@ class Publisher:
         *,
         precision: Literal["fp32", "fp16", "int8", "int4"] = "fp32",
         fraction: float = 1.0,
-        rank_by: Literal["weight_change", "momentum", "momentum_diff"] = "weight_change",
+        rank_by: Literal["weight_change", "momentum", "momentum_diff"] | None = None,
         optimizer: Any = None,
         keep_last: int | None = None,
         staging_bytes: int = 1 << 30,
@@ -53,7 +54,7 @@ class Publisher:
             ("precision", precision, PRECISIONS),
             ("rank_by", rank_by, RANKINGS),
         ):
-            if value not in known:
+            if value not in known and (name, value) != ("rank_by", None):
                 raise InvalidInputError(f"{name} must be one of {list(known)}, not {value!r}.")
         if not isinstance(fraction, int | float) or not 0 < fraction <= 1:
             raise InvalidInputError(f"fraction must be above 0 and at most 1, not {fraction!r}.")

@@ -88,7 +88,7 @@ class Saver:
         self.model = TrackedModel(model, optimizer, self.ranks, view)
         self.committer = Committer(folder, kind)
         self.baseline: Baseline | None = None
-        self._may_append, self._chooser = may_append, chooser
+        self._kind, self._may_append, self._chooser = kind, may_append, chooser
         self._pending: Background[Version] | None = None
         self._begun = self._closed = False
         try:
@@ -183,6 +183,8 @@ class Saver:
         full = not follows or any(full for _, _, full in proposals)
         before = baseline.tables if baseline and not full else {}
         restored_from = None if follows or not parent else baseline.record.number if baseline else 0
+        if self._kind == "published" and restored_from == 0:  # A restart abandons nothing.
+            restored_from = None
         whole = frozenset(name for name, table in tables.items() if before.get(name) != table)
         return Intent(
             path, step, extra, full or bool(tables and not before), restored_from, tables, whole

@@ -142,6 +142,32 @@ def test_committed_rows_export_every_column(url, tmp_path):
     found = safetensors.torch.load_file(tmp_path / "out.safetensors")
     assert np.array_equal(found["user.ids"], store.read("user").ids)
     assert np.array_equal(found["item.momentum1"], store.read("item").columns["momentum1"])
+    assert cli("import", tmp_path / "out.safetensors", tmp_path / "again") == 0
+    assert np.array_equal(DeltaStore(tmp_path / "again").read("user").ids, store.read("user").ids)
+
+
+def test_not_even_force_replaces_what_is_no_export(url, tmp_path):
+    small_store(url)
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "folder/best").symlink_to(tmp_path / "empty")
+    for out in (tmp_path / "folder", tmp_path / "folder/best"):
+        assert cli("restore", url, out, "--force") == 1
+    assert (tmp_path / "folder/best").is_symlink()
+
+
+def test_an_earlier_export_comes_back_if_its_replacement_fails(url, disk):
+    small_store(url)
+    assert cli("restore", url, disk.url, "--format", "torch") == 0
+    before, failures = dict(disk.objects), [OSError(28, "No space left on device")]
+
+    def fail_once(operation, path):
+        if (operation, path) == ("put", "store") and failures:
+            raise failures.pop()
+
+    disk.before = fail_once
+    assert cli("restore", url, disk.url, "--version", 1, "--format", "torch", "--force") == 1
+    assert disk.objects == before
 
 
 class Arguments:

@@ -11,7 +11,7 @@ from torch import nn
 from torchrec.distributed import sharding_plan as plans
 from torchrec.distributed.quant_embedding import QuantEmbeddingCollectionSharder
 from torchrec.distributed.quant_embeddingbag import QuantEmbeddingBagCollectionSharder
-from torchrec.distributed.types import ShardingPlan
+from torchrec.distributed.types import EnumerableShardingSpec, ShardingPlan, ShardMetadata
 
 from deltastore import (
     Checkpointer,
@@ -292,3 +292,65 @@ with job.attach({url!r}, **{options!r}) as checkpointer:
     subprocess.run([sys.executable, "-c", code], check=True)
     assert follower.refresh().number == 2
     assert model.items.weight.unique().tolist() == [3]
+
+
+def test_a_tied_table_may_be_served_untied_or_under_its_second_name(url):
+    def build():
+        return nn.ModuleDict({"e": nn.Embedding(99, 8), "out": nn.Linear(8, 99, bias=False)})
+
+    trainer, untied, second = build(), build(), nn.ModuleDict({"out": nn.Embedding(99, 8)})
+    trainer.out.weight = trainer.e.weight
+    followers = [Follower(untied, url), Follower(second, url, tables=iter(["out"]))]
+    with Checkpointer(trainer, url) as checkpointer:
+        for step in range(3):
+            trainer.e.weight.data[step] += 1
+            checkpointer.save(step).result()
+            untied.load_state_dict(weights(untied), assign=True)
+            assert all(follower.refresh() for follower in followers)
+            assert_same(weights(untied), weights(trainer))
+            assert_same(weights(second.out), weights(trainer.e))
+
+
+def test_a_pin_by_step_passes_over_an_abandoned_version(url):
+    job, follower = Job(), Follower(Net(), url)
+    with job.attach(url) as checkpointer:
+        run(job, checkpointer, range(3))
+        follower.refresh()
+        checkpointer.restore(2)
+        run(job, checkpointer, [2])
+    follower.pin(step=2)
+    assert follower.refresh().number == 4
+
+
+def test_the_lock_may_be_left_on_another_thread(url):
+    follower = Follower(Net(), url)
+    (thread := threading.Thread(target=follower.lock.__enter__)).start()
+    thread.join()
+    follower.lock.__exit__()
+    with Job().attach(url) as checkpointer:
+        checkpointer.save(0)
+    assert follower.refresh().number == 1
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_quantized_column_shards_get_the_whole_rows_scale(url, monkeypatch, precision):
+    monkeypatch.setattr(recommender, "DIM", 128)
+
+    def by_columns(model, precision):
+        plan = quant_plan(model, "fp16")
+        table = plan.plan["sparse"]["a"]
+        halves = [ShardMetadata([0, 64 * n], [1001, 64], f"rank:{n}/cpu") for n in range(2)]
+        table.sharding_type, table.ranks = "column_wise", [0, 1]
+        table.sharding_spec = EnumerableShardingSpec(halves)
+        return plan
+
+    job, server = (
+        recommender.Job(None),
+        quantized(recommender.Job(None, seed=4).model, precision, by_columns),
+    )
+    follower = Follower(server, url)
+    with job.attach(url) as checkpointer:
+        for step in range(2):
+            run(job, checkpointer, [step])
+            follower.refresh()
+            assert_same(answers(server), answers(quantized(job.model, precision)))

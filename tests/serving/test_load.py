@@ -110,5 +110,7 @@ def test_bad_arguments_are_named(url):
         load(Net(), url, tables="items")
     with pytest.raises(InvalidInputError, match="same name"):
         load(Net(), url, rename={"items": "x", "bags": "x"})
+    with pytest.raises(MismatchError, match="'heads' is in rename="):
+        load(Net(), url, rename={"heads": "mlp"})
     with pytest.raises(MismatchError, match="'item' is no table"):
         load(Net(), url, tables=["item"])

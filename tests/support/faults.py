@@ -1,5 +1,6 @@
 """An fsspec filesystem in memory that runs a test's hooks around every operation."""
 
+import io
 import uuid
 
 import fsspec
@@ -74,6 +75,17 @@ class FaultyFileSystem(fsspec.AbstractFileSystem):
                 raise FileExistsError(path)
 
         self._run("create" if mode == "create" else "put", path, write)
+
+    def open(self, path, mode):
+        filesystem = self
+
+        class Upload(io.BytesIO):
+            def close(self):
+                if not self.closed:
+                    filesystem.pipe_file(path, self.getvalue())
+                super().close()
+
+        return Upload() if mode == "wb" else io.BytesIO(self.cat_file(path))
 
     def size(self, path):
         return len(self.cat_file(path))

@@ -70,7 +70,7 @@ def test_the_highest_ranked_rows_go_first_and_the_rest_wait(url, rank_by, second
 def test_no_row_starves(url, rank_by):
     table = Table(url, fraction=0.25, rank_by=rank_by)
     table.train({99: 0.1})
-    for _ in range(40):
+    for _ in range(80):
         table.train(dict.fromkeys(range(8), 50.0))
         sent = table.publish()
         assert len(sent) <= 2
@@ -151,6 +151,7 @@ def test_a_lossy_store_says_so_and_does_not_resume(url, capsys):
     for _ in range(2):
         with Publisher(job.model, url, precision="int4") as publisher:
             assert publisher.publish(0).result().kind == "full"
+    assert [version.restored_from for version in DeltaStore(url).versions()] == [None, None]
     main(["show", str(url)])
     assert "int4[8] (lossy)" in capsys.readouterr().out
     with job.attach(url) as checkpointer, pytest.raises(ConflictError, match="lossy"):
@@ -166,5 +167,15 @@ def test_bad_options_are_named(url, options):
 
 
 def test_ranking_by_momentum_needs_momentum(url):
+    with Publisher(Net(), url, fraction=0.5) as publisher:
+        assert [publisher.publish(step).result().rows for step in range(2)] == [800, 0]
     with pytest.raises(UnsupportedError, match="'items' has none"):
         Publisher(Net(), url, fraction=0.5, rank_by="momentum")
+
+
+def test_shares_of_less_than_a_row_add_up(url):
+    table, sent = Table(url, fraction=0.25), []
+    for row in range(8):
+        table.train({row: 1.0})
+        sent += table.publish()
+    assert len(sent) == 2
