@@ -114,7 +114,7 @@ class RemoteBackend:
 
     def sizes(self, folder: str) -> dict[str, int]:
         with self._turn():
-            found = self._fs.find(self._full(folder), detail=True)
+            found = self._find(folder)
             found = {name: item or self._fs.info(name) for name, item in found.items()}
         found = {n: item for n, item in found.items() if item["type"] == "file" and n[-1] != "/"}
         start = len(self._root.lstrip("/"))
@@ -122,8 +122,7 @@ class RemoteBackend:
 
     def remove(self, path: str) -> None:
         # fsspec's own `rm` and `mv` would take brackets and stars in the URL for patterns.
-        with self._turn():
-            found = self._fs.find(self._full(path), withdirs=not self._flat, detail=True)
+        found = self._find(path, withdirs=not self._flat)
         folders = [name for name, item in found.items() if item.get("type") == "directory"]
         run_all(lambda name: self._drop(self._fs.rm_file, name), found.keys() - set(folders))
         for folder in sorted(folders, reverse=True):
@@ -151,6 +150,14 @@ class RemoteBackend:
             raise
         with contextlib.suppress(Exception):  # A retry would start from half a source.
             self.remove(source)
+
+    def _find(self, path: str, withdirs: bool = False) -> dict[str, dict[str, Any]]:
+        with self._turn():
+            found = self._fs.find(self._full(path), withdirs=withdirs, detail=True)
+            if not self._flat:  # `find` takes a lost connection for an empty folder. This raises.
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                    self._fs.info(self._full(path))
+        return dict(found)
 
     def _stage(self, path: str, data: bytes, rename: Callable[[str, str], None]) -> None:
         folder, name = posixpath.split(path)

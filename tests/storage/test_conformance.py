@@ -124,6 +124,9 @@ def test_a_dropped_sftp_connection_is_made_again(sftp_server):
     store, expected = small_store(f"{sftp_server[0]}/dropped", storage_options=sftp_server[1])
     store._folder._backend()._fs.client.close()
     assert contents(store) == expected[3]
+    files = store._folder.sizes()
+    store._folder._backend()._fs.client.close()
+    assert files and store._folder.sizes() == files
 
 
 def test_a_deleted_store_leaves_room_for_a_new_one(place):
