@@ -93,12 +93,16 @@ class LocalBackend:
 
     def remove(self, path: str) -> None:
         full = self._full(path)
-        while os.path.lexists(full):  # Someone else may be removing the same folder.
-            with contextlib.suppress(FileNotFoundError):
+        while os.path.lexists(full):
+            try:
                 if os.path.isdir(full) and not os.path.islink(full):
                     shutil.rmtree(full)
                 else:
                     os.unlink(full)
+            except OSError as error:
+                # Someone else may be removing it too, or a compaction that lost may still fill it.
+                if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
+                    raise
 
     def move(self, source: str, target: str) -> None:
         os.rename(self._full(source), self._full(target))

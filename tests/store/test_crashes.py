@@ -109,6 +109,25 @@ def test_a_power_cut_at_each_operation_in_turn(tmp_path, monkeypatch, action):
     assert allowed > 20
 
 
+def test_prune_sweeps_a_lost_compaction_that_is_still_writing(url, monkeypatch):
+    store = DeltaStore(url)
+    for step in (1, 2):
+        store.commit(change_at(step), step=step)
+    store.compact()
+    (loser := url / "layers/2-full-0123456789abcdef").mkdir()
+    late, rmdir = ["chunk"], os.rmdir
+
+    def write_first(path, **options):
+        if late and str(path) == str(loser):
+            (loser / late.pop()).touch()
+        rmdir(path, **options)
+
+    monkeypatch.setattr(os, "rmdir", write_first)
+    store.prune(keep_last=2)
+    assert not late and not loser.exists()
+    assert store.verify().ok
+
+
 def change_at(number):
     choose = random.Random(number)
     ids = choose.sample(range(60), 10)
