@@ -16,7 +16,7 @@ from deltastore.store.snapshot import Snapshot
 from deltastore.training import auditing, dense_state
 from deltastore.training.preemption import Preemption
 from deltastore.training.restoring import Restore, plan_restore
-from deltastore.training.saver import Baseline, Saver
+from deltastore.training.saver import STAGING_BYTES, TIMEOUT, Baseline, Saver
 
 
 class Checkpointer:
@@ -47,8 +47,8 @@ class Checkpointer:
         keep_last: int | None = None,
         start_over: bool = False,
         handle_signals: bool = False,
-        staging_bytes: int = 1 << 30,
-        timeout: float = 1800.0,
+        staging_bytes: int = STAGING_BYTES,
+        timeout: float = TIMEOUT,
         codec: Codec = Encoding.codec,
         chunk_bytes: int = Encoding.chunk_bytes,
         storage_options: Mapping[str, Any] | None = None,

@@ -17,7 +17,7 @@ from deltastore.store.tree import Encoded, Tagged
 from deltastore.tables.dense import capture_model
 from deltastore.training.priorities import RANKINGS, Priorities
 from deltastore.training.published import PRECISIONS, PublishedShard
-from deltastore.training.saver import Saver
+from deltastore.training.saver import STAGING_BYTES, TIMEOUT, Saver
 
 
 class Publisher:
@@ -44,8 +44,8 @@ class Publisher:
         rank_by: Literal["weight_change", "momentum", "momentum_diff"] | None = None,
         optimizer: Any = None,
         keep_last: int | None = None,
-        staging_bytes: int = 1 << 30,
-        timeout: float = 1800.0,
+        staging_bytes: int = STAGING_BYTES,
+        timeout: float = TIMEOUT,
         codec: Codec = Encoding.codec,
         chunk_bytes: int = Encoding.chunk_bytes,
         storage_options: Mapping[str, Any] | None = None,

@@ -40,6 +40,9 @@ from deltastore.training.upkeep import Upkeep
 
 log = logging.getLogger("deltastore")
 
+STAGING_BYTES = 1 << 30
+TIMEOUT = 1800.0
+
 
 @dataclass(frozen=True)
 class Baseline:
