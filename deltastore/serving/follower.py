@@ -122,7 +122,7 @@ class Follower:
             with self._lock._exclusive():  # The model's tensors may have been replaced.
                 self._live = LiveModel(self._model, previous=self._live)
             try:
-                update = Updater(self._live, self._wishes, self._budget).prepare(
+                apply = Updater(self._live, self._wishes, self._budget).prepare(
                     self._history, self._current, target
                 )
             except MemoryError:
@@ -132,7 +132,7 @@ class Follower:
             with self._lock._exclusive():
                 self._current = None
                 try:
-                    update.apply()
+                    apply()
                 except DeltaStoreError as error:
                     error.args = (f"{error} The model is partly loaded until a refresh succeeds.",)
                     raise

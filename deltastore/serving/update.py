@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,17 +19,11 @@ from deltastore.store.snapshot import Snapshot
 from deltastore.tables import matching
 from deltastore.tables.matching import Matching, Wishes, refusal
 from deltastore.tables.model import LiveModel
+from deltastore.tables.tensors import Action
 from deltastore.tables.transfer import Binding, load_shards, stored_rows
 
 _Piece = tuple[Binding, Selection, dict[str, Array]]
-
-
-@dataclass(frozen=True)
-class Update:
-    """A `streaming` update reads the store as it is applied, so it can fail halfway."""
-
-    apply: Callable[[], None]
-    streaming: bool
+_WORTH_A_THREAD = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -40,7 +34,8 @@ class Updater:
     wishes: Wishes
     budget: int | None
 
-    def prepare(self, history: History, current: Record | None, target: Record) -> Update:
+    def prepare(self, history: History, current: Record | None, target: Record) -> Action:
+        """The action fails only if it streams, as a first load does and one past the budget."""
         if (
             current
             and current.store == target.store
@@ -64,9 +59,9 @@ class Updater:
             for action in found.actions:
                 action()
 
-        return Update(apply, streaming=True)
+        return apply
 
-    def _from_deltas(self, history: History, current: Record, target: Record) -> Update | None:
+    def _from_deltas(self, history: History, current: Record, target: Record) -> Action | None:
         records = history.records(current.number + 1, target)
         history.check_link(current, records[0])
         layers = run_all(lambda record: Layer.open(history.folder, record.layer), records)
@@ -88,7 +83,7 @@ class Updater:
             complete.append((binding, shift(ids if covered.all() else ids[covered], -start)))
             if not covered.all():
                 partial.append((binding, shift(ids[~covered], -start)))
-        pieces = _whole(deltas, whole) + _fetch(deltas, complete)
+        pieces = _whole(deltas, whole, complete)
         if partial:
             pieces += _fetch(deltas.completed(), partial)
         return self._staged(found, pieces)
@@ -109,10 +104,18 @@ class Updater:
                 )
         return found
 
-    def _staged(self, found: Matching, pieces: Sequence[_Piece]) -> Update:
+    def _staged(self, found: Matching, pieces: Sequence[_Piece]) -> Action:
+        in_parallel, in_turn = list[_Piece](), list[_Piece]()
+        for piece in pieces:
+            binding, ids, _ = piece
+            large = len(ids) * binding.row_bytes > _WORTH_A_THREAD
+            in_memory = large and binding.shard.view(range(0)) is not None
+            (in_parallel if in_memory else in_turn).append(piece)
+
         def apply() -> None:
-            for binding, ids, values in pieces:
-                binding.shard.write(ids, values)
+            run_all(_write, in_parallel)  # Requests are waiting.
+            for piece in in_turn:
+                _write(piece)
             for shard in {binding.shard for binding, _, _ in pieces}:
                 shard.written()
             for action in found.actions:
@@ -120,14 +123,21 @@ class Updater:
 
         for binding in found.bindings:
             binding.shard.flush()
-        return Update(apply, streaming=False)
+        return apply
 
 
-def _whole(snapshot: Snapshot, bindings: Sequence[Binding]) -> list[_Piece]:
+def _write(piece: _Piece) -> None:
+    binding, ids, values = piece
+    binding.shard.write(ids, values)
+
+
+def _whole(
+    snapshot: Snapshot, bindings: Sequence[Binding], more: Sequence[tuple[Binding, Selection]] = ()
+) -> list[_Piece]:
     """Large tables go a window at a time, because their floats may dwarf their quantized form."""
     small = [b for b in bindings if len(b.shard.region.rows) * 16 <= b.window_rows]
     groups = [[(b, ids)] for b in bindings if b not in small for ids in b.windows(snapshot)]
-    groups.append([(b, ids) for b in small for ids in b.windows(snapshot)])
+    groups.append([*more, *((b, ids) for b in small for ids in b.windows(snapshot))])
     return [piece for group in groups for piece in _fetch(snapshot, group)]
 
 

@@ -7,23 +7,21 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import google_crc32c
 import numpy as np
 
 from deltastore.errors import InvalidInputError
+from deltastore.storage import codecs
+from deltastore.storage.codecs import Codec
 from deltastore.storage.dtypes import Array, as_bytes, numpy_dtype, stored_name
 from deltastore.storage.folder import Folder
 
-Codec = Literal["zstd", "lz4", "none"]
 Stamp = tuple[int, int]
 """An object's size and CRC-32C. A chunk's size includes its checksum, and its CRC does not."""
 
 MAX_CHUNK_BYTES = 1 << 30
-# Blosc's automatic block size is too small for zstd to gain anything on floats.
-_BLOCK_BYTES = 512 << 10
-_SHUFFLES = {"zstd": ("shuffle", 1), "lz4": ("bitshuffle", 2)}
 # The CRC-32C of any bytes that end in their own CRC-32C. Comparing with it saves a copy.
 _RESIDUE = 0x48674BC7
 
@@ -76,16 +74,16 @@ class ZarrArray:
 
     def metadata(self, attributes: dict[str, Any] | None = None) -> bytes:
         stored = stored_name(self.dtype)
-        codecs: list[dict[str, Any]] = [{"name": "bytes", "configuration": {"endian": "little"}}]
+        chain: list[dict[str, Any]] = [{"name": "bytes", "configuration": {"endian": "little"}}]
         if self.codec != "none":
             blosc = {
                 "cname": self.codec,
                 "clevel": 1,
-                "shuffle": _SHUFFLES[self.codec][0],
+                "shuffle": codecs.SHUFFLES[self.codec][0],
                 "typesize": self._typesize,
-                "blocksize": _BLOCK_BYTES,
+                "blocksize": codecs.BLOCK_BYTES,
             }
-            codecs.append({"name": "blosc", "configuration": blosc})
+            chain.append({"name": "blosc", "configuration": blosc})
         chunk_shape = [max(1, size) for size in self.chunk_shape]
         document = {
             "zarr_format": 3,
@@ -95,7 +93,7 @@ class ZarrArray:
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk_shape}},
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
             "fill_value": {"b": False, "c": [0, 0]}.get(stored[0], 0),
-            "codecs": [*codecs, {"name": "crc32c"}],
+            "codecs": [*chain, {"name": "crc32c"}],
             "attributes": attributes or ({"dtype": self.dtype} if stored != self.dtype else {}),
         }
         return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
@@ -105,15 +103,7 @@ class ZarrArray:
         raw = as_bytes(rows)
         if len(raw) < self.chunk_bytes:
             raw = np.concatenate([raw, np.zeros(self.chunk_bytes - len(raw), np.uint8)])
-        if self.codec == "none":
-            data = raw.tobytes()
-        else:
-            from numcodecs import blosc
-
-            shuffle = _SHUFFLES[self.codec][1]
-            data = blosc.compress(
-                raw, self.codec.encode(), 1, shuffle, _BLOCK_BYTES, self._typesize
-            )
+        data = codecs.encode(raw, self.codec, self._typesize)
         crc = google_crc32c.value(data)
         put(self.chunk_path(index), data, crc.to_bytes(4, "little"))
         return len(data) + 4, crc
@@ -131,22 +121,12 @@ class ZarrArray:
     def read(self, folder: Folder, index: int, stamp: Stamp, out: Array | None = None) -> Array:
         """Returns a whole chunk, padding included. `out` must be contiguous and of that size."""
         data = self.fetch(folder, index, stamp)
-        if self.codec == "none":
-            sound = len(data) == self.chunk_bytes
-        else:  # Blosc trusts the sizes in its header.
-            sizes = [int.from_bytes(data[at : at + 4], "little") for at in (4, 12)]
-            sound = sizes == [self.chunk_bytes, len(data)]
-        if not sound:
+        if not codecs.holds(data, self.codec, self.chunk_bytes):
             raise folder.damaged(self.chunk_path(index), "does not have its array's chunk size")
         if out is None:
             out = np.empty(self.chunk_shape, numpy_dtype(self.dtype))
-        if self.codec == "none":
-            as_bytes(out)[:] = np.frombuffer(data, np.uint8)
-            return out
-        from numcodecs import blosc
-
         try:
-            blosc.decompress(data, as_bytes(out))
+            codecs.decode(data, self.codec, as_bytes(out))
         except RuntimeError:
             raise folder.damaged(self.chunk_path(index), "cannot be decompressed") from None
         return out

@@ -1,11 +1,13 @@
 """The element types that a store can hold, by name."""
 
+import functools
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+Bytes = NDArray[np.uint8]
 Ids = NDArray[np.int64]
 
 _NATIVE = {
@@ -17,6 +19,7 @@ _AS_BITS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint
 NAMES = frozenset(_NATIVE | set(_AS_BITS))
 
 
+@functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name in _AS_BITS:
         import ml_dtypes
@@ -34,7 +37,7 @@ def is_float(name: str) -> bool:
     return "float" in name
 
 
-def as_bytes(array: Array) -> NDArray[np.uint8]:
+def as_bytes(array: Array) -> Bytes:
     """The array's bytes, flat. A view if the array is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 

@@ -1,11 +1,13 @@
 """Turns any name into one safe path segment."""
 
+import functools
 import hashlib
 from urllib.parse import quote
 
 _LONGEST = 200
 
 
+@functools.lru_cache(maxsize=4096)
 def segment(name: str) -> str:
     """Distinct names give distinct segments, and none starts with `@`, `.` or `__`."""
     text = quote(name, safe="")

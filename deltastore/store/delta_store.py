@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from deltastore.errors import InvalidInputError
-from deltastore.storage.arrays import Codec, Encoding
+from deltastore.storage.arrays import Encoding
+from deltastore.storage.codecs import Codec
 from deltastore.storage.folder import Folder, Url
 from deltastore.store import compaction, pruning, verification
 from deltastore.store.committer import Committer

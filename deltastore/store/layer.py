@@ -9,7 +9,8 @@ import msgspec
 from msgspec import Struct
 
 from deltastore.errors import DamagedStoreError, UnsupportedError
-from deltastore.storage.arrays import Codec, ZarrArray, group_metadata
+from deltastore.storage.arrays import ZarrArray, group_metadata
+from deltastore.storage.codecs import Codec
 from deltastore.storage.folder import Folder
 from deltastore.storage.parallel import run_all
 from deltastore.store.history import History

@@ -8,7 +8,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from deltastore.storage import dtypes
-from deltastore.storage.arrays import MAX_CHUNK_BYTES, Codec, ZarrArray, group_metadata
+from deltastore.storage.arrays import MAX_CHUNK_BYTES, ZarrArray, group_metadata
+from deltastore.storage.codecs import Codec
 from deltastore.storage.names import segment
 from deltastore.store.schema import Column, Span, Table
 

@@ -70,7 +70,10 @@ def match(have: Selection, want: Selection) -> tuple[Positions, Positions, int]:
 
 
 def assign(out: Array, at: Positions, values: Array) -> None:
+    """`values` has the dtype of `out`, and a row per position."""
     if out.ndim == 2 and out.size and out.strides[1] == values.strides[1] == out.itemsize:
         row = np.dtype((np.void, out.shape[1] * out.itemsize))  # One move per row is 3x faster.
         out, values = out.view(np.uint8).view(row)[:, 0], values.view(np.uint8).view(row)[:, 0]
+        if not isinstance(at, slice) and out.flags.c_contiguous:
+            return out.put(at, values)  # Faster again, but it would copy any other layout.
     out[at] = values

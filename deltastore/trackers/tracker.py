@@ -120,10 +120,7 @@ class Tracker:
         if len(marked):
             self.mark(marked)
             self._watching, self._prints = False, None
-            if mask.is_cpu:
-                mask.numpy().fill(False)
-            else:
-                mask.zero_()
+            _clear(mask, marked)
 
     def _compare_all(self) -> None:
         prints = fingerprints(self._tensors())
@@ -138,6 +135,15 @@ def signature(tensors: Iterable[Tensor]) -> list[object]:
         (StorageWeakRef(t.untyped_storage()), t.data_ptr(), 0 if t.is_inference() else t._version)
         for t in tensors
     ]
+
+
+def _clear(mask: Tensor, marked: Ids) -> None:
+    if not mask.is_cpu:
+        mask.zero_()
+    elif len(marked) * 128 < len(mask):
+        mask.numpy()[marked] = False
+    else:
+        mask.numpy().fill(False)
 
 
 def _positions(mask: Tensor) -> Ids:

@@ -7,7 +7,8 @@ from typing import Any, Self
 from torch import nn
 
 from deltastore.errors import DeltaStoreError, InvalidInputError, NoStoreError
-from deltastore.storage.arrays import Codec, Encoding
+from deltastore.storage.arrays import Encoding
+from deltastore.storage.codecs import Codec
 from deltastore.storage.folder import Folder, Url
 from deltastore.store.committer import Committer
 from deltastore.store.history import History

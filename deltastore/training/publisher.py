@@ -8,7 +8,8 @@ from typing import Any, Literal, Self
 from torch import nn
 
 from deltastore.errors import InvalidInputError
-from deltastore.storage.arrays import Codec, Encoding
+from deltastore.storage.arrays import Encoding
+from deltastore.storage.codecs import Codec
 from deltastore.storage.folder import Folder, Url
 from deltastore.store.dense import MODEL
 from deltastore.store.records import Version

@@ -44,6 +44,20 @@ def run(job, checkpointer, steps):
     return states
 
 
+def test_large_updates_are_written_by_several_threads(url):
+    def make():
+        return torch.nn.ModuleList(torch.nn.Embedding(50_000, 16) for _ in range(3))
+
+    trainer, server = make(), make()
+    with Publisher(trainer, url) as publisher, Follower(server, url) as follower:
+        for step in range(2):
+            for table in trainer:
+                table.weight.data[step::2] += 1
+            publisher.publish(step).result()
+            follower.refresh()
+            assert_same(server.state_dict(), trainer.state_dict())
+
+
 def test_it_waits_for_the_store_then_reads_only_changed_weights(disk, caplog):
     job, model = Job(), Net()
     follower = Follower(model, disk.url)

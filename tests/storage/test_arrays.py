@@ -47,10 +47,12 @@ def test_stock_readers_read_deltas_and_compacted_layers(url, reader, codec):
     assert (metadata["data_type"], metadata["attributes"]) == ("uint16", {"dtype": "bfloat16"})
 
 
-def test_the_default_codec_shrinks_floats(url):
-    values = np.random.default_rng(0).normal(size=(20_000, 64)).astype(np.float32)
-    version = DeltaStore(url).commit({"t": Rows(np.arange(20_000), {"weight": values})}, step=0)
-    assert values.nbytes / version.bytes > 1.15
+@pytest.mark.parametrize("reader", READERS)
+def test_the_default_codec_shrinks_floats_and_stock_readers_read_them(url, reader):
+    values = np.random.default_rng(0).normal(size=(20_001, 63)).astype(np.float32)
+    version = DeltaStore(url).commit({"t": Rows(np.arange(20_001), {"weight": values})}, step=0)
+    assert values.nbytes / version.bytes > 1.19
+    assert READERS[reader](next(url.glob("layers/*/t/weight"))).tobytes() == values.tobytes()
 
 
 @pytest.mark.parametrize("options", [{"codec": "gzip"}, {"chunk_bytes": 0}, {"chunk_bytes": "4M"}])
