@@ -4,7 +4,7 @@ The names below are the whole public API. Each is imported when first used, so t
 line and the store start without torch.
 """
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING
 
 from deltastore.errors import (
@@ -51,7 +51,7 @@ _HOMES = {
     "load": "serving.load",
     "Rows": "store.rows",
     "TrackerStore": "interop.tracker_store",
-    "Version": "store.records",
+    "Version": "store.version",
 }
 
 if TYPE_CHECKING:
@@ -59,16 +59,20 @@ if TYPE_CHECKING:
     from deltastore.serving.follower import Follower
     from deltastore.serving.load import load
     from deltastore.store.delta_store import DeltaStore
-    from deltastore.store.records import Version
     from deltastore.store.rows import Rows
+    from deltastore.store.version import Version
     from deltastore.training.batches import Batches
     from deltastore.training.checkpointer import Checkpointer
     from deltastore.training.publisher import Publisher
 else:
+    if importlib.util.find_spec("torchrec") is None:  # So that `import *` and `help` work.
+        __all__.remove("TrackerStore")
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'deltastore' has no attribute {name!r}")
+        if name == "TrackerStore":
+            importlib.import_module("deltastore.tables.releases").import_torchrec()
         return getattr(importlib.import_module(f"deltastore.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:

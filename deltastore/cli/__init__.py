@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from deltastore.cli import compact, diff, get, import_, log, prune, restore, show, turnover, verify
 from deltastore.cli.output import plain
 from deltastore.errors import DamagedStoreError, DeltaStoreError, InvalidInputError, NoStoreError
+from deltastore.store.records import FORMAT
 
 _COMMANDS = (log, show, diff, get, turnover, verify, compact, prune, restore, import_)
 _EXIT_CODES = {InvalidInputError: 2, NoStoreError: 3, DamagedStoreError: 4}
@@ -23,6 +24,16 @@ examples:
 """
 
 
+class _PrintVersion(argparse.Action):
+    """argparse's own would look the release up at every start."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib import metadata
+
+        print(f"deltastore {metadata.version('torch-deltastore')} (store format {FORMAT})")
+        parser.exit()
+
+
 def build_parser() -> argparse.ArgumentParser:
     raw = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
@@ -31,6 +42,7 @@ def build_parser() -> argparse.ArgumentParser:
         epilog=_EPILOG,
         formatter_class=raw,
     )
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="print the release")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in _COMMANDS:
         summary, _, examples = (command.__doc__ or "").partition("\n\n")

@@ -22,7 +22,7 @@ from deltastore.errors import DeltaStoreError, InvalidInputError, StorageError, 
 from deltastore.storage.arrays import Encoding
 from deltastore.store.history import History
 from deltastore.store.maintenance import compact_if_due
-from deltastore.store.records import Version
+from deltastore.store.version import Version
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from deltastore.store.compaction import Progress
-from deltastore.store.records import Version, encode_extra
+from deltastore.store.progress import Progress
+from deltastore.store.version import Version, encode_extra
 
 
 def plain(text: str) -> str:

@@ -8,11 +8,13 @@ from typing import Any
 from deltastore.errors import ConflictError, InvalidInputError
 from deltastore.interop.destination import destination
 from deltastore.storage.folder import Folder
+from deltastore.store.arguments import to_integer
 from deltastore.store.committer import Committer
-from deltastore.store.compaction import Progress
 from deltastore.store.history import IDENTITY
-from deltastore.store.records import Kind, LayerRef, Version, to_integer
+from deltastore.store.progress import Progress
+from deltastore.store.records import Kind, LayerRef
 from deltastore.store.snapshot import Snapshot
+from deltastore.store.version import Version
 
 FORMATS = ("zarr", "safetensors", "torch", "dcp")
 _SUFFIXES = {

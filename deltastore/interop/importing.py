@@ -14,11 +14,13 @@ from deltastore.storage.arrays import Encoding
 from deltastore.storage.dtypes import Array, Ids
 from deltastore.storage.folder import Folder
 from deltastore.store import dense, tree
-from deltastore.store.compaction import WINDOW_BYTES, Progress
+from deltastore.store.arguments import to_ids
 from deltastore.store.layer import build_manifest, seal_layer
 from deltastore.store.layer_writer import LayerWriter, plan_part
+from deltastore.store.pack import write_pack
+from deltastore.store.progress import Progress
 from deltastore.store.records import LayerRef
-from deltastore.store.rows import to_ids
+from deltastore.store.rewriting import WINDOW_BYTES
 from deltastore.store.schema import (
     FUSED_STATE_KEYS,
     IDENTITIES,
@@ -94,7 +96,7 @@ def write_foreign(
                 if progress:
                     progress(done, total)
         values = {key: Tagged("tensor", source.whole()) for key, source in model.items()} | aliases
-        dense.write_pack(writer, 0, {dense.MODEL + k: tree.encode(v, k) for k, v in values.items()})
+        write_pack(writer, 0, {dense.MODEL + k: tree.encode(v, k) for k, v in values.items()})
         shares = [writer.finish()]
     schemas = {name: table.schema for name, table in tables.items()}
     return seal_layer(

@@ -20,12 +20,12 @@ from deltastore.storage.folder import Folder
 from deltastore.store.committer import Committer
 from deltastore.store.history import History
 from deltastore.store.maintenance import maintain
-from deltastore.store.records import Version
 from deltastore.store.retention import Policy
 from deltastore.store.row_commit import commit_rows
 from deltastore.store.rows import Rows
 from deltastore.store.schema import Column
 from deltastore.store.snapshot import Snapshot
+from deltastore.store.version import Version
 from deltastore.tables.tensors import to_numpy, to_torch
 
 log = logging.getLogger("deltastore")

@@ -15,8 +15,8 @@ from deltastore.interop.foreign import Foreign, Source
 from deltastore.interop.state_dict import model_streams, other_values, with_progress
 from deltastore.storage.dtypes import Array, as_bytes, numpy_dtype
 from deltastore.storage.folder import Folder
-from deltastore.store.compaction import Progress
 from deltastore.store.dense import MODEL
+from deltastore.store.progress import Progress
 from deltastore.store.snapshot import Snapshot
 from deltastore.store.tree import MALFORMED
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from deltastore.errors import UnsupportedError
 from deltastore.storage.dtypes import Array, numpy_dtype
-from deltastore.store.compaction import Progress
 from deltastore.store.dense import MODEL, DenseState
+from deltastore.store.progress import Progress
 from deltastore.store.schema import IDENTITIES, WEIGHT, column_key
 from deltastore.store.snapshot import Snapshot
 from deltastore.store.tree import Tagged

@@ -15,7 +15,7 @@ from torchrec.distributed.model_tracker.types import IndexedLookup, UniqueRows, 
 from deltastore.errors import InvalidInputError, MismatchError
 from deltastore.interop.lookup_log import Entry, LookupLog
 from deltastore.storage.folder import Folder, Url
-from deltastore.store.records import Version
+from deltastore.store.version import Version
 
 
 @dataclass

@@ -12,10 +12,12 @@ from deltastore.errors import ConflictError, DeltaStoreError, InvalidInputError
 from deltastore.serving.shared_lock import SharedLock
 from deltastore.serving.update import Updater
 from deltastore.storage.folder import Folder, Url
+from deltastore.store.arguments import to_integer
 from deltastore.store.history import History
-from deltastore.store.records import Record, Version, to_integer
-from deltastore.tables.matching import Wishes
+from deltastore.store.records import Record
+from deltastore.store.version import Version
 from deltastore.tables.model import LiveModel
+from deltastore.tables.wishes import Wishes
 
 log = logging.getLogger("deltastore")
 

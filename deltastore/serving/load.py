@@ -10,12 +10,13 @@ from torch import nn
 from deltastore.errors import DeltaStoreError
 from deltastore.storage.folder import Folder, Url
 from deltastore.store.history import History
-from deltastore.store.records import Version
 from deltastore.store.snapshot import Snapshot
-from deltastore.tables.matching import Wishes, match, refusal
+from deltastore.store.version import Version
+from deltastore.tables.matching import match, refusal
 from deltastore.tables.model import LiveModel
 from deltastore.tables.shard import BOOKKEEPING
 from deltastore.tables.transfer import load_shards
+from deltastore.tables.wishes import Wishes
 
 log = logging.getLogger("deltastore")
 

@@ -17,10 +17,11 @@ from deltastore.store.schema import WEIGHT
 from deltastore.store.selection import Selection, match, shift
 from deltastore.store.snapshot import Snapshot
 from deltastore.tables import matching
-from deltastore.tables.matching import Matching, Wishes, refusal
+from deltastore.tables.matching import Matching, refusal
 from deltastore.tables.model import LiveModel
 from deltastore.tables.tensors import Action
 from deltastore.tables.transfer import Binding, load_shards, stored_rows
+from deltastore.tables.wishes import Wishes
 
 _Piece = tuple[Binding, Selection, dict[str, Array]]
 _WORTH_A_THREAD = 1 << 20

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import errno
 import os
 import posixpath
 import random
@@ -10,10 +9,10 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO, Literal, TypeVar
-from urllib.parse import unquote
 
 from deltastore.errors import DamagedStoreError, InvalidInputError, StorageError
 from deltastore.storage.backend import Backend
+from deltastore.storage.failures import explain, is_transient, without_credentials
 from deltastore.storage.local import LocalBackend
 
 T = TypeVar("T")
@@ -21,19 +20,6 @@ Url = str | os.PathLike[str]
 
 RETRY_DELAYS = (0.1, 0.4, 1.6, 4.0)
 _jitter = random.SystemRandom()  # The global generator is part of the state being saved.
-# The last two are ECOMM and EREMOTEIO, which s3fs uses and not every platform names.
-_TRANSIENT = {errno.EIO, errno.EBUSY, errno.EAGAIN, errno.ETIMEDOUT, 70, 121}
-_PACKAGES = {
-    "s3": "s3fs",
-    "gs": "gcsfs",
-    "gcs": "gcsfs",
-    "az": "adlfs",
-    "abfs": "adlfs",
-    "sftp": "paramiko",
-}
-_USER_INFO = re.compile(r"(?<=://)[^/:@\s]*:([^\s]*)@")
-_QUERY = re.compile(r"(?<=\w)\?[^\s'\"]*=[^\s'\"]*")
-_SECRET_OPTION = re.compile("key|secret|token|pass|credential|connection_string|auth", re.I)
 
 
 class Folder:
@@ -51,7 +37,7 @@ class Folder:
         self._opened: tuple[int, Backend] | None = None
 
     def __str__(self) -> str:
-        return _QUERY.sub("", _USER_INFO.sub("", self._url)) if self._remote else self._url
+        return without_credentials(self._url) if self._remote else self._url
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_opened": None}
@@ -185,7 +171,7 @@ class Folder:
             try:
                 return action(self._backend())
             except Exception as error:
-                if not delays or not _is_transient(error):
+                if not delays or not is_transient(error):
                     message = self._explain(verb, path, error)
                     break
             time.sleep(delays.pop(0) * _jitter.uniform(0.5, 1.5))
@@ -194,32 +180,5 @@ class Folder:
         raise StorageError(message)  # Outside the handler: the cause may quote credentials.
 
     def _explain(self, verb: str, path: str, error: Exception) -> str:
-        cause = _QUERY.sub("", _USER_INFO.sub("", f"{type(error).__name__}: {error}"))
-        passwords = _USER_INFO.findall(self._url)
-        for secret in [*_secrets(self._options), *passwords, *map(unquote, passwords)]:
-            cause = cause.replace(secret, "***") if secret else cause
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-            advice = "Free some space and try again."
-        elif isinstance(error, ImportError):
-            protocol = self._url.partition("://")[0]
-            advice = f"Run: pip install {_PACKAGES.get(protocol, f'fsspec[{protocol}]')}"
-        else:
-            advice = "Check the URL, its options and its permissions, and try again."
-        return f"Cannot {verb} {f'{path} in ' if path else ''}{self} ({cause}). {advice}"
-
-
-def _is_transient(error: Exception) -> bool:
-    if isinstance(error, ConnectionError | TimeoutError | EOFError):
-        return True
-    if isinstance(error, OSError):
-        return error.errno in _TRANSIENT or (error.errno is None and type(error) is OSError)
-    return bool(re.search("Connect|Timeout|Payload|Incomplete|^SSHException", type(error).__name__))
-
-
-def _secrets(options: Mapping[str, Any], secret: bool = False) -> Iterator[str]:
-    for name, value in options.items():
-        hidden = secret or bool(_SECRET_OPTION.search(str(name)))
-        if isinstance(value, Mapping):
-            yield from _secrets(value, hidden)
-        elif hidden and isinstance(value, str):
-            yield value
+        where = f"{path} in {self}" if path else str(self)
+        return f"Cannot {verb} {where} {explain(error, self._url, self._options)}"

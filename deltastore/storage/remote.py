@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, cast
 import fsspec
 
 from deltastore.storage.backend import temporary_name
+from deltastore.storage.drivers import check_release, protocol_of
 from deltastore.storage.parallel import run_all
 
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az"}
@@ -31,6 +32,7 @@ class RemoteBackend:
         self._url, self._options = url, {**options, "use_listings_cache": False}
         if url.startswith(("sftp://", "ssh://")):  # They pass all options on to paramiko.
             del self._options["use_listings_cache"]
+        check_release(fsspec.get_filesystem_class(protocol_of(url)))
         self._fs, root = fsspec.core.url_to_fs(url, **self._options)
         self._root = root.rstrip("/")
         protocol = self._fs.protocol

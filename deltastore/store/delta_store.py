@@ -14,20 +14,21 @@ from deltastore.storage.arrays import Encoding
 from deltastore.storage.codecs import Codec
 from deltastore.storage.folder import Folder, Url
 from deltastore.store import compaction, pruning, verification
+from deltastore.store.arguments import to_ids, to_integer
 from deltastore.store.committer import Committer
-from deltastore.store.compaction import Progress
 from deltastore.store.differences import net_changes
 from deltastore.store.history import History
 from deltastore.store.layer import Layer
+from deltastore.store.progress import Progress
 from deltastore.store.pruning import Pruned
 from deltastore.store.raw_ids import Turnover, read_raw, turnover
-from deltastore.store.records import Version, to_integer
 from deltastore.store.retention import Policy
 from deltastore.store.row_commit import commit_rows
-from deltastore.store.rows import Rows, to_ids
-from deltastore.store.schema import Table
+from deltastore.store.rows import Rows
 from deltastore.store.snapshot import Snapshot
+from deltastore.store.table_info import TableInfo, describe
 from deltastore.store.verification import Report
+from deltastore.store.version import Version
 
 _BATCH_BYTES = 64 << 20
 
@@ -61,9 +62,13 @@ class DeltaStore:
         """Every version that has not been pruned, oldest first."""
         return [record.version() for record in self._open().kept()]
 
-    def tables(self, *, version: int | None = None, step: int | None = None) -> dict[str, Table]:
+    def tables(
+        self, *, version: int | None = None, step: int | None = None
+    ) -> dict[str, TableInfo]:
+        """Each table's size and columns, by name."""
         history = self._open()
-        return Layer.last_of(history, history.resolve(version, step)).tables
+        tables = Layer.last_of(history, history.resolve(version, step)).tables
+        return {name: describe(table) for name, table in tables.items()}
 
     def read(
         self,

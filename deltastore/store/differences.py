@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from deltastore.storage.dtypes import Array, Ids, as_bytes
+from deltastore.store.keys import last_events
 from deltastore.store.rows import Rows
 from deltastore.store.selection import Selection, as_ids
 from deltastore.store.snapshot import Snapshot
@@ -116,7 +117,9 @@ def _mentioned(old: Snapshot, new: Snapshot, table: str) -> Ids | None:
     count = new.record.number - old.record.number
     if table not in new.tables or not 0 <= count < len(new.layers_of(table)):
         return None
-    return Snapshot(new.record, new.layers[-count:]).last_events(table)[0] if count else _NONE
+    if not count:
+        return _NONE
+    return last_events(Snapshot(new.record, new.layers[-count:]).sources(table, None), None)[0]
 
 
 def _among(snapshot: Snapshot, table: str, ids: Ids) -> Ids:

@@ -15,6 +15,7 @@ from deltastore.errors import (
 from deltastore.storage.backend import TEMPORARY
 from deltastore.storage.folder import Folder
 from deltastore.storage.parallel import run_all
+from deltastore.store.arguments import to_integer
 from deltastore.store.records import (
     FORMAT,
     MAX_RECORD_BYTES,
@@ -24,7 +25,6 @@ from deltastore.store.records import (
     Identity,
     LayerRef,
     Record,
-    to_integer,
     unseal,
 )
 

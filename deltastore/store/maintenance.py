@@ -5,8 +5,8 @@ from concurrent.futures import Executor
 from deltastore.errors import NotFoundError
 from deltastore.storage.arrays import Encoding
 from deltastore.store import compaction
-from deltastore.store.compaction import Progress
 from deltastore.store.history import History
+from deltastore.store.progress import Progress
 from deltastore.store.pruning import prune
 from deltastore.store.records import Record
 from deltastore.store.retention import Policy

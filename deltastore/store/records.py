@@ -1,22 +1,18 @@
 """The small JSON documents that name a store's versions. Each carries its own checksum."""
 
 import hashlib
-import operator
-from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-import numpy as np
 from msgspec import Meta, Struct
 
-from deltastore.errors import InvalidInputError, UnsupportedError
 from deltastore.storage.folder import Folder
 from deltastore.store import tree
+from deltastore.store.version import Version
 
 FORMAT = 1
 MAX_RECORD_BYTES = 2 << 20
-MAX_EXTRA_BYTES = 1 << 20
 MAX_MANIFEST_BYTES = 1 << 30
 
 Kind = Literal["checkpoints", "published", "rows", "tracker"]
@@ -25,29 +21,6 @@ Number = Annotated[int, Meta(ge=0, lt=10**12)]
 LAYER_NAME = r"\A(\d{1,12})-(full-)?[0-9a-f]{16}\Z"
 
 D = TypeVar("D", bound=Struct)
-
-
-@dataclass(frozen=True)
-class Version:
-    """One committed state of a store. Numbers start at 1.
-
-    `kind`, `rows` and `bytes` describe what the save wrote. `restored_from` is set on the first
-    version after a rollback, and is 0 after starting over. Only the result of a save has `stall`
-    and `duration`: the seconds that the call blocked, and that passed until it was durable.
-    Only the result of `load` has `skipped`: what did not match, each with the reason.
-    """
-
-    number: int
-    step: int
-    time: datetime
-    extra: Any
-    kind: Literal["full", "delta"]
-    rows: int
-    bytes: int
-    restored_from: int | None
-    stall: float | None = field(default=None, compare=False)
-    duration: float | None = field(default=None, compare=False)
-    skipped: dict[str, str] = field(default_factory=dict, compare=False)
 
 
 class Identity(Struct, frozen=True):
@@ -152,33 +125,6 @@ def parse(folder: Folder, path: str, data: bytes, kind: type[D]) -> D:
         return msgspec.json.decode(data, type=kind)
     except (ValueError, msgspec.MsgspecError, RecursionError) as error:
         raise folder.damaged(path, f"is malformed ({ascii(str(error))[1:-1][:200]})") from None
-
-
-def to_integer(value: Any, what: str) -> int:
-    try:
-        if not isinstance(value, bool) and abs(number := operator.index(value)) < 1 << 63:
-            return number
-    except TypeError:
-        pass
-    raise InvalidInputError(f"{what} must be a 64-bit integer, not {value!r}.")
-
-
-def encode_extra(extra: Any) -> Any:
-    def plain(value: Any) -> Any:
-        if isinstance(value, np.generic):
-            return value.item()
-        if hasattr(value, "shape"):
-            raise UnsupportedError("extra must be JSON. Call .item() or .tolist() on tensors.")
-        return value
-
-    node = tree.encode(extra, "extra", plain).node
-    try:
-        size = len(msgspec.json.encode(node))
-    except UnicodeEncodeError:
-        raise InvalidInputError("extra holds a string that is not valid Unicode.") from None
-    if size > MAX_EXTRA_BYTES:
-        raise InvalidInputError(f"extra takes {size:,} bytes, above 1 MiB. Pass it in state=.")
-    return node
 
 
 def _seal_of(body: bytes) -> bytes:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from deltastore.errors import InvalidInputError
-from deltastore.store.records import Record, to_integer
+from deltastore.store.arguments import to_integer
+from deltastore.store.records import Record
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,14 @@ from typing import Any
 from deltastore.errors import InvalidInputError
 from deltastore.storage.arrays import MAX_CHUNK_BYTES, Encoding
 from deltastore.storage.folder import Folder
+from deltastore.store.arguments import check_name, to_integer
 from deltastore.store.committer import Committer
 from deltastore.store.layer import build_manifest, seal_layer
 from deltastore.store.layer_writer import LayerWriter, plan_part
-from deltastore.store.records import Record, encode_extra, to_integer
-from deltastore.store.rows import Rows, check_name, sorted_rows
+from deltastore.store.records import Record
+from deltastore.store.rows import Rows, sorted_rows
 from deltastore.store.schema import Column, Table
+from deltastore.store.version import encode_extra
 
 
 def commit_rows(

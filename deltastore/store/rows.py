@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from deltastore.errors import InvalidInputError
 from deltastore.storage import dtypes
 from deltastore.storage.dtypes import Array, Ids
+from deltastore.store.arguments import check_name, to_array, to_ids
 from deltastore.store.manifest import DELETED, IDS
 
 
@@ -52,27 +53,11 @@ def sorted_rows(table: str, rows: Rows) -> Rows:
     return Rows(ids, columns, deleted)
 
 
-def to_ids(values: ArrayLike, what: str) -> Ids:
-    array = _to_array(values, what)
-    if array.ndim != 1:
-        raise InvalidInputError(f"{what} must have one dimension, but has shape {array.shape}.")
-    if len(array) and array.dtype.kind not in "iu":
-        raise InvalidInputError(f"{what} must be 64-bit integers, not {array.dtype}.")
-    if len(array) and array.dtype.kind == "u" and int(array.max()) >= 1 << 63:
-        raise InvalidInputError(f"{what} holds {array.max()}, above int64. View them as int64.")
-    return array.astype(np.int64, copy=False)
-
-
-def check_name(name: object, what: str) -> None:
-    if not isinstance(name, str) or any("\ud800" <= letter <= "\udfff" for letter in name):
-        raise InvalidInputError(f"A {what} name must be Unicode text, not {name!r}.")
-
-
 def _to_column(name: str, values: ArrayLike, rows: int) -> Array:
     check_name(name, "column")
     if name in (IDS, DELETED):
         raise InvalidInputError(f"The column name {name!r} is reserved. Choose another.")
-    array = dtypes.native(_to_array(values, f"Column {name!r}"))
+    array = dtypes.native(to_array(values, f"Column {name!r}"))
     if array.dtype.name not in dtypes.NAMES:
         raise InvalidInputError(f"Column {name!r} has dtype {array.dtype}. Use a numeric one.")
     if array.shape[:1] != (rows,) or 0 in array.shape[1:]:
@@ -80,10 +65,3 @@ def _to_column(name: str, values: ArrayLike, rows: int) -> Array:
             f"Column {name!r} has shape {array.shape}, but needs one row for each of {rows} ids."
         )
     return array
-
-
-def _to_array(values: ArrayLike, what: str) -> Array:
-    try:
-        return np.asarray(values)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InvalidInputError(f"{what} is not a rectangular array: {error}") from None

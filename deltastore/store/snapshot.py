@@ -1,51 +1,28 @@
 """One version's tables, read by laying its deltas over its full layer."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
 from deltastore.errors import DamagedStoreError, InvalidInputError, NotFoundError
-from deltastore.storage.dtypes import Array, Ids, numpy_dtype
+from deltastore.storage.dtypes import Ids, numpy_dtype
 from deltastore.storage.parallel import run_all, stream
+from deltastore.store.blocks import Source, Target, load_block
 from deltastore.store.dense import DenseState
 from deltastore.store.history import History
+from deltastore.store.keys import last_events, stretches
 from deltastore.store.layer import Layer
-from deltastore.store.manifest import DELETED, Part
+from deltastore.store.manifest import DELETED
 from deltastore.store.quantization import dequantize
 from deltastore.store.records import LayerRef, Record
 from deltastore.store.rows import Rows
-from deltastore.store.schema import Span, Table
-from deltastore.store.selection import Positions, Selection, as_ids, assign, between, match, merged
+from deltastore.store.schema import Table
+from deltastore.store.selection import Selection, as_ids, assign, between, match, merged
 
 T = TypeVar("T")
-
-_IDS_AT_ONCE = 1 << 20
-
-
-@dataclass(frozen=True)
-class Target:
-    """Asks for some rows of a table. `out` has one array per wanted column, and a row per id."""
-
-    table: str
-    ids: Selection
-    out: Mapping[str, Array]
-    spans: Mapping[str, Span | None] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Source:
-    """One block of one layer."""
-
-    layer: Layer
-    table: str
-    part: Part
-    index: int
-
-    def ids(self) -> Selection:
-        return self.layer.ids(self.table, self.part, self.index)
 
 
 def _never() -> "Snapshot":
@@ -143,7 +120,7 @@ class Snapshot:
             for source in self.sources(target.table, target.ids)
             if DELETED not in source.part.arrays
         )
-        with contextlib.closing(stream(lambda job: _load(*job), jobs)) as results:
+        with contextlib.closing(stream(lambda job: load_block(*job), jobs)) as results:
             for writes in results:  # In order, so that newer layers overwrite older ones.
                 for out, at, values in writes:
                     assign(out, at, values)
@@ -205,40 +182,6 @@ class Snapshot:
         if len(held):
             yield held
 
-    def last_events(self, table: str, within: Selection | None = None) -> tuple[Ids, Array]:
-        """The ids that the layers mention, sorted, and whether each was last deleted."""
-
-        def load(source: Source) -> tuple[Ids, bool]:
-            ids = as_ids(source.ids())
-            if isinstance(within, range):
-                ids = ids[between(ids, within.start, within.stop - 1)].copy()
-            elif within is not None:
-                ids = ids[match(ids, within)[0]]
-            return ids, DELETED in source.part.arrays
-
-        ids, deleted = np.empty(0, np.int64), np.empty(0, np.bool_)
-        events: list[tuple[Ids, bool]] = []
-
-        def merge() -> None:
-            nonlocal ids, deleted
-            flags = [deleted, *(np.full(len(some), flag) for some, flag in events)]
-            mentioned = np.concatenate([ids, *(some for some, _ in events)])
-            order = np.argsort(mentioned, kind="stable")
-            ids = mentioned[order]
-            last = np.append(ids[1:] != ids[:-1], True)[: len(ids)]
-            ids, deleted = ids[last], np.concatenate(flags)[order[last]]
-            events.clear()
-
-        waiting = 0
-        for event in stream(load, self.sources(table, within)):
-            events.append(event)
-            waiting += len(event[0])
-            if waiting > max(len(ids), _IDS_AT_ONCE):
-                merge()
-                waiting = 0
-        merge()
-        return ids, deleted
-
     def mentioned(self, wanted: Sequence[tuple[str, range]]) -> list[Ids]:
         """For each fixed table and range, the sorted ids in it that the layers hold."""
         jobs = [(at, source) for at, pair in enumerate(wanted) for source in self.sources(*pair)]
@@ -248,23 +191,13 @@ class Snapshot:
         return [merged(arrays) for arrays in found]
 
     def _survivors(self, table: str, within: Selection) -> Ids:
-        ids, deleted = self.retrying(lambda: self.last_events(table, within))
+        ids, deleted = self.retrying(lambda: last_events(self.sources(table, within), within))
         return ids[~deleted]
 
     def _keys(self, table: str, within: range | None = None) -> Iterator[Ids]:
-        """A keyed table's ids in order, in pieces cut where blocks end."""
-        blocks = sorted(
-            (s.part.blocks[s.index].last, s.part.blocks[s.index].first, s.part.rows_in(s.index))
-            for s in self.sources(table, within)
-        )
-        start, rows = min((first for _, first, _ in blocks), default=0), 0
-        start = start if within is None else max(start, within.start)
-        for position, (last, _, count) in enumerate(blocks, 1):
-            last = last if within is None else min(last, within.stop - 1)
-            rows += count
-            if last >= start and (rows >= _IDS_AT_ONCE or position == len(blocks)):
-                yield self._survivors(table, range(start, last + 1))
-                start, rows = last + 1, 0
+        """A keyed table's ids in order, a bounded number at a time."""
+        for stretch in stretches(self.sources(table, within), within):
+            yield self._survivors(table, stretch)
 
     def sources(self, table: str, within: Selection | None) -> Iterator[Source]:
         for layer in self.layers_of(table):
@@ -275,37 +208,3 @@ class Snapshot:
                         if overlap.start == overlap.stop:
                             continue
                     yield Source(layer, table, part, index)
-
-
-def _load(target: Target, source: Source, alone: bool) -> list[tuple[Array, Positions, Array]]:
-    """Fetches one block. Returns the writes that must wait for those of older layers."""
-    layer, part, index = source.layer, source.part, source.index
-    entry = layer.manifest.tables[source.table]
-    first, wanted = entry.whole or alone, {}
-    for name, out in target.out.items():
-        if name in part.arrays:
-            column = entry.schema.columns[name]
-            width = (0, sum(column.shape[:1]))
-            have, want = part.arrays[name] or width, target.spans.get(name) or width
-            if have == want or max(have[0], want[0]) < min(have[1], want[1]):
-                wanted[name] = (out, have, want)
-    if not wanted:
-        return []
-    taken, at, count = match(source.ids(), target.ids)
-    writes = []
-    for name, (out, have, want) in wanted.items() if count else ():
-        array, stamp = layer.array(source.table, part, name), part.stamp(index, name)
-        in_place = first and have == want and count == part.chunk_rows
-        if in_place and isinstance(at, slice) and out[at].flags.c_contiguous:
-            array.read(layer.folder, index, stamp, out[at])
-            continue
-        values = array.read(layer.folder, index, stamp)[taken]
-        if have != want:
-            start, stop = max(have[0], want[0]), min(have[1], want[1])
-            values = values[:, start - have[0] : stop - have[0]]
-            out = out[:, start - want[0] : stop - want[0]]
-        if first:
-            assign(out, at, values)
-        else:
-            writes.append((out, at, values))
-    return writes

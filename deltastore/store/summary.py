@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from deltastore.store.records import Version
 from deltastore.store.schema import Table
 from deltastore.store.snapshot import Snapshot
+from deltastore.store.version import Version
 
 
 @dataclass(frozen=True)

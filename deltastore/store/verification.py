@@ -8,11 +8,11 @@ from typing import TypeVar
 from deltastore.errors import DamagedStoreError
 from deltastore.storage.arrays import Stamp, ZarrArray, group_metadata
 from deltastore.storage.parallel import run_all, stream
-from deltastore.store.compaction import Progress
-from deltastore.store.dense import PackReader
 from deltastore.store.history import EXPIRED, FULL, HEAD, VERSIONS, History, numbered
 from deltastore.store.layer import Layer
 from deltastore.store.manifest import DELETED, DENSE, IDS, group_documents, part_documents
+from deltastore.store.pack import PackReader
+from deltastore.store.progress import Progress
 from deltastore.store.records import LayerRef, Record
 from deltastore.store.retention import needed_numbers
 

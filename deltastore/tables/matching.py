@@ -1,10 +1,11 @@
 """Pairs a version's weights with those of a model that may differ from the one that was saved."""
 
-from collections.abc import Collection, Iterable, Mapping
+import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from deltastore.errors import InvalidInputError, MismatchError
+from deltastore.errors import MismatchError
 from deltastore.storage.dtypes import is_float
 from deltastore.store.dense import MODEL, DenseState
 from deltastore.store.quantization import encode_as
@@ -22,45 +23,9 @@ from deltastore.tables.tensors import (
     to_torch,
 )
 from deltastore.tables.transfer import Binding
+from deltastore.tables.wishes import Wishes
 
-
-@dataclass(frozen=True)
-class Wishes:
-    """What to take from the store. `columns` are wanted beside the weights, where both have them.
-
-    `dense` is True for all dense state, False for none, and None for what `rename` mentions.
-    """
-
-    tables: Collection[str] | None = None
-    rename: Mapping[str, str] = field(default_factory=dict)
-    dense: bool | None = True
-    columns: Collection[str] = (IDENTITIES,)
-
-    def __post_init__(self) -> None:
-        if isinstance(self.tables, str):
-            raise InvalidInputError(f"tables must be a list of names, such as [{self.tables!r}].")
-        if self.tables is not None:
-            object.__setattr__(self, "tables", tuple(self.tables))
-        if not isinstance(self.rename, Mapping) or not all(
-            isinstance(name, str) for pair in self.rename.items() for name in pair
-        ):
-            raise InvalidInputError("rename must map prefixes in the store to those in the model.")
-
-    def renamed(self, name: str) -> str | None:
-        """By the longest prefix that ends at a dot. None if no prefix fits."""
-        for old in sorted(self.rename, key=len, reverse=True):
-            if f"{name}.".startswith(prefix := f"{old.rstrip('.')}.".lstrip(".")):
-                return f"{self.rename[old].rstrip('.')}.{name[len(prefix) :]}".strip(".")
-        return None
-
-    def by_new_name(self, names: Iterable[str]) -> dict[str, str]:
-        """A renamed entry wins over one that has that name anyway."""
-        found = {name: name for name in names if self.renamed(name) is None}
-        claimed: dict[str, str] = {}
-        for name in set(names) - found.keys():
-            if (other := claimed.setdefault(self.renamed(name) or "", name)) != name:
-                raise InvalidInputError(f"rename gives {other!r} and {name!r} the same name.")
-        return found | claimed
+log = logging.getLogger("deltastore")
 
 
 @dataclass
@@ -145,6 +110,8 @@ def _match_table(
                 and _fits(column, stored.columns[key], shard)
             )
         }
+        if left := (shard.columns().keys() & wishes.columns) - columns.keys():
+            log.info("The columns %s of %r keep their values.", sorted(left), shard.region.table)
         found.bindings.append(Binding(shard, name, columns))
 
 
@@ -175,6 +142,10 @@ def _table_problem(shard: Shard, stored: Table) -> str | None:
         return (
             f"has {region.slots or 'no managed collisions'} in the model, but "
             f"{stored.slots or 'none'} in the store, so raw ids would not find their rows"
+        )
+    if region.slots and (kind := shard.columns()[IDENTITIES]) != stored.columns.get(IDENTITIES):
+        return (
+            f"has {kind} identities in the model, but {stored.columns.get(IDENTITIES)} in the store"
         )
     return None
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from deltastore.errors import InvalidInputError, UnsupportedError
-from deltastore.store.rows import check_name
+from deltastore.store.arguments import check_name
 from deltastore.store.schema import WEIGHT, column_key
 from deltastore.store.tree import Tagged
 from deltastore.tables import torchrec
@@ -21,6 +21,7 @@ from deltastore.tables.optimizer_state import OptimizerState, ParameterState
 from deltastore.tables.optimizers import find_optimizers
 from deltastore.tables.plain import ParameterShard, is_table, plain_shards, shares_memory
 from deltastore.tables.quantized import QuantizedShard
+from deltastore.tables.releases import check_releases
 from deltastore.tables.shard import Shard
 from deltastore.tables.ssd import SsdKernel, SsdShard
 
@@ -106,6 +107,7 @@ class LiveModel:
             self.shards += plain_shards(node.prefix[:-1], module, holders, shared)
 
     def _add_collection(self, node: Node) -> None:
+        check_releases()
         weights = torchrec.table_weights(node.prefix, node.module)
         added = [self._add_table(name, weight) for name, weight in weights.items()]
         if all(added):

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from deltastore.storage.dtypes import Array, Ids, as_bytes, numpy_dtype
+from deltastore.store.blocks import Target
 from deltastore.store.quantization import byte_span, dequantize, encode_as
 from deltastore.store.schema import Column, Span
 from deltastore.store.selection import Selection, as_ids, shift
-from deltastore.store.snapshot import Snapshot, Target
+from deltastore.store.snapshot import Snapshot
 from deltastore.tables.shard import Region, Shard
 
 WINDOW_BYTES = 64 << 20

@@ -12,8 +12,9 @@ from deltastore.storage.codecs import Codec
 from deltastore.storage.folder import Folder, Url
 from deltastore.store.committer import Committer
 from deltastore.store.history import History
-from deltastore.store.records import Record, Version
+from deltastore.store.records import Record
 from deltastore.store.snapshot import Snapshot
+from deltastore.store.version import Version
 from deltastore.training import auditing, dense_state
 from deltastore.training.preemption import Preemption
 from deltastore.training.restoring import Restore, plan_restore

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from deltastore.errors import InvalidInputError, MismatchError
+from deltastore.store.arguments import check_name
 from deltastore.store.dense import DenseState
-from deltastore.store.rows import check_name
 from deltastore.store.schema import WEIGHT, Table
 from deltastore.store.tree import Encoded
 from deltastore.tables.classes import is_a

@@ -12,9 +12,9 @@ from deltastore.storage.arrays import Encoding
 from deltastore.storage.codecs import Codec
 from deltastore.storage.folder import Folder, Url
 from deltastore.store.dense import MODEL
-from deltastore.store.records import Version
 from deltastore.store.schema import IDENTITIES, WEIGHT
 from deltastore.store.tree import Encoded, Tagged
+from deltastore.store.version import Version
 from deltastore.tables.dense import capture_model
 from deltastore.training.priorities import RANKINGS, Priorities
 from deltastore.training.published import PRECISIONS, PublishedShard

@@ -10,11 +10,12 @@ from deltastore.store.dense import DenseState
 from deltastore.store.schema import FUSED_STATE_KEYS, WEIGHT, Table
 from deltastore.store.snapshot import Snapshot
 from deltastore.tables.dense import plan_model
-from deltastore.tables.matching import Wishes, match, refusal
+from deltastore.tables.matching import match, refusal
 from deltastore.tables.model import LiveModel
 from deltastore.tables.shard import BOOKKEEPING, Shard
 from deltastore.tables.tensors import Action
 from deltastore.tables.transfer import Binding, load_shards, needs_resplit
+from deltastore.tables.wishes import Wishes
 from deltastore.training import dense_state
 from deltastore.training.ranks import Ranks
 

@@ -11,6 +11,7 @@ from deltastore.store import dense, tree
 from deltastore.store.committer import Committer
 from deltastore.store.layer import build_manifest, seal_layer
 from deltastore.store.layer_writer import LayerWriter, Share
+from deltastore.store.pack import write_pack
 from deltastore.store.records import Record
 from deltastore.store.schema import Table
 from deltastore.store.tree import Encoded, Tagged
@@ -129,7 +130,7 @@ class Save:
                 entries = {k: e for k, e in entries.items() if dense.digest(e) != known.get(k)}
                 entries |= lacking
             if entries:
-                dense.write_pack(self.writer, self._ranks.rank, entries)
+                write_pack(self.writer, self._ranks.rank, entries)
             varying = [
                 key
                 for key, entry in entries.items()

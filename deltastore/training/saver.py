@@ -21,13 +21,15 @@ from deltastore.errors import (
 )
 from deltastore.storage.arrays import Encoding
 from deltastore.storage.folder import Folder
+from deltastore.store.arguments import to_integer
 from deltastore.store.committer import Committer
 from deltastore.store.history import History
-from deltastore.store.records import Kind, Record, Version, encode_extra, to_integer
+from deltastore.store.records import Kind, Record
 from deltastore.store.schema import Table
 from deltastore.store.selection import Selection
 from deltastore.store.snapshot import Snapshot
 from deltastore.store.tree import Encoded
+from deltastore.store.version import Version, encode_extra
 from deltastore.tables.shard import Shard
 from deltastore.tables.transfer import differing_rows
 from deltastore.training.background import Background

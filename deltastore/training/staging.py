@@ -8,7 +8,7 @@ import torch
 
 from deltastore.errors import InvalidInputError
 from deltastore.storage.dtypes import Array, numpy_dtype
-from deltastore.store.records import to_integer
+from deltastore.store.arguments import to_integer
 from deltastore.store.schema import Column
 
 _ALIGNMENT = 64

@@ -11,7 +11,7 @@ from torch import nn
 
 from deltastore.errors import InvalidInputError, NotFoundError
 from deltastore.storage.parallel import thread_pool
-from deltastore.store.rows import to_ids
+from deltastore.store.arguments import to_ids
 from deltastore.store.selection import Selection, between
 from deltastore.tables.model import LiveModel
 from deltastore.tables.shard import Region, Shard

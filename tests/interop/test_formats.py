@@ -13,7 +13,7 @@ from deltastore import DeltaStore
 from deltastore.cli import main
 from deltastore.interop import state_dict
 from tests.support import plain, recommender, zch
-from tests.support.plain import restored
+from tests.support.plain import restored, trained_and_saved
 from tests.support.processes import on_ranks
 from tests.support.states import assemble, assert_same
 from tests.support.stores import small_store
@@ -27,11 +27,7 @@ def cli(*arguments):
 
 
 def save(make, url):
-    job = make()
-    with job.attach(url) as checkpointer:
-        for step in range(3):
-            job.train(step)
-            checkpointer.save(step)
+    job = trained_and_saved(make, url)
     return job.state(), assemble(job.model.state_dict())
 
 

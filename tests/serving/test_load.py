@@ -7,18 +7,13 @@ from torch import nn
 
 from deltastore import DeltaStore, InvalidInputError, MismatchError, NoStoreError, Rows, load
 from tests.support import recommender, zch
-from tests.support.plain import ROWS, Job, Net
+from tests.support.plain import ROWS, Job, Net, trained_and_saved
 from tests.support.processes import on_ranks
 from tests.support.states import assemble, assert_same, whole
 
 
 def save(make, url):
-    job = make()
-    with job.attach(url) as checkpointer:
-        for step in range(3):
-            job.train(step)
-            checkpointer.save(step)
-    return assemble(job.model.state_dict())
+    return assemble(trained_and_saved(make, url).model.state_dict())
 
 
 def test_it_reads_no_optimizer_column_and_leaves_the_generators_alone(disk):
@@ -49,6 +44,14 @@ def test_any_sharding_starts_from_any_other(url):
 def test_identities_come_with_their_rows(url, one_rank, kind):
     expected = save(partial(zch.Job, kind), url)
     assert_same(warm_start(partial(zch.Job, kind, False), url), expected)
+
+
+def test_rows_never_load_without_their_identities(url, one_rank):
+    save(partial(zch.Job, zch.mpzch), url)
+    job = zch.Job(zch.mpzch, sharded=False, seed=7)
+    job.collisions._hash_zch_identities.data = job.collisions._hash_zch_identities.int()
+    with pytest.raises(MismatchError, match=r"int32\[1\] identities in the model, but int64"):
+        load(job.model, url)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])

@@ -12,15 +12,15 @@ import zarr
 
 from deltastore import DeltaStore, DeltaStoreError, Rows
 from deltastore.cli import main
-from deltastore.store import compaction, snapshot
+from deltastore.store import compaction, keys, rewriting
 from tests.support.stores import contents, rows, small_store
 
 
 @pytest.fixture
 def large(url, monkeypatch):
     """A chain that takes many windows."""
-    monkeypatch.setattr(compaction, "WINDOW_BYTES", 8000)
-    monkeypatch.setattr(snapshot, "_IDS_AT_ONCE", 300)
+    monkeypatch.setattr(rewriting, "WINDOW_BYTES", 8000)
+    monkeypatch.setattr(keys, "_IDS_AT_ONCE", 300)
     store, random = DeltaStore(url, chunk_bytes=1000), np.random.default_rng(0)
     for step in range(4):
         ids = random.permutation(3000) * 1000 - 5000
@@ -49,7 +49,7 @@ def test_windows_add_up_to_one_plain_array(url, large, workers):
 
 
 def test_memory_follows_the_window_and_not_the_table(url, monkeypatch):
-    monkeypatch.setattr(compaction, "WINDOW_BYTES", 2 << 20)
+    monkeypatch.setattr(rewriting, "WINDOW_BYTES", 2 << 20)
     store, values = DeltaStore(url, chunk_bytes=128 << 10), np.ones((100_000, 256), np.float32)
     store.commit({"t": Rows(np.arange(100_000), {"weight": values})}, step=0)
     store.commit({"t": Rows(np.arange(0, 100_000, 2), {"weight": values[::2]})}, step=1)

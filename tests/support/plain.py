@@ -69,6 +69,15 @@ class Job:
         return whole([self.model.state_dict(), optimizers, torch.get_rng_state()])
 
 
+def trained_and_saved(make, url):
+    job = make()
+    with job.attach(url) as checkpointer:
+        for step in range(3):
+            job.train(step)
+            checkpointer.save(step)
+    return job
+
+
 def restored(make, url, version=None, **options):
     """The state of a freshly built, differently initialised job after a restore."""
     job = make(seed=99)
