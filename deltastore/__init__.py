@@ -72,7 +72,7 @@ else:
         if name not in _HOMES:
             raise AttributeError(f"module 'deltastore' has no attribute {name!r}")
         if name == "TrackerStore":
-            importlib.import_module("deltastore.tables.releases").import_torchrec()
+            importlib.import_module("deltastore.tables.releases").import_torchrec(for_trackers=True)
         return getattr(importlib.import_module(f"deltastore.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:

@@ -1,4 +1,5 @@
 import os
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,9 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 pytest.register_assert_rewrite("tests.support")
+
+if metadata.version("torchrec").startswith("1.4."):  # TrackerStore refuses it.
+    collect_ignore = ["interop/test_tracker_store.py"]
 
 settings.register_profile(
     "seeded",

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import deltastore
+from tests.support.needs import needs_torchrec
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -29,6 +30,7 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@needs_torchrec("1.5", "TrackerStore needs it")
 def test_the_api_page_names_every_export():
     text = (ROOT / "docs/api.md").read_text()
     assert [name for name in deltastore.__all__ if f"`{name}" not in text] == []

@@ -1,7 +1,7 @@
-"""Recommends movies over HTTP from a quantized model that follows a running train.py.
+"""Recommends items over HTTP from a quantized model that follows a running train.py.
 
-python tools/serve.py runs/example
-curl 'http://127.0.0.1:8080/recommend?user=17&count=5'
+python tools/serve.py runs/example [--data FILE.csv]
+curl 'http://127.0.0.1:8080/recommend?user=17850&item=85123A&item=71053&count=5'
 """
 
 import argparse
@@ -12,72 +12,80 @@ import sys
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
+import examples
 import torch
-from torchrec.inference.modules import quantize_inference_model
-from train import Recommender
+from recommender import TABLES, Recommender, quantized
 
 import deltastore
 
 DTYPES = {"int8": torch.qint8, "int4": torch.quint4x2, "fp16": torch.float16}
-TABLES = ("users.embedding_bags.user", "movies.embedding_bags.movie")
 
 
-def table_sizes(url: str) -> tuple[int, int, int]:
-    """Users, movies and the dimension, once the trainer has saved."""
+def dimension(url: str, data: examples.Examples) -> int:
+    """Waits until the trainer has saved, and checks that it saved what is to be served."""
+    store = deltastore.DeltaStore(url)
     while True:
         with contextlib.suppress(deltastore.NoStoreError, deltastore.NotFoundError):
-            tables = deltastore.DeltaStore(url).tables()
+            tables = store.tables()
             break
         logging.warning("Waiting for a first version at %s.", url)
         time.sleep(2)
     if tables.keys() != set(TABLES):
         sys.exit(f"This example serves the tables {TABLES}, which train.py writes without --zch.")
-    users, movies = (tables[name] for name in TABLES)
-    return users.rows or 0, movies.rows or 0, users.columns["weight"].shape[0]
+    data.check_ids(store.versions()[-1].extra)
+    return tables[TABLES[0]].columns["weight"].shape[0]
 
 
 def serve(args: argparse.Namespace) -> None:
-    users, movies, dim = table_sizes(args.url)
-    model = Recommender(users, movies, dim).to_empty(device="cpu").eval()
-    model = quantize_inference_model(model, quantization_dtype=DTYPES[args.precision])
+    data = examples.load(args.data)
+    module = Recommender(*data.table_sizes, dimension(args.url, data))
+    model = quantized(module, DTYPES[args.precision])
     follower = deltastore.Follower(model, args.url, interval=args.interval)
     follower.refresh()
+    names, items = list(data.item_rows), torch.tensor(list(data.item_rows.values()))
 
-    def recommend(user: int, count: int) -> dict[str, Any]:
+    def recommend(context: list[examples.Key], count: int) -> dict[str, Any]:
+        rows = torch.tensor([data.context_rows[key] for key in context])
         with follower.lock, torch.no_grad():  # One whole version answers the request.
-            best = model(torch.full((movies,), user), torch.arange(movies)).topk(min(count, movies))
+            scores = model(rows.repeat(len(items)), torch.full_like(items, len(rows)), items)
             step = follower.version.step if follower.version else None
-        return {"step": step, "movies": best.indices.tolist(), "scores": best.values.tolist()}
+        best = scores.topk(min(count, len(items)))
+        found = [names[at] for at in best.indices]
+        return {"step": step, "items": found, "scores": best.values.tolist()}
+
+    kind, name = next(iter(data.context_rows), ("user", ""))
+    sample = f"/recommend?{urlencode({kind: name})}"
+
+    def answer(path: str) -> tuple[int, dict[str, Any]]:
+        url = urlsplit(path)
+        query = dict.fromkeys(parse_qsl(url.query))
+        count = dict(iter(query)).get("count", "10")
+        context = [key for key in query if key[0] != "count"]
+        if url.path != "/recommend" or not context or not count.isdecimal():
+            return 400, {"error": f"Ask for {sample}, with any more user=, item= and a count=."}
+        if unknown := [key for key in context if key not in data.context_rows]:
+            return 404, {"error": "The model knows no {} {!r}.".format(*unknown[0])}
+        return 200, recommend(context, int(count))
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
-            url = urlsplit(self.path)
-            query = {key: values[0] for key, values in parse_qs(url.query).items()}
-            user, count = query.get("user", ""), query.get("count", "10")
-            if (
-                url.path == "/recommend"
-                and user.isdecimal()
-                and count.isdecimal()
-                and int(user) < users
-            ):
-                status, answer = 200, recommend(int(user), int(count))
-            else:
-                status, answer = 400, {"error": f"Ask for /recommend?user=N, with N below {users}."}
+            status, body = answer(self.path)
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
             self.end_headers()
-            self.wfile.write(json.dumps(answer).encode() + b"\n")
+            self.wfile.write(json.dumps(body).encode() + b"\n")
 
     with follower, ThreadingHTTPServer(("127.0.0.1", args.port), Handler) as server:
-        print(f"Serving http://127.0.0.1:{server.server_port}/recommend?user=0", flush=True)
+        print(f"Serving http://127.0.0.1:{server.server_port}{sample}", flush=True)
         server.serve_forever()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("url", help="the store that train.py writes")
+    parser.add_argument("--data", help="the file that it trains on, which gives each id its row")
     parser.add_argument("--port", type=int, default=8080, help="0 picks a free one")
     parser.add_argument("--precision", choices=DTYPES, default="int8")
     parser.add_argument("--interval", type=float, default=1.0, help="seconds between refreshes")

@@ -14,12 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ratings
+import examples
 import torch
 import torch.distributed as dist
+from recommender import Recommender, sharded
 from torch import nn
-from torchrec.distributed import DistributedModelParallel
-from train import Recommender, plan
 
 import deltastore
 
@@ -54,21 +53,17 @@ class Result:
     gain_kept: float
 
 
-def measure(data: ratings.Ratings, settings: list[dict[str, Any]], seed: int) -> list[Result]:
+def measure(data: examples.Examples, settings: list[dict[str, Any]], seed: int) -> list[Result]:
     torch.manual_seed(seed)
-    sizes, device = (
-        (int(data.users.max()) + 1, int(data.movies.max()) + 1, DIM),
-        torch.device("cpu"),
-    )
-    module = Recommender(*sizes)
+    module, device = Recommender(*data.table_sizes, DIM), torch.device("cpu")
     blank = copy.deepcopy(module).to_empty(device=device).eval()
-    model = DistributedModelParallel(module, device=device, plan=plan(module, device))
+    model = sharded(module, device)
     optimizer = torch.optim.Adam(module.dense.parameters(), lr=0.01)
 
     def loss(scorer: nn.Module, rows: slice) -> torch.Tensor:
-        return nn.functional.mse_loss(
-            scorer(data.users[rows], data.movies[rows]), data.scores[rows]
-        )
+        batch = torch.arange(len(data))[rows]
+        predicted = scorer(*data.bags(batch), data.items[batch])
+        return nn.functional.mse_loss(predicted, data.scores[batch])
 
     def train(start: int, stop: int) -> None:
         for at in range(start, stop, BATCH):
@@ -156,7 +151,7 @@ def main() -> None:
     args = parser.parse_args()
     logging.getLogger("deltastore").setLevel("ERROR")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    data, settings = ratings.read(args.data), [SETTINGS[args.only - 1]] if args.only else SETTINGS
+    data, settings = examples.load(args.data), [SETTINGS[args.only - 1]] if args.only else SETTINGS
     if len(data) < 5 * INTERVAL:
         parser.error(f"the file needs at least {5 * INTERVAL:,} ratings")
     runs = [measure(data, settings, seed) for seed in range(args.seeds)]

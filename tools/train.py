@@ -1,108 +1,51 @@
 """Trains a TorchRec recommender that checkpoints as it goes. Run it again, and it resumes.
 
-python tools/train.py runs/example [--data ratings.csv.gz]
+python tools/train.py runs/example [--data FILE.csv]
 torchrun --nproc-per-node 2 tools/train.py runs/example
 """
 
 import argparse
-import functools
 import logging
 import os
 import random
 import sys
 
+import examples
 import numpy as np
-import ratings
 import torch
 import torch.distributed as dist
+from recommender import Recommender, sharded
 from torch import nn
-from torch.distributed.optim import _apply_optimizer_in_backward
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
-from torchrec.distributed import DistributedModelParallel, sharding_plan
-from torchrec.distributed.types import ShardingPlan
-from torchrec.modules import mc_modules as mc
-from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
-from torchrec.optim import RowWiseAdagrad
-from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import deltastore
 
 log = logging.getLogger("deltastore.example")
 
 
-def table(name: str, rows: int, dim: int) -> EmbeddingBagConfig:
-    return EmbeddingBagConfig(
-        name=name, num_embeddings=rows, embedding_dim=dim, feature_names=[name]
-    )
-
-
-def one_hot(name: str, ids: torch.Tensor) -> KeyedJaggedTensor:
-    return KeyedJaggedTensor([name], ids, lengths=torch.ones_like(ids))
-
-
-class Recommender(nn.Module):
-    """With `zch`, movies come as raw ids, and compete for `movies` rows."""
-
-    def __init__(self, users: int, movies: int, dim: int, zch: bool = False) -> None:
-        super().__init__()
-        meta = torch.device("meta")
-        self.users = EmbeddingBagCollection([table("user", users, dim)], device=meta)
-        self.movies = EmbeddingBagCollection([table("movie", movies, dim)], device=meta)
-        # Eviction resets row-wise momentum with a kernel that only GPUs have.
-        optimizer = torch.optim.Adagrad if zch else RowWiseAdagrad
-        _apply_optimizer_in_backward(optimizer, self.parameters(), {"lr": 0.05})
-        if zch:
-            slots = {
-                "movie": mc.MCHManagedCollisionModule(movies, meta, mc.LFU_EvictionPolicy(), 4)
-            }
-            collisions = mc.ManagedCollisionCollection(slots, self.movies.embedding_bag_configs())
-            self.movies = ManagedCollisionEmbeddingBagCollection(self.movies, collisions)
-        self.dense = nn.Sequential(
-            nn.Linear(2 * dim, 32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 1)
-        )
-
-    def forward(self, users: torch.Tensor, movies: torch.Tensor) -> torch.Tensor:
-        user = self.users(one_hot("user", users))["user"]
-        found = self.movies(one_hot("movie", movies))
-        movie = (found[0] if isinstance(found, tuple) else found)["movie"]
-        return torch.add(self.dense(torch.cat([user, movie], 1))[:, 0], (user * movie).sum(1))
-
-
-def plan(module: Recommender, device: torch.device) -> ShardingPlan:
-    """Row-wise, which ZCH needs. Checkpoints restore under any other plan too."""
-    row_wise = sharding_plan.row_wise(compute_kernel="fused")
-    shard = functools.partial(sharding_plan.construct_module_sharding_plan, device_type=device.type)
-    return ShardingPlan(
-        {
-            "users": shard(module.users, {"user": row_wise}),
-            "movies": shard(module.movies, {"movie": row_wise}),
-        }
-    )
-
-
 def train(args: argparse.Namespace, device: torch.device) -> None:
-    data = ratings.read(args.data) if args.data else ratings.generate()
+    data = examples.load(args.data)
     rank, ranks = dist.get_rank(), dist.get_world_size()
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(rank)
-    movies = data.raw_movies if args.zch else data.movies
-    rows = int(data.users.max()) + 1, args.zch or int(movies.max()) + 1
-    module = Recommender(*rows, args.dim, bool(args.zch))
-    model = DistributedModelParallel(module, device=device, plan=plan(module, device))
-    dense = dict(in_backward_optimizer_filter(model.named_parameters()))
-    optimizer = torch.optim.Adam(dense.values(), lr=0.01)
+    contexts, rows = data.table_sizes
+    items = data.raw_items() if args.zch else data.items
+    module = Recommender(contexts, args.zch or rows, args.dim, bool(args.zch))
+    model = sharded(module, device)
+    optimizer = torch.optim.Adam(module.dense.parameters(), lr=0.01)  # The tables' own is fused.
 
     with deltastore.Checkpointer(
         model, args.url, optimizer=optimizer, handle_signals=True
     ) as checkpointer:
         resumed = checkpointer.restore()
         if resumed:
+            data.check_ids(resumed.extra)
             log.info("Resumed from version %d at step %d.", resumed.number, resumed.step)
+        if resumed and resumed.step >= args.steps:
+            log.info("Nothing is left to do. Raise --steps to train on.")
         for step in range(resumed.step + 1 if resumed else 1, args.steps + 1):
-            batch = (torch.arange(args.batch) + ((step - 1) * ranks + rank) * args.batch) % len(
-                data
-            )
-            predicted = model(data.users[batch].to(device), movies[batch].to(device))
+            first = ((step - 1) * ranks + rank) * args.batch
+            batch = torch.arange(first, first + args.batch) % len(data)
+            predicted = model(*(ids.to(device) for ids in (*data.bags(batch), items[batch])))
             loss = nn.functional.mse_loss(predicted, data.scores[batch].to(device))
             optimizer.zero_grad()
             loss.backward()
@@ -110,7 +53,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
 
             stop = checkpointer.stop_requested()
             if stop or step % args.save_every == 0 or step == args.steps:
-                checkpointer.save(step, extra={"loss": loss.item()})
+                checkpointer.save(step, extra={"loss": loss.item(), "ids": data.fingerprint})
             if stop:
                 log.info("Stopping at step %d, on SIGTERM.", step)
                 break
@@ -125,13 +68,13 @@ def positive(text: str) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("url", help="where to keep checkpoints: a path or an fsspec URL")
-    parser.add_argument("--data", help="a CSV of user_id,movie_id,rating (default: made up)")
+    parser.add_argument("--data", help=examples.HELP)
     parser.add_argument("--steps", type=positive, default=1000)
     parser.add_argument("--save-every", type=positive, default=50)
     parser.add_argument("--batch", type=positive, default=256, help="per rank")
     parser.add_argument("--dim", type=int, default=64, choices=[8, 16, 32, 64, 128])
     parser.add_argument(
-        "--zch", type=positive, metavar="ROWS", help="keep raw movie ids in a ZCH table"
+        "--zch", type=positive, metavar="ROWS", help="keep raw item ids in a ZCH table"
     )
     args = parser.parse_args()
 

@@ -21,7 +21,7 @@ class UnusableTorchRecError(UnsupportedError, ImportError):
     """Also an ImportError, for programs in which TorchRec is optional."""
 
 
-def import_torchrec() -> None:
+def import_torchrec(*, for_trackers: bool = False) -> None:
     try:
         import torchrec  # noqa: F401
     except Exception as error:  # A wrong FBGEMM raises OSError, AttributeError and more.
@@ -30,6 +30,10 @@ def import_torchrec() -> None:
             f"TorchRec cannot be imported ({cause}). {_remedy()}"
         ) from error
     check_releases()
+    if for_trackers and _release("torchrec") == _OLDEST:
+        raise UnusableTorchRecError(
+            f"TrackerStore needs the store interface of TorchRec 1.5 or later. {_remedy((1, 8))}"
+        )
 
 
 @functools.cache
@@ -43,10 +47,10 @@ def check_releases() -> None:
         log.warning("TorchRec, FBGEMM and torch are not of one set of releases. %s", _remedy())
 
 
-def _remedy() -> str:
+def _remedy(least: tuple[int, int] = _OLDEST) -> str:
     versions = {name: _version(name) for name in ("torch", "torchrec", *_FBGEMM_BUILDS)}
     found = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
-    wanted = max(_OLDEST, min(_suiting_torch(), _NEWEST))
+    wanted = max(least, min(_suiting_torch(), _NEWEST))
     release, pin = "{}.{}.*".format(*wanted), f"'torch==2.{wanted[1] + _TORCH_AHEAD}.*'"
     steps = []
     if builds := [name for name in _FBGEMM_BUILDS if versions[name]]:  # They share their files.

@@ -41,6 +41,13 @@ def test_an_old_torchrec_is_refused(installed, one_rank, url):
         Job().attach(url)
 
 
+def test_trackers_need_a_later_torchrec_than_the_rest(installed):
+    installed.update({"torch": "2.9.1", "torchrec": "1.4.0", "fbgemm-gpu-cpu": "1.4.2"})
+    releases.import_torchrec()
+    with pytest.raises(ImportError, match=r"1.5 or later.*'torch==2.13.\*'"):
+        from deltastore import TrackerStore  # noqa: F401
+
+
 WITHOUT = """
 import sys
 sys.modules[sys.argv[1]] = None

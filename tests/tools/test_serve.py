@@ -16,7 +16,7 @@ def test_the_server_follows_a_running_trainer(url, tmp_path):
     lines = [f"u{n % 7},m{n % 5},{n % 5 * 2}" for n in range(35)]
     (tmp_path / "ratings.csv").write_text("\n".join(["user_id,movie_id,rating", *lines]))
     train = [TOOLS / "train.py", url, "--data", tmp_path / "ratings.csv", "--steps", "999999"]
-    serve = [TOOLS / "serve.py", url, "--port", "0", "--interval", "0.1"]
+    serve = [TOOLS / "serve.py", url, *train[2:4], "--port", "0", "--interval", "0.1"]
     with (
         subprocess.Popen([sys.executable, *serve], stdout=subprocess.PIPE, text=True) as server,
         subprocess.Popen([sys.executable, *train]) as trainer,
@@ -28,8 +28,8 @@ def test_the_server_follows_a_running_trainer(url, tmp_path):
                 answer = json.load(fetch(f"{address}&count=3"))
                 steps.add(answer["step"])
                 time.sleep(0.1)
-            assert answer["movies"] == [4, 3, 2]
-            with pytest.raises(urllib.error.HTTPError, match="400"):
+            assert answer["items"] == ["m4", "m3", "m2"]
+            with pytest.raises(urllib.error.HTTPError, match="404"):
                 fetch(f"{address}99")
         finally:
             server.kill()

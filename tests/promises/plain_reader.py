@@ -1,0 +1,96 @@
+"""Rebuilds a table by following docs/format.md. It knows json and zarr, and not deltastore."""
+
+import hashlib
+import itertools
+import json
+from urllib.parse import quote
+
+import numpy as np
+import zarr
+
+
+def document(path):
+    data = path.read_bytes()
+    body = data[: data.rindex(b',"checksum":"')]
+    found = json.loads(data)
+    assert found["checksum"] == hashlib.sha256(body).hexdigest()
+    return found
+
+
+def segment(name):
+    text = quote(name, safe="")
+    if name.startswith((".", "__")) or name == "zarr.json":
+        text = f"%{ord(name[0]):02X}{text[1:]}"
+    if len(text) > 200:
+        text = f"{text[:128]}@{hashlib.sha256(name.encode()).hexdigest()}"
+    return text or "%"
+
+
+def kept_versions(root):
+    assert document(root / "deltastore.json")["format"] == 1
+    newest = document(root / "head.json")["number"]
+    while (root / f"versions/{newest + 1:012}.json").exists():
+        newest += 1
+    ranges = [pair for path in root.glob("expired/*.json") for pair in document(path)["ranges"]]
+    return [n for n in range(1, newest + 1) if not any(a <= n <= b for a, b in ranges)]
+
+
+def chain(root, number):
+    """Each layer's folder and manifest, oldest first."""
+    base = document(root / f"versions/{number:012}.json")["base"]
+    compacted = [n for n in range(base, number + 1) if (root / f"full/{n:012}.json").exists()]
+    numbers = range(max(compacted, default=base), number + 1)
+    records = [document(root / f"versions/{n:012}.json") for n in numbers]
+    assert all(child["parent"] == parent["id"] for parent, child in itertools.pairwise(records))
+    if compacted:
+        records[0] = document(root / f"full/{numbers[0]:012}.json")
+    for record in records:
+        folder = root / "layers" / record["layer"]["name"]
+        data = (folder / "zarr.json").read_bytes()
+        assert hashlib.sha256(data).hexdigest() == record["layer"]["sha256"]
+        yield folder, json.loads(data)["attributes"]
+
+
+def table(root, number, name):
+    """Returns the ids, and each column. Types that Zarr lacks come as unsigned integers."""
+    layers = [(folder, manifest["tables"].get(name)) for folder, manifest in chain(root, number)]
+    start = max(at for at, (_, entry) in enumerate(layers) if entry and entry["whole"])
+    columns, rows = layers[-1][1]["schema"]["columns"], {}
+    for folder, entry in layers[start:]:
+        for part in entry["parts"]:
+            group = folder / segment(name) / part["group"]
+            arrays = {n: zarr.open_array(group / segment(n), mode="r")[...] for n in part["arrays"]}
+            for key in arrays.pop("deleted", ()):
+                rows.pop(key, None)
+            consecutive = (n for first, last, _ in part["blocks"] for n in range(first, last + 1))
+            ids = arrays.pop("ids") if "ids" in arrays else list(consecutive) if arrays else []
+            for column, values in arrays.items():
+                span = slice(*part["arrays"][column]) if part["arrays"][column] else ...
+                for key, value in zip(ids, values, strict=True):
+                    blank = np.zeros(columns[column]["shape"], values.dtype)
+                    rows.setdefault(key, {}).setdefault(column, blank)[span] = value
+    ids = sorted(rows)
+    found = {n: decoded(np.stack([rows[key][n] for key in ids]), c) for n, c in columns.items()}
+    return np.array(ids), found
+
+
+def decoded(values, column):
+    if not (bits := column.get("bits")):
+        return values
+    pieces = []
+    for left, right in itertools.pairwise(column["splits"]):
+        size = -(-(right - left) * bits // 8)
+        codes, numbers, values = np.split(values, [size, size + 4], axis=1)
+        codes = np.stack([codes >> at & (1 << bits) - 1 for at in range(0, 8, bits)], axis=2)
+        scale, bias = numbers.copy().view("<f2").astype(np.float32).T[:, :, None]
+        pieces.append(codes.reshape(len(codes), -1)[:, : right - left] * scale + bias)
+    return np.concatenate(pieces, axis=1)
+
+
+def dense_tensor(root, number, key):
+    *_, (folder, _) = chain(root, number)
+    pack = zarr.open_array(folder / "@dense/0", mode="r")
+    entry = pack.attrs["entries"][key]
+    assert entry["value"]["$"] == "tensor"
+    offset, dtype, shape = entry["arrays"][entry["value"]["value"]["value"]]
+    return np.frombuffer(pack[...], dtype, int(np.prod(shape)), offset).reshape(shape)
