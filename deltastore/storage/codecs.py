@@ -1,7 +1,7 @@
 """A chunk's bytes, to and from Blosc's frame format."""
 
+import io
 import struct
-import threading
 from typing import Literal
 
 import numpy as np
@@ -18,8 +18,10 @@ SHUFFLES = {"zstd": ("shuffle", 1), "lz4": ("bitshuffle", 2)}
 # Two format versions, flags, the size of an element; the sizes of data, block and frame.
 _HEADER = struct.Struct("<4B3i")
 _SHUFFLED_ZSTD_IN_PLANES = 0b1000_0001
-_SIZES_FOR_PLANES = range(16 << 10, 16 << 20, 4)
-_per_thread = threading.local()  # Fresh memory for each chunk would cost more than encoding it.
+_SIZES_FOR_PLANES = range(16 << 10, 1 << 30, 4)
+_FEW_MATCHES = zstandard.ZstdCompressionParameters(
+    strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, min_match=7
+)
 
 
 def encode(raw: Bytes, codec: Codec, typesize: int) -> bytes:
@@ -57,42 +59,34 @@ def _encode_planes(raw: Bytes) -> bytes:
     own encoder cannot be told so, and spends most of its time, and its readers', on matches by
     chance. Without those a frame is smaller, and about twice as fast to read.
     """
-    blocks = -(-len(raw) // BLOCK_BYTES)
-    block = len(raw) // 4 // blocks * 4
-    blocks = len(raw) // block
-    planes = _planes(raw[: blocks * block].reshape(blocks, block))
-    streams = [list(each) for each in planes]
-    if len(rest := raw[blocks * block :]):  # A short last block is one stream, by Blosc's rule.
-        streams.append([rest.reshape(-1, 4).T.ravel()])
-    starts, pieces, end = [], list[bytes | memoryview](), _HEADER.size + 4 * len(streams)
-    for each in streams:
-        starts.append(end)
-        for plane in each:
-            packed: bytes | memoryview = _compressor().compress(plane.data)
-            if len(packed) > 0.97 * len(plane):  # A stream of the plane's own size is the plane.
-                packed = plane.data
-            pieces += [struct.pack("<i", len(packed)), packed]
-            end += 4 + len(packed)
-    header = _HEADER.pack(2, 1, _SHUFFLED_ZSTD_IN_PLANES, 4, len(raw), block, end)
-    return b"".join([header, struct.pack(f"<{len(starts)}i", *starts), *pieces])
+    block = len(raw) // 4 // -(-len(raw) // BLOCK_BYTES) * 4
+    compress = zstandard.ZstdCompressor(compression_params=_FEW_MATCHES).compress
+    frame, starts = io.BytesIO(), []
+    frame.seek(len(raw))
+    frame.write(b"\0")  # Reserves the room at once.
+    frame.seek(_HEADER.size + 4 * -(-len(raw) // block))
+    scratch = np.empty(block, np.uint8)
+    for start in range(0, len(raw), block):
+        starts.append(frame.tell())
+        planes = _planes(raw[start : start + block], scratch)
+        # A short last block is one stream, by Blosc's rule.
+        for stream in planes if planes.size == block else [planes.ravel()]:
+            packed: bytes | memoryview = compress(stream.data)
+            if len(packed) > 0.97 * len(stream):  # One of the stream's own size is the stream.
+                packed = stream.data
+            frame.write(struct.pack("<i", len(packed)))
+            frame.write(packed)
+    size = frame.truncate()
+    frame.seek(0)
+    frame.write(_HEADER.pack(2, 1, _SHUFFLED_ZSTD_IN_PLANES, 4, len(raw), block, size))
+    frame.write(struct.pack(f"<{len(starts)}i", *starts))
+    return frame.getvalue()
 
 
-def _compressor() -> zstandard.ZstdCompressor:
-    if not hasattr(_per_thread, "compressor"):
-        few_matches = zstandard.ZstdCompressionParameters(
-            strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, min_match=7
-        )
-        _per_thread.compressor = zstandard.ZstdCompressor(compression_params=few_matches)
-    compressor: zstandard.ZstdCompressor = _per_thread.compressor
-    return compressor
-
-
-def _planes(blocks: Bytes) -> Bytes:
+def _planes(block: Bytes, scratch: Bytes) -> Bytes:
     """Narrowing words that start at each offset is four times as fast as transposing."""
-    if len(getattr(_per_thread, "planes", ())) < blocks.size:
-        _per_thread.planes = np.empty(blocks.size, np.uint8)
-    planes: Bytes = _per_thread.planes[: blocks.size].reshape(len(blocks), 4, -1)
+    planes = scratch[: len(block)].reshape(4, -1)
     for at in range(4):
-        planes[:, at, :-1] = blocks[:, at : at - 4].view("<u4")
-    planes[:, :, -1] = blocks[:, -4:]
+        planes[at, :-1] = block[at : at - 4].view("<u4")
+    planes[:, -1] = block[-4:]
     return planes

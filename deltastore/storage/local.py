@@ -118,10 +118,12 @@ def _write(full: str, *pieces: bytes) -> Callable[[], None]:
     One fsync right after each write leaves the disk idle, and commits its journal every time.
     """
     # Exclusive, so that names which differ only in case collide loudly where case is ignored.
-    file = open(full, "xb")  # noqa: SIM115 (only a file that stays open is sure to hear of errors)
+    # Only a file that stays open is sure to hear of errors. Many do, so they have no buffers.
+    file = open(full, "xb", buffering=0)  # noqa: SIM115
     try:
-        file.writelines(pieces)
-        file.flush()
+        for rest in map(memoryview, pieces):
+            while rest:
+                rest = rest[file.write(rest) :]
         if _sync_file_range is not None:
             _sync_file_range(file.fileno(), ctypes.c_int64(0), ctypes.c_int64(0), _START_WRITING)
     except BaseException:

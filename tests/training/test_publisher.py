@@ -55,14 +55,6 @@ class Table:
     ("rank_by", "second"),
     [("weight_change", [2, 50]), ("momentum", [2, 4]), ("momentum_diff", [2, 50])],
 )
-def test_tables_are_described_as_they_are_read(url):
-    with Publisher(torch.nn.Embedding(10, 16), url, precision="int4") as publisher:
-        publisher.publish(0)
-    column, values = DeltaStore(url).tables()[""].columns["weight"], DeltaStore(url).read("")
-    assert (column.dtype, column.shape) == ("float32", (16,))
-    assert values.columns["weight"].shape == (10, 16)
-
-
 def test_the_highest_ranked_rows_go_first_and_the_rest_wait(url, rank_by, second):
     table = Table(url, fraction=0.5, rank_by=rank_by)
     table.train({1: 1.0, 2: 20.0, 3: 30.0, 4: 40.0})
@@ -187,3 +179,11 @@ def test_shares_of_less_than_a_row_add_up(url):
         table.train({row: 1.0})
         sent += table.publish()
     assert len(sent) == 2
+
+
+def test_tables_are_described_as_they_are_read(url):
+    with Publisher(torch.nn.Embedding(10, 16), url, precision="int4") as publisher:
+        publisher.publish(0)
+    column, values = DeltaStore(url).tables()[""].columns["weight"], DeltaStore(url).read("")
+    assert (column.dtype, column.shape) == ("float32", (16,))
+    assert values.columns["weight"].shape == (10, 16)

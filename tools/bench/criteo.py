@@ -1,6 +1,5 @@
 """The main workload, beside the peers."""
 
-import os
 import statistics
 import subprocess
 import sys
@@ -9,18 +8,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import safetensors.torch
-import torch
 import torch.distributed.checkpoint as dcp
-from numcodecs import blosc
-from torchrec.distributed.model_tracker.types import DeltaTrackerConfig
 
 import deltastore
-from bench.measuring import Report, discard, duration, extra_memory, median_seconds, seconds, size
-from bench.workloads import CRITEO, Workload
+from bench import peers
+from bench.measuring import (
+    Note,
+    Report,
+    discard,
+    duration,
+    evict,
+    extra_memory,
+    in_turn,
+    median_seconds,
+    seconds,
+    size,
+)
+from bench.workloads import CRITEO, STEPS, Workload
 
-DELTAS, STEPS = 20, 100
+DELTAS = 20
 _COMPACT = """
 import sys, time, deltastore
 from bench.measuring import memory
@@ -50,7 +56,8 @@ class Criteo:
         self.report, self.folder, self.url = report, folder, folder / "store"
         self.sizes = [max(3, int(rows * scale)) for rows in CRITEO]
         self.work = Workload(self.sizes, 16)
-        self.notes: list[tuple[str, str]] = []
+        self.notes: list[Note] = []
+        self.peer = folder / "peer"
 
     def run(self) -> None:
         report, work = self.report, self.work
@@ -60,12 +67,12 @@ class Criteo:
         step = statistics.median(seconds(lambda: work.step(batch)) for batch in batches)
         report.table("Targets", "Measure", "Result", "Target", "Met", "Figures")
         self.tracking(batches, step)
-        dcp_save, dcp_stall, dcp_load = self.peers()
-        full = self.full_saves()
-        report.faster("Full save, durable, against `dcp.save`", full, dcp_save, 1)
+        self.notes += peers.single_files(work, self.peer)
+        full, dcp_save = self.full_saves()
+        dcp_stall = peers.async_stall(work, self.peer)
         with self.attach(self.url) as checkpointer:
             self.deltas(checkpointer, dcp_save, dcp_stall)
-            self.restores(checkpointer, dcp_load, full)
+            self.restores(checkpointer, full)
             self.throughput(checkpointer, batches, step)
         start = time.perf_counter()
         (restore,) = python("-c", _RESUME, self.url, *self.sizes)
@@ -80,23 +87,19 @@ class Criteo:
         report.target(
             "`deltastore log`, whole process", duration(log), "under 500 ms", log < 0.5, ""
         )
-        self.limits()
-        self.stock_tracker(batches, step)
+        self.notes += [*peers.limits(work, self.peer), peers.stock_tracker(work, batches, step)]
         discard(self.url)
 
     def attach(self, url: Path) -> deltastore.Checkpointer:
         return deltastore.Checkpointer(self.work.model, url, optimizer=self.work.optimizer)
 
-    def lookups(self, batches: list[Any]) -> float:
-        return statistics.median(seconds(lambda: self.work.sparse_step(b)) for b in batches)
-
     def tracking(self, batches: list[Any], step: float) -> None:
         """A step's noise is above 1%, so only its sparse half is timed, on and off in turn."""
         differences = []
-        for _ in range(15):
+        for _ in range(41):
             with self.attach(self.folder / "unused"):
-                attached = self.lookups(batches)
-            differences.append(attached - self.lookups(batches))
+                attached = self.work.lookup_seconds(batches)
+            differences.append(attached - self.work.lookup_seconds(batches))
         cost = statistics.median(differences)
         detail = f"{duration(cost)} of {duration(step)}"
         self.report.target(
@@ -107,48 +110,21 @@ class Criteo:
             detail,
         )
 
-    def peers(self) -> tuple[float, float, float]:
-        path, state, tensors = self.folder / "peer", self.work.state(), self.work.tensors()
-        save = median_seconds(
-            lambda: dcp.save(state, checkpoint_id=path), after=lambda: discard(path)
-        )
-        pending: list[Any] = []
-        stall = median_seconds(
-            lambda: pending.append(dcp.async_save(tensors, checkpoint_id=path)),
-            after=lambda: (pending.pop().result(), discard(path)),
-        )
-        dcp.save(state, checkpoint_id=path)
-        load = median_seconds(lambda: dcp.load(state, checkpoint_id=path))
-        discard(path)
-        self.notes.append(
-            (
-                "DCP (fsyncs)",
-                f"save {duration(save)}, load {duration(load)}, async stall {duration(stall)}",
-            )
-        )
-        apart = {key: tensor.clone() for key, tensor in tensors.items()}  # They refuse views.
-        peers: dict[str, tuple[Any, Any]] = {
-            "`torch.save`": (torch.save, torch.load),
-            "safetensors": (safetensors.torch.save_file, safetensors.torch.load_file),
-        }
-        for name, (write, read) in peers.items():
-            saved = seconds(lambda: write(apart, path))
-            loaded = seconds(lambda: [tensors[key].copy_(t) for key, t in read(path).items()])
-            self.notes.append(
-                (f"{name} (no fsync)", f"save {duration(saved)}, load {duration(loaded)}")
-            )
-            discard(path)
-        return save, stall, load
+    def full_saves(self) -> tuple[float, float]:
+        """Returns our time and DCP's."""
 
-    def full_saves(self) -> float:
         def save() -> None:
             with self.attach(self.url) as checkpointer:
                 checkpointer.save(0).result()
 
-        peak = extra_memory(save)
-        discard(self.url)
-        self.notes.append(("Peak extra memory of a full save", size(peak)))
-        return median_seconds(save, after=lambda: discard(self.url))
+        self.notes.append(("Peak extra memory of a full save", size(extra_memory(save))))
+        times = in_turn(save, self.dcp_save, 5, lambda: discard(self.url, self.peer))
+        self.report.faster("Full save, durable, against `dcp.save`", *times, 1)
+        discard(self.url, self.peer)
+        return times
+
+    def dcp_save(self) -> None:
+        dcp.save(self.work.state(), checkpoint_id=self.peer)
 
     def deltas(
         self, checkpointer: deltastore.Checkpointer, dcp_save: float, dcp_stall: float
@@ -166,7 +142,7 @@ class Criteo:
             if number % 2:  # In turn, so neither finds rows that the other warmed.
                 versions.append(checkpointer.save(number * STEPS).result())
             else:
-                gathers.append(self.bare_gather(batches))
+                gathers.append(peers.bare_gather(work, batches))
                 peak = max(peak, extra_memory(lambda: checkpointer.save(number * STEPS).result()))
             refreshes.append(seconds(follower.refresh))
         stall, durable, written, rows = (
@@ -207,25 +183,24 @@ class Criteo:
             )
         )
 
-    def bare_gather(self, batches: list[Any]) -> float:
-        ids = torch.cat([batch.values().view(len(self.sizes), -1) for batch in batches], dim=1)
-        unique = [torch.from_numpy(np.unique(row.numpy())) for row in ids]
-        jobs = [
-            (column, index, column.new_zeros((len(index), *column.shape[1:])))
-            for columns, index in zip(self.work.columns(), unique, strict=True)
-            for column in columns
-        ]
-        return seconds(lambda: [torch.index_select(c, 0, index, out=out) for c, index, out in jobs])
+    def restores(self, checkpointer: deltastore.Checkpointer, full: float) -> None:
+        report, restore = self.report, checkpointer.restore
+        self.dcp_save()
+        dcp_load = partial(dcp.load, self.work.state(), checkpoint_id=self.peer)
 
-    def restores(self, checkpointer: deltastore.Checkpointer, dcp_load: float, full: float) -> None:
-        report = self.report
-        self.notes.append(
-            ("Peak extra memory of a restore", size(extra_memory(checkpointer.restore)))
-        )
-        chain = median_seconds(checkpointer.restore)
-        report.faster(
-            f"Restore of a full layer and {DELTAS} deltas, against `dcp.load`", chain, dcp_load, 1
-        )
+        def compare(what: str, least: float) -> None:
+            report.faster(f"{what}, against `dcp.load`", *in_turn(restore, dcp_load, 5), least)
+            cold = in_turn(restore, dcp_load, 3, lambda: evict(self.folder))
+            self.notes.append(
+                (
+                    f"{what}, from a cold cache",
+                    "{}; `dcp.load` takes {}".format(*map(duration, cold)),
+                )
+            )
+
+        self.notes.append(("Peak extra memory of a restore", size(extra_memory(restore))))
+        compare(f"Restore of a full layer and {DELTAS} deltas", 1)
+        restore()  # The compaction finds its input cached, as a save does.
         runs = []
         for _ in range(3):
             discard(self.url / "full", *self.url.glob("layers/*-full-*"))
@@ -239,12 +214,9 @@ class Criteo:
             peak < 2**29,
             "",
         )
-        report.faster(
-            "Restore after compaction, against `dcp.load`",
-            median_seconds(checkpointer.restore),
-            dcp_load,
-            2,
-        )
+        compare("Restore after compaction", 2)
+        discard(self.peer)
+        restore()  # After `dcp.load`, the next save would be whole.
 
     def throughput(
         self, checkpointer: deltastore.Checkpointer, batches: list[Any], step: float
@@ -268,38 +240,5 @@ class Criteo:
             (
                 "Training time lost per save",
                 f"{duration(cost)}, or {cost / (STEPS * step):.1%} of {STEPS} steps",
-            )
-        )
-
-    def limits(self) -> None:
-        """What the disk and the codec can do, with nothing else in the way."""
-        weights, path = (
-            max((w for w, _ in self.work.columns()), key=len).numpy(),
-            self.folder / "raw",
-        )
-        with open(path, "wb") as file:
-            writing = seconds(
-                lambda: [*map(file.write, [weights.data] * 3), os.fsync(file.fileno())]
-            )
-        self.notes.append(
-            ("The disk: one file, written and fsynced", f"{size(3 * weights.nbytes / writing)}/s")
-        )
-        discard(path)
-        blosc.use_threads, chunk = False, weights[: 1 << 16].reshape(-1).view(np.uint8)
-        encode = partial(blosc.compress, chunk, b"zstd", 1, 1, 512 << 10, 4)
-        decode = partial(blosc.decompress, encode(), chunk.copy())
-        rates = [size(chunk.nbytes / median_seconds(action, 25)) for action in (encode, decode)]
-        self.notes.append(("The codec, on one core", f"encodes {rates[0]}/s, decodes {rates[1]}/s"))
-
-    def stock_tracker(self, batches: list[Any], step: float) -> None:
-        """Last, because it cannot be removed."""
-        before = self.lookups(batches * 3)
-        tracker = self.work.model.init_torchrec_delta_tracker(DeltaTrackerConfig())
-        cost = self.lookups([self.work.features() for _ in range(STEPS)]) - before
-        read = duration(seconds(tracker.get_unique))
-        self.notes.append(
-            (
-                "TorchRec's `ModelDeltaTracker`, ids only (stores nothing)",
-                f"{cost / step:.1%} of the step, and {read} to list the ids of {STEPS} steps",
             )
         )

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+Note = tuple[str, str]
+
 
 def seconds(action: Callable[[], object]) -> float:
     start = time.perf_counter()
@@ -20,6 +22,24 @@ def median_seconds(
     action: Callable[[], object], runs: int = 3, after: Callable[[], object] = lambda: None
 ) -> float:
     return statistics.median((seconds(action), after())[0] for _ in range(runs))
+
+
+def in_turn(
+    ours: Callable[[], object],
+    theirs: Callable[[], object],
+    runs: int,
+    before: Callable[[], object] = lambda: None,
+) -> tuple[float, float]:
+    """Two medians. A shared machine's speed drifts by the minute, so the runs alternate."""
+    pairs = [[(before(), seconds(action))[1] for action in (ours, theirs)] for _ in range(runs)]
+    return statistics.median(p[0] for p in pairs), statistics.median(p[1] for p in pairs)
+
+
+def evict(folder: Path) -> None:
+    """Drops a folder's files from the page cache."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def discard(*paths: Path) -> None:

@@ -27,6 +27,11 @@ def medians(versions: list[deltastore.Version]) -> tuple[float, float, float]:
     return stall, durable, written
 
 
+def cells(versions: list[deltastore.Version]) -> list[str]:
+    stall, durable, written = medians(versions)
+    return [duration(stall), duration(durable), size(written)]
+
+
 def small_deltas(url: str, options: Mapping[str, Any] | None = None) -> tuple[float, float]:
     """Seconds for one commit of 26 tables of 1,000 rows, and for zarr-python to write the same."""
     random, steps = np.random.default_rng(0), iter(range(99))
@@ -66,20 +71,19 @@ def one_table(report: Report, folder: Path, scale: float) -> None:
     )
     with deltastore.Checkpointer(work.model, url) as checkpointer:
         checkpointer.save(0).result()
-        for share in (0.001, 0.01, 0.1, 1.0, None):
-            versions = []
-            for _ in range(3):
-                (ids,) = work.touch(int(rows * (share or 0.001)))
-                versions.append(checkpointer.save(0, full=share is None).result())
-            stall, durable, written = medians(versions)
-            cells = [duration(stall), duration(durable), size(written)]
-            if share is None:
-                report.row("a full save", *cells, "")
-                continue
+        for share in (0.001, 0.01, 0.1, 1.0):
+            versions, fulls = [], []
+            for _ in range(5):
+                (ids,) = work.touch(int(rows * share))
+                versions.append(checkpointer.save(0).result())
+                if share == 1:  # In turn, and in the same circumstances.
+                    work.touch(rows)
+                    fulls.append(checkpointer.save(0, full=True).result())
+            stall, durable, _ = medians(versions)
             index: Any = slice(None) if share == 1 else ids.numpy()
             in_place = seconds(lambda: array.set_orthogonal_selection(index, weight.numpy()[index]))
             discard()
-            report.row(f"{share:.1%}", *cells, duration(in_place))
+            report.row(f"{share:.1%}", *cells(versions), duration(in_place))
             for name, value in {
                 "deltastore, durable": durable,
                 "deltastore, stall": stall,
@@ -87,6 +91,7 @@ def one_table(report: Report, folder: Path, scale: float) -> None:
                 "dcp.save": whole,
             }.items():
                 report.curves.setdefault(name, {})[share * 100] = value
+        report.row("a full save", *cells(fulls), "")
     discard(url, peer)
 
 
@@ -107,9 +112,8 @@ def growth(report: Report, folder: Path, scale: float) -> None:
             for _ in range(saves):
                 work.touch(26_000 // len(sizes))
                 versions.append(checkpointer.save(0).result())
-            stall, durable, written = medians(versions[-9:])
             restore = median_seconds(checkpointer.restore)
-        report.row(title, duration(stall), duration(durable), size(written), duration(restore))
+        report.row(title, *cells(versions[-9:]), duration(restore))
         discard(folder / "store")
 
 

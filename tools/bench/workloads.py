@@ -1,5 +1,7 @@
 """The models that the benchmark saves."""
 
+import statistics
+
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -12,12 +14,16 @@ from torchrec.models.dlrm import DLRM
 from torchrec.optim import RowWiseAdagrad
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
+from bench.measuring import seconds
+
 # The number of distinct values of each categorical feature of the Criteo Kaggle data set.
 CRITEO = [
     1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194,
     27, 14992, 5461306, 10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572,
 ]  # fmt: skip
 BATCH = 2048
+STEPS = 100
+"""Between two saves."""
 
 
 class Workload:
@@ -62,6 +68,9 @@ class Workload:
     def sparse_step(self, features: KeyedJaggedTensor) -> None:
         """Changes the same rows as `step`, in a fraction of the time."""
         self.tables(features).values().add(0.1).square().sum().backward()
+
+    def lookup_seconds(self, batches: list[KeyedJaggedTensor]) -> float:
+        return statistics.median(seconds(lambda: self.sparse_step(batch)) for batch in batches)
 
     def touch(self, rows: int) -> list[Tensor]:
         """Trains that many rows of each table, at random. Returns their sorted ids."""
