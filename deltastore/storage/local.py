@@ -121,7 +121,7 @@ def _write(full: str, *pieces: bytes) -> Callable[[], None]:
     # Only a file that stays open is sure to hear of errors. Many do, so they have no buffers.
     file = open(full, "xb", buffering=0)  # noqa: SIM115
     try:
-        for rest in map(memoryview, pieces):
+        for rest in (memoryview(piece) for piece in pieces):
             while rest:
                 rest = rest[file.write(rest) :]
         if _sync_file_range is not None:

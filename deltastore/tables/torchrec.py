@@ -99,7 +99,8 @@ def doubt_within(module: Any) -> str | None:
 def table_weights(prefix: str, module: Any) -> dict[str, Any]:
     """Maps the name of each table in a collection to the object that stands for its weight."""
     if is_a(module, FUSED, SSD):
-        names = module.table_names or map(str, range(len(module.embedding_specs)))
+        given = getattr(module, "table_names", None)  # FBGEMM 1.4 does not keep them.
+        names = given or map(str, range(len(module.embedding_specs)))
         if len(tables := {prefix + name: object() for name in names}) != len(
             module.embedding_specs
         ):

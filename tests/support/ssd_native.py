@@ -5,7 +5,9 @@ FBGEMM's Python class runs unmodified on top. Rows are updated by the real CPU A
 """
 
 import contextlib
+import functools
 import time
+import weakref
 from collections import Counter, deque
 from types import SimpleNamespace
 
@@ -311,7 +313,14 @@ class Lookup(torch.autograd.Function):
 
 
 def install():
-    tbes = training.SSDTableBatchedEmbeddingBags._all_tbe_instances
+    tbes, build = weakref.WeakSet(), training.SSDTableBatchedEmbeddingBags.__init__
+
+    @functools.wraps(build)
+    def remember(tbe, *arguments, **options):
+        tbes.add(tbe)
+        build(tbe, *arguments, **options)
+
+    training.SSDTableBatchedEmbeddingBags.__init__ = remember
 
     def invoke(arguments, *_):
         placeholder = arguments.placeholder_autograd_tensor

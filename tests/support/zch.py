@@ -1,5 +1,7 @@
 """TorchRec models with managed collisions. Only MPZCH's inserting kernel is emulated."""
 
+from functools import partial
+
 import torch
 import torch.distributed as dist
 from torch.distributed.optim import _apply_optimizer_in_backward
@@ -24,38 +26,49 @@ from torchrec.modules.mc_embedding_modules import (
 )
 
 from tests.support import recommender
+from tests.support.needs import has_torchrec
 from tests.support.recommender import DIM, rank_and_size
 
 SLOTS = 96
 UNIVERSE = 1 << 40
 
 
-class CpuMpzch(HashZchManagedCollisionModule):
+def hash_on_cpu(kernel, **arguments):
     """Inserts and evicts in Python, where the real read-only kernel will look."""
+    if arguments["readonly"]:
+        return kernel(**arguments)
+    identities, metadata = arguments["identities"].data[:, 0], arguments["metadata"].data[:, 0]
+    ids, sizes, starts = (arguments[name] for name in ("input", "local_sizes", "offsets"))
+    nobody = {"identities": torch.full_like(arguments["identities"], -1), "readonly": True}
+    nobody |= {"metadata": None, "input_metadata": None}
+    nobody |= {"eviction_threshold": -1, "eviction_policy": 0}
+    nobody |= dict.fromkeys(arguments.keys() & {"runtime_meta"})
+    homes = kernel(**arguments | nobody)[0] - starts
+    now, slots, evicted = int(metadata.max()) + 1, [], []
+    for key, home, size, start in zip(
+        *(x.tolist() for x in (ids, homes, sizes, starts)), strict=True
+    ):
+        probes = [start + (home + at) % size for at in range(arguments["max_probe"])]
+        slot = next((s for s in probes if identities[s] in (key, -1)), None)
+        if slot is None:
+            slot = min(probes, key=lambda s: metadata[s])
+            evicted.append(slot)
+        identities[slot], metadata[slot] = key, now
+        if arguments.get("runtime_meta") is not None:
+            arguments["runtime_meta"].data[slot] += 1
+        slots.append(slot)
+    return torch.tensor(slots, dtype=torch.long), torch.tensor(evicted, dtype=torch.long)
 
+
+class CpuMpzch(HashZchManagedCollisionModule):
     def _zero_collision_hash(self, **arguments):
-        if arguments["readonly"]:
-            return super()._zero_collision_hash(**arguments)
-        identities, metadata = arguments["identities"].data[:, 0], arguments["metadata"].data[:, 0]
-        ids, sizes, starts = (arguments[name] for name in ("input", "local_sizes", "offsets"))
-        nobody = {"identities": torch.full_like(arguments["identities"], -1), "readonly": True}
-        nobody |= {"metadata": None, "runtime_meta": None, "input_metadata": None}
-        nobody |= {"eviction_threshold": -1, "eviction_policy": 0}
-        homes = super()._zero_collision_hash(**arguments | nobody)[0] - starts
-        now, slots, evicted = int(metadata.max()) + 1, [], []
-        for key, home, size, start in zip(
-            *(x.tolist() for x in (ids, homes, sizes, starts)), strict=True
-        ):
-            probes = [start + (home + at) % size for at in range(self._max_probe)]
-            slot = next((s for s in probes if identities[s] in (key, -1)), None)
-            if slot is None:
-                slot = min(probes, key=lambda s: metadata[s])
-                evicted.append(slot)
-            identities[slot], metadata[slot] = key, now
-            if arguments["runtime_meta"] is not None:
-                arguments["runtime_meta"].data[slot] += 1
-            slots.append(slot)
-        return torch.tensor(slots, dtype=torch.long), torch.tensor(evicted, dtype=torch.long)
+        return hash_on_cpu(super()._zero_collision_hash, **arguments)
+
+
+if not has_torchrec("1.5"):  # It has no such method, and calls the kernel itself.
+    torch.ops.fbgemm.zero_collision_hash = partial(
+        hash_on_cpu, torch.ops.fbgemm.zero_collision_hash
+    )
 
 
 def mpzch(device, buckets=4, **options):
@@ -66,7 +79,8 @@ def mpzch(device, buckets=4, **options):
         max_probe=2,
         eviction_policy_name=HashZchEvictionPolicyName.LRU_EVICTION,
         eviction_config=HashZchEvictionConfig(features=["f"], single_ttl=1),
-        **{"track_id_freq": True, **options},
+        **{"track_id_freq": True} if has_torchrec("1.5") else {},
+        **options,
     )
 
 
@@ -129,7 +143,8 @@ class Job(recommender.Job):
                 dist.get_world_size(),
                 options.get("buckets", 4) if kind is mpzch else None,
             )
-            place = {"t": plans.row_wise(compute_kernel="fused", num_buckets=buckets)}
+            by_bucket = {"num_buckets": buckets} if has_torchrec("1.5") else {}
+            place = {"t": plans.row_wise(compute_kernel="fused", **by_bucket)}
             plan = plans.construct_module_sharding_plan(sparse, place, sharder, size, size, "cpu")
             self.model = DistributedModelParallel(
                 self.model, plan=ShardingPlan({"sparse": plan}), sharders=[sharder]

@@ -9,6 +9,7 @@ from torchrec.modules.mc_modules import ManagedCollisionModule
 
 from deltastore import DeltaStore, InvalidInputError, MismatchError, UnsupportedError
 from deltastore.cli import main
+from tests.support.needs import has_torchrec, needs_torchrec
 from tests.support.plain import assert_resumes_exactly, restored
 from tests.support.processes import on_ranks
 from tests.support.states import assert_same
@@ -34,6 +35,7 @@ def assert_exact_through_evictions(make, url):
 def test_training_resumes_exactly_through_evictions(url, one_rank, caplog, kind, sharded, pooled):
     table = assert_exact_through_evictions(partial(Job, KINDS[kind], sharded, pooled), url)
     own = {"mpzch": ["metadata", "runtime_meta"], "mch": ["counts", "last_access_iter"]}[kind]
+    own = [name for name in own if name != "runtime_meta" or has_torchrec("1.5")]
     assert list(table.columns) == ["weight", "momentum1", "identities", *own]
     assert not (sharded and "The tables" in caplog.text)
 
@@ -74,6 +76,7 @@ def test_insertions_without_a_backward_are_saved_for_their_slots_only(url, one_r
     assert_same(restored(Job, url), job.state())
 
 
+@needs_torchrec("1.5", "MPZCH has no runtime_meta before")
 def test_runtime_meta_written_by_the_user_is_saved(url, one_rank):
     make = partial(Job, track_id_freq=False, write_runtime_meta_dim=2)
     job = make()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from fbgemm_gpu import split_table_batched_embeddings_ops_common as common
 from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.tbe.ssd import SSDTableBatchedEmbeddingBags, training
 from torch import nn
@@ -51,7 +52,7 @@ class Job:
         self.spread, self.prefetch, self.ahead = SPREAD if backend else 1, prefetch, None
         options = {}
         if backend:
-            policy = training.EvictionPolicy(meta_header_lens=[16 // (2 if fp16 else 4)] * 2)
+            policy = common.EvictionPolicy(meta_header_lens=[16 // (2 if fp16 else 4)] * 2)
             if evicts:
                 policy = policy._replace(eviction_trigger_mode=3, ttls_in_mins=[1, 1])
             options["backend_type"] = training.BackendType[backend]

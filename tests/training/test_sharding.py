@@ -28,6 +28,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 from deltastore import Checkpointer, DeltaStore, MismatchError
 from deltastore.storage.local import LocalBackend
 from tests.support import plain
+from tests.support.needs import has_torchrec
 from tests.support.plain import assert_resumes_exactly, restored
 from tests.support.processes import on_ranks
 from tests.support.recommender import DIM, ROWS, Job, Recommender, collection, module_plan
@@ -318,7 +319,8 @@ def two_dimensions(url):
     def build(seed):
         job, rank = Job(None, seed=seed), dist.get_rank()
         mesh = dist.init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
-        env = ShardingEnv2D(mesh.get_group(1), mesh.get_group(0), dist.group.WORLD, mesh)
+        groups = [mesh.get_group(1), mesh.get_group(0)][: 2 if has_torchrec("1.5") else 1]
+        env = ShardingEnv2D(*groups, dist.group.WORLD, mesh)
         torch.manual_seed(seed)
         module, sharder = Recommender(collection()), EmbeddingBagCollectionSharder()
         _apply_optimizer_in_backward(RowWiseAdagrad, module.sparse.parameters(), {"lr": 0.1})
