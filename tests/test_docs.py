@@ -1,33 +1,52 @@
+import os
 import re
-import subprocess
-import sys
+import shlex
 from pathlib import Path
 
 import pytest
 
 import deltastore
-from tests.support.needs import needs_torchrec
+from deltastore.cli import main
+from tests.support.needs import has_torchrec, needs_torchrec
+from tests.support.processes import context
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
-def test_the_examples_run_and_run_again(page, tmp_path):
-    code = "\n".join(examples(page))
-    subprocess.run([sys.executable, "-c", f"{code}\n{code}"], cwd=tmp_path, check=True)
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_the_examples_run_and_run_again_and_so_do_their_commands(page, tmp_path, monkeypatch):
+    for code in blocks(page, "python"):
+        if "TrackerStore" not in code or has_torchrec("1.5"):
+            for _ in range(2):
+                process = context.Process(target=run, args=(code, tmp_path))
+                process.start()
+                process.join()
+                assert process.exitcode == 0, code
+    monkeypatch.chdir(tmp_path)
+    for line in "".join(blocks(page, "sh")).splitlines():
+        if line.startswith("deltastore "):
+            assert main(shlex.split(line)[1:]) == 0, line
     assert all(deltastore.DeltaStore(url).verify().ok for url in (tmp_path / "runs").iterdir())
+
+
+def run(code, folder):
+    os.chdir(folder)
+    exec(code, {})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / name if name else page
+        assert target.exists()
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
 
 
 @needs_torchrec("1.5", "TrackerStore needs it")

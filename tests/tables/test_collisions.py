@@ -114,7 +114,8 @@ def restore_and_look_up(url, kind, options):
 
 def test_mpzch_ids_find_their_vectors_on_any_world_size(url):
     vectors = on_ranks(4, save_and_look_up, url, "mpzch")[0]
-    for size, options in [(2, {}), (3, {}), (1, {"sharded": False})]:  # 3 makes uneven shards.
+    uneven = [(3, {})] if has_torchrec("1.5") else []
+    for size, options in [(2, {}), *uneven, (1, {"sharded": False})]:
         assert_same(on_ranks(size, restore_and_look_up, url, "mpzch", options)[0], vectors)
     assert "same buckets" in on_ranks(2, restore_and_look_up, url, "mpzch", {"buckets": 2})[0]
 
