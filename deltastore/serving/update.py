@@ -157,5 +157,5 @@ def _covered(deltas: Snapshot, table: str, ids: Ids) -> Array:
     held = np.zeros((len(ids), len(edges) - 1), np.bool_)
     for source in deltas.sources(table, ids):
         left, right = map(edges.index, source.part.arrays[WEIGHT] or width)
-        held[match(source.ids(), ids)[1], left:right] = True
+        held[match(source.ids(again=True), ids)[1], left:right] = True
     return np.asarray(held.all(1))

@@ -3,6 +3,7 @@
 zarr-python needs five times the requests for small arrays, and reads a missing chunk as zeros.
 """
 
+import functools
 import json
 import math
 from collections.abc import Callable
@@ -103,10 +104,10 @@ class ZarrArray:
         raw = as_bytes(rows)
         if len(raw) < self.chunk_bytes:
             raw = np.concatenate([raw, np.zeros(self.chunk_bytes - len(raw), np.uint8)])
-        data = codecs.encode(raw, self.codec, self._typesize)
-        crc = google_crc32c.value(data)
-        put(self.chunk_path(index), data, crc.to_bytes(4, "little"))
-        return len(data) + 4, crc
+        pieces = codecs.encode(raw, self.codec, self._typesize)
+        crc = functools.reduce(google_crc32c.extend, pieces, 0)
+        put(self.chunk_path(index), *pieces, crc.to_bytes(4, "little"))
+        return sum(map(len, pieces)) + 4, crc
 
     def fetch(self, folder: Folder, index: int, stamp: Stamp) -> memoryview:
         """Returns a chunk's encoded bytes, once they match the index."""

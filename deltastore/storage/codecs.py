@@ -1,6 +1,6 @@
 """A chunk's bytes, to and from Blosc's frame format."""
 
-import io
+import itertools
 import struct
 from typing import Literal
 
@@ -24,15 +24,16 @@ _FEW_MATCHES = zstandard.ZstdCompressionParameters(
 )
 
 
-def encode(raw: Bytes, codec: Codec, typesize: int) -> bytes:
+def encode(raw: Bytes, codec: Codec, typesize: int) -> list[bytes]:
+    """In pieces, because joining them would take fresh memory for each chunk."""
     if codec == "none":
-        return raw.tobytes()
+        return [raw.tobytes()]
     in_planes = codec == "zstd" and typesize == 4 and len(raw) in _SIZES_FOR_PLANES
-    if in_planes and len(frame := _encode_planes(raw)) < len(raw):
+    if in_planes and sum(map(len, frame := _encode_planes(raw))) < len(raw):
         return frame
     from numcodecs import blosc
 
-    return bytes(blosc.compress(raw, codec.encode(), 1, SHUFFLES[codec][1], BLOCK_BYTES, typesize))
+    return [blosc.compress(raw, codec.encode(), 1, SHUFFLES[codec][1], BLOCK_BYTES, typesize)]
 
 
 def holds(data: memoryview, codec: Codec, size: int) -> bool:
@@ -52,7 +53,7 @@ def decode(data: memoryview, codec: Codec, out: Bytes) -> None:
     blosc.decompress(data, out)
 
 
-def _encode_planes(raw: Bytes) -> bytes:
+def _encode_planes(raw: Bytes) -> list[bytes]:
     """A standard frame in which each block has four streams, one per byte of its elements.
 
     The exponents of floats are skewed but do not repeat, and the other bytes are noise. Blosc's
@@ -61,26 +62,19 @@ def _encode_planes(raw: Bytes) -> bytes:
     """
     block = len(raw) // 4 // -(-len(raw) // BLOCK_BYTES) * 4
     compress = zstandard.ZstdCompressor(compression_params=_FEW_MATCHES).compress
-    frame, starts = io.BytesIO(), []
-    frame.seek(len(raw))
-    frame.write(b"\0")  # Reserves the room at once.
-    frame.seek(_HEADER.size + 4 * -(-len(raw) // block))
-    scratch = np.empty(block, np.uint8)
+    blocks, scratch = [], np.empty(block, np.uint8)
     for start in range(0, len(raw), block):
-        starts.append(frame.tell())
-        planes = _planes(raw[start : start + block], scratch)
+        planes, pieces = _planes(raw[start : start + block], scratch), list[bytes | memoryview]()
         # A short last block is one stream, by Blosc's rule.
         for stream in planes if planes.size == block else [planes.ravel()]:
             packed: bytes | memoryview = compress(stream.data)
             if len(packed) > 0.97 * len(stream):  # One of the stream's own size is the stream.
                 packed = stream.data
-            frame.write(struct.pack("<i", len(packed)))
-            frame.write(packed)
-    size = frame.truncate()
-    frame.seek(0)
-    frame.write(_HEADER.pack(2, 1, _SHUFFLED_ZSTD_IN_PLANES, 4, len(raw), block, size))
-    frame.write(struct.pack(f"<{len(starts)}i", *starts))
-    return frame.getvalue()
+            pieces += [struct.pack("<i", len(packed)), packed]
+        blocks.append(b"".join(pieces))
+    *starts, size = itertools.accumulate(map(len, blocks), initial=_HEADER.size + 4 * len(blocks))
+    header = _HEADER.pack(2, 1, _SHUFFLED_ZSTD_IN_PLANES, 4, len(raw), block, size)
+    return [header + struct.pack(f"<{len(starts)}i", *starts), *blocks]
 
 
 def _planes(block: Bytes, scratch: Bytes) -> Bytes:

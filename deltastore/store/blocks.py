@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from deltastore.storage.dtypes import Array
+from deltastore.store.chunk_cache import ChunkCache
 from deltastore.store.layer import Layer
-from deltastore.store.manifest import Part
+from deltastore.store.manifest import DELETED, IDS, Part
 from deltastore.store.schema import Span
 from deltastore.store.selection import Positions, Selection, assign, match
 
@@ -28,9 +30,30 @@ class Source:
     table: str
     part: Part
     index: int
+    cache: ChunkCache
 
-    def ids(self) -> Selection:
-        return self.layer.ids(self.table, self.part, self.index)
+    def ids(self, *, again: bool = False) -> Selection:
+        """Consecutive ones cost no request."""
+        block, rows = self.part.blocks[self.index], self.part.rows_in(self.index)
+        if self.part.is_consecutive(self.index):
+            return range(block.first, block.last + 1)
+        name = DELETED if DELETED in self.part.arrays else IDS
+        ids = self.chunk(name, again=again)[:rows]
+        if (ids[0], ids[-1]) != (block.first, block.last) or (ids[1:] <= ids[:-1]).any():
+            path = self.layer.array(self.table, self.part, name).chunk_path(self.index)
+            raise self.layer.folder.damaged(path, "holds ids that its index does not")
+        return ids
+
+    def chunk(self, name: str, out: Array | None = None, *, again: bool = False) -> Array:
+        """One array's whole chunk. `again` says that it will soon be wanted once more."""
+        array, stamp = (
+            self.layer.array(self.table, self.part, name),
+            self.part.stamp(self.index, name),
+        )
+        read = partial(array.read, self.layer.folder, self.index, stamp, out)
+        if out is not None:
+            return read()
+        return self.cache.get(array.chunk_path(self.index), read, again=again)
 
 
 def load_block(target: Target, source: Source, alone: bool) -> list[tuple[Array, Positions, Array]]:
@@ -47,15 +70,15 @@ def load_block(target: Target, source: Source, alone: bool) -> list[tuple[Array,
                 wanted[name] = (out, have, want)
     if not wanted:
         return []
-    taken, at, count = match(source.ids(), target.ids)
+    again = part.blocks[index].last > target.ids[-1]  # The next window goes on from there.
+    taken, at, count = match(source.ids(again=again), target.ids)
     writes = []
     for name, (out, have, want) in wanted.items() if count else ():
-        array, stamp = layer.array(source.table, part, name), part.stamp(index, name)
         in_place = first and have == want and count == part.chunk_rows
         if in_place and isinstance(at, slice) and out[at].flags.c_contiguous:
-            array.read(layer.folder, index, stamp, out[at])
+            source.chunk(name, out[at])
             continue
-        values = array.read(layer.folder, index, stamp)[taken]
+        values = source.chunk(name, again=again)[taken]
         if have != want:
             start, stop = max(have[0], want[0]), min(have[1], want[1])
             values = values[:, start - have[0] : stop - have[0]]

@@ -16,8 +16,6 @@ from deltastore.storage.parallel import run_all
 from deltastore.store.history import History
 from deltastore.store.layer_writer import Share
 from deltastore.store.manifest import (
-    DELETED,
-    IDS,
     Manifest,
     Part,
     TableEntry,
@@ -27,7 +25,6 @@ from deltastore.store.manifest import (
 )
 from deltastore.store.records import MAX_MANIFEST_BYTES, LayerRef, Record, parse
 from deltastore.store.schema import Table
-from deltastore.store.selection import Selection
 
 LAYERS = "layers"
 
@@ -68,18 +65,6 @@ class Layer:
     def array(self, table: str, part: Part, name: str) -> ZarrArray:
         schema = self.manifest.tables[table].schema
         return part_array(self.path, self.manifest.codec, table, schema, part, name)
-
-    def ids(self, table: str, part: Part, index: int) -> Selection:
-        """The ids of one block. Consecutive ones cost no request."""
-        block, rows = part.blocks[index], part.rows_in(index)
-        if part.is_consecutive(index):
-            return range(block.first, block.last + 1)
-        name = DELETED if DELETED in part.arrays else IDS
-        array = self.array(table, part, name)
-        ids = array.read(self.folder, index, part.stamp(index, name))[:rows]
-        if (ids[0], ids[-1]) != (block.first, block.last) or (ids[1:] <= ids[:-1]).any():
-            raise self.folder.damaged(array.chunk_path(index), "holds ids that its index does not")
-        return ids
 
 
 def new_layer_path(number: int, *, compacted: bool = False) -> str:

@@ -1,7 +1,6 @@
 """Writes one process's share of a new layer."""
 
-import contextlib
-from collections import deque
+import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -9,11 +8,11 @@ from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
 
-from deltastore.errors import InvalidInputError, StorageError
+from deltastore.errors import InvalidInputError
 from deltastore.storage.arrays import Encoding, Stamp, ZarrArray, group_metadata, stamp_of
 from deltastore.storage.dtypes import Array, Ids
 from deltastore.storage.folder import Folder
-from deltastore.storage.parallel import run_all, thread_pool
+from deltastore.storage.parallel import thread_pool
 from deltastore.store.manifest import (
     DELETED,
     DENSE,
@@ -90,7 +89,11 @@ class LayerWriter:
         self._sizes: dict[str, int] = {}
         self._parts: dict[PartPlan, _Growing] = {}
         self._packs: list[tuple[Pack, list[Future[Stamp]]]] = []
-        self._unsynced: deque[Callable[[], None]] = deque()
+        # They wait for the disk, or for a small object's request, while the others encode.
+        self._waiters = thread_pool()
+        self._unsynced: list[Future[None]] = []
+        self._documents: list[Future[None]] = []
+        self._room = threading.Semaphore(_UNSYNCED)
         self._adopted: list[Share] = []
 
     def __enter__(self) -> Self:
@@ -98,9 +101,9 @@ class LayerWriter:
 
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
-        while self._unsynced:  # After a failure. This closes their files.
-            with contextlib.suppress(StorageError):
-                self._unsynced.pop()()
+        for future in self._documents:
+            future.cancel()
+        self._waiters.shutdown()  # The syncs run even after a failure, which closes their files.
 
     def append(
         self, plan: PartPlan, ids: Selection, columns: Mapping[str, Array], *, after: int = 0
@@ -170,7 +173,8 @@ class LayerWriter:
             for path, document in documents.items():
                 self._add_document(path, document)
         self.drain()
-        run_all(lambda finish: finish(), [self._unsynced.pop() for _ in range(len(self._unsynced))])
+        for future in [*self._documents, *self._unsynced]:
+            future.result()
         self._folder.sync(list(self._sizes))
         parts = []
         for plan, growing in self._parts.items():
@@ -189,14 +193,15 @@ class LayerWriter:
         return future
 
     def _put(self, path: str, *pieces: bytes) -> None:
-        self._unsynced.append(self._folder.start_put(path, *pieces))
-        if len(self._unsynced) > _UNSYNCED:
-            self._unsynced.popleft()()
+        finish = self._folder.start_put(path, *pieces)
+        self._room.acquire()
+        self._unsynced.append(synced := self._waiters.submit(finish))
+        synced.add_done_callback(lambda _: self._room.release())
 
     def _add_document(self, path: str, document: bytes) -> None:
         if path not in self._sizes:  # Rows and tombstones share their shard's group.
             self._sizes[path] = len(document)
-            self._submit(self._put, path, document)
+            self._documents.append(self._waiters.submit(self._folder.put, path, document))
 
     def _write_block(
         self, plan: PartPlan, index: int, ids: Selection, columns: Mapping[str, Array]

@@ -23,7 +23,7 @@ from deltastore.store.records import LayerRef
 from deltastore.store.selection import Selection
 from deltastore.store.snapshot import Snapshot
 
-WINDOW_BYTES = 64 << 20
+WINDOW_BYTES = 48 << 20
 _TASKS_AHEAD = 128
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
@@ -11,6 +11,7 @@ from deltastore.errors import DamagedStoreError, InvalidInputError, NotFoundErro
 from deltastore.storage.dtypes import Ids, numpy_dtype
 from deltastore.storage.parallel import run_all, stream
 from deltastore.store.blocks import Source, Target, load_block
+from deltastore.store.chunk_cache import ChunkCache
 from deltastore.store.dense import DenseState
 from deltastore.store.history import History
 from deltastore.store.keys import last_events, stretches
@@ -41,6 +42,7 @@ class Snapshot:
     history: History | None = None
     completed: Callable[[], "Snapshot"] = _never
     """For one whose layers are only some deltas: opens the version with all of its layers."""
+    _cache: ChunkCache = field(default_factory=ChunkCache, init=False)
 
     @staticmethod
     def open(history: History, record: Record) -> "Snapshot":
@@ -186,7 +188,9 @@ class Snapshot:
         """For each fixed table and range, the sorted ids in it that the layers hold."""
         jobs = [(at, source) for at, pair in enumerate(wanted) for source in self.sources(*pair)]
         found: list[list[Ids]] = [[] for _ in wanted]
-        for (at, _), ids in zip(jobs, run_all(lambda job: job[1].ids(), jobs), strict=True):
+        for (at, _), ids in zip(
+            jobs, run_all(lambda job: job[1].ids(again=True), jobs), strict=True
+        ):
             found[at].append(as_ids(ids)[match(ids, wanted[at][1])[0]])
         return [merged(arrays) for arrays in found]
 
@@ -207,4 +211,4 @@ class Snapshot:
                         overlap = between(within, block.first, block.last)
                         if overlap.start == overlap.stop:
                             continue
-                    yield Source(layer, table, part, index)
+                    yield Source(layer, table, part, index, self._cache)

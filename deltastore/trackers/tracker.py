@@ -114,9 +114,10 @@ class Tracker:
             self._closers.pop()()
 
     def _drain(self, mask: Tensor) -> None:
-        if self._watching:
-            self._compare_all()
         marked = _positions(mask)
+        # Before the first comparison every row counts as changed, so a mark makes it needless.
+        if self._watching and (self._prints is not None or not len(marked)):
+            self._compare_all()
         if len(marked):
             self.mark(marked)
             self._watching, self._prints = False, None

@@ -71,6 +71,8 @@ def test_it_waits_for_the_store_then_reads_only_changed_weights(disk, caplog):
     assert follower.refresh() == follower.version == DeltaStore(disk.url).versions()[-1]
     assert_same(weights(model), states[-1])
     assert not any("momentum" in path or path.startswith("layers/1-") for path in disk.paths("get"))
+    chunks = [path for path in disk.paths("get") if "/c." in path]
+    assert len(chunks) == len(set(chunks))
     assert len({path.split("/")[1] for path in disk.paths("get") if "@dense" in path}) == 1
     disk.log.clear()
     assert follower.refresh() is None

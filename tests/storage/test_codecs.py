@@ -22,7 +22,7 @@ SIZES = st.builds(
 @given(size=SIZES)
 def test_blosc_itself_decodes_a_frame_of_any_size(fill, size):
     raw = FILLS[fill](np.random.default_rng(size), size).view(np.uint8)
-    frame = codecs.encode(raw, "zstd", 4)
+    frame = b"".join(codecs.encode(raw, "zstd", 4))
     assert len(frame) <= len(raw) + 16
     assert codecs.holds(memoryview(frame), "zstd", len(raw))
     assert blosc.decompress(frame) == raw.tobytes()
@@ -32,4 +32,4 @@ def test_blosc_itself_decodes_a_frame_of_any_size(fill, size):
 def test_floats_come_out_smaller_than_from_blosc_itself(size):
     raw = FILLS["normal"](np.random.default_rng(0), size).view(np.uint8)
     stock = blosc.compress(raw, b"zstd", 1, blosc.SHUFFLE, codecs.BLOCK_BYTES, 4)
-    assert len(codecs.encode(raw, "zstd", 4)) < min(len(stock), len(raw) / 1.19)
+    assert sum(map(len, codecs.encode(raw, "zstd", 4))) < min(len(stock), len(raw) / 1.19)

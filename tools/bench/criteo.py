@@ -113,12 +113,23 @@ class Criteo:
     def full_saves(self) -> tuple[float, float]:
         """Returns our time and DCP's."""
 
-        def save() -> None:
-            with self.attach(self.url) as checkpointer:
-                checkpointer.save(0).result()
+        attached: list[deltastore.Checkpointer] = []
 
+        def prepare() -> None:
+            """As in a job, whose first save comes after some training."""
+            while attached:
+                attached.pop().close()
+            discard(self.url, self.peer)
+            attached.append(self.attach(self.url))
+            self.work.sparse_step(self.work.features())
+
+        def save() -> None:
+            attached[0].save(0).result()
+
+        times = in_turn(save, self.dcp_save, 5, prepare)
+        prepare()
         self.notes.append(("Peak extra memory of a full save", size(extra_memory(save))))
-        times = in_turn(save, self.dcp_save, 5, lambda: discard(self.url, self.peer))
+        attached.pop().close()
         self.report.faster("Full save, durable, against `dcp.save`", *times, 1)
         discard(self.url, self.peer)
         return times
@@ -130,6 +141,7 @@ class Criteo:
         self, checkpointer: deltastore.Checkpointer, dcp_save: float, dcp_stall: float
     ) -> None:
         work, report, versions, gathers = self.work, self.report, [], []
+        work.sparse_step(work.features())
         full = checkpointer.save(0).result()
         model = Workload(self.sizes, 16).model
         load = median_seconds(lambda: deltastore.load(model, self.url))

@@ -1,7 +1,7 @@
 """What other tools, and the bare hardware, make of the same model."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -59,12 +59,13 @@ def limits(work: Workload, path: Path) -> Iterator[Note]:
     yield "The disk: one file, written and fsynced", f"{size(3 * weights.nbytes / writing)}/s"
     discard(path)
     blosc.use_threads, chunk = False, weights[: 1 << 16].reshape(-1).view(np.uint8)
-    for name, encode in {
-        "The codec, on one core": partial(codecs.encode, chunk, "zstd", 4),
+    encoders: dict[str, Callable[[], bytes]] = {
+        "The codec, on one core": lambda: b"".join(codecs.encode(chunk, "zstd", 4)),
         "The same with Blosc's own encoder": partial(
             blosc.compress, chunk, b"zstd", 1, 1, 1 << 19, 4
         ),
-    }.items():
+    }
+    for name, encode in encoders.items():
         decode = partial(blosc.decompress, encode(), chunk.copy())
         rates = [size(chunk.nbytes / median_seconds(action, 25)) for action in (encode, decode)]
         yield name, f"encodes {rates[0]}/s, decodes {rates[1]}/s"

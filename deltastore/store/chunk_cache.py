@@ -1,0 +1,44 @@
+"""Decoded chunks that a reader is about to ask for again.
+
+A delta's chunk spans many windows of its table. Without this, each would fetch and decode it anew.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from deltastore.storage.dtypes import Array
+
+BUDGET = 128 << 20
+
+
+class ChunkCache:
+    """Thread-safe. Past its budget it drops the oldest. A copy or a pickle of it is empty."""
+
+    def __init__(self) -> None:
+        self._chunks: dict[str, Array] = {}
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChunkCache, ()
+
+    def get(self, path: str, read: Callable[[], Array], *, again: bool) -> Array:
+        """Keeps the chunk only if it will be wanted `again`. Nobody may write to it."""
+        with self._lock:
+            chunk = self._take(path)
+        if chunk is None:
+            chunk = read()
+        if again:
+            with self._lock:
+                self._take(path)  # Another thread may have read it too.
+                self._chunks[path] = chunk
+                self._bytes += chunk.nbytes
+                while self._bytes > BUDGET:
+                    self._take(next(iter(self._chunks)))
+        return chunk
+
+    def _take(self, path: str) -> Array | None:
+        chunk = self._chunks.pop(path, None)
+        self._bytes -= 0 if chunk is None else chunk.nbytes
+        return chunk
