@@ -1,10 +1,11 @@
 """Exact incremental checkpoints for recommender models.
 
 The names below are the whole public API. Each is imported when first used, so that the command
-line and the store start without torch.
+line and the store start without torch. `TrackerStore` needs TorchRec, so it is left out of
+`__all__`: `import *` and `help` must work without it.
 """
 
-import importlib.util
+import importlib
 from typing import TYPE_CHECKING
 
 from deltastore.errors import (
@@ -36,7 +37,6 @@ __all__ = [
     "Publisher",
     "Rows",
     "StorageError",
-    "TrackerStore",
     "UnsupportedError",
     "Version",
     "load",
@@ -55,7 +55,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from deltastore.interop.tracker_store import TrackerStore
+    from deltastore.interop.tracker_store import TrackerStore as TrackerStore
     from deltastore.serving.follower import Follower
     from deltastore.serving.load import load
     from deltastore.store.delta_store import DeltaStore
@@ -65,8 +65,6 @@ if TYPE_CHECKING:
     from deltastore.training.checkpointer import Checkpointer
     from deltastore.training.publisher import Publisher
 else:
-    if importlib.util.find_spec("torchrec") is None:  # So that `import *` and `help` work.
-        __all__.remove("TrackerStore")
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

@@ -7,7 +7,7 @@ import pytest
 
 import deltastore
 from deltastore.cli import main
-from tests.support.needs import has_torchrec, needs_torchrec
+from tests.support.needs import has_torchrec
 from tests.support.processes import context
 
 ROOT = Path(__file__).parents[1]
@@ -49,7 +49,6 @@ def test_links_lead_somewhere(page):
         assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
 
 
-@needs_torchrec("1.5", "TrackerStore needs it")
 def test_the_api_page_names_every_export():
     text = (ROOT / "docs/api.md").read_text()
     assert [name for name in deltastore.__all__ if f"`{name}" not in text] == []

@@ -45,7 +45,8 @@ def _lines(
         if len(cells) < width or any(cells[len(names) :]):
             raise ValueError(f"line {number} has {len(cells)} fields, not {width}")
         if _plain(cells[places[0]]) != names[places[0]]:  # Joined files repeat their header.
-            yield number, [cells[at] for at in places]
+            # pandas writes whole numbers as 17850.0 in a column that has blanks.
+            yield number, [re.sub(r"^(\d+)\.0$", r"\1", cells[at]) for at in places]
 
 
 def _plain(name: str) -> str:

@@ -15,6 +15,7 @@ from deltastore.storage.dtypes import Array, Ids
 from deltastore.storage.folder import Folder
 from deltastore.store import dense, tree
 from deltastore.store.arguments import to_ids
+from deltastore.store.dense import ALIAS, SORTED, TENSOR
 from deltastore.store.layer import build_manifest, seal_layer
 from deltastore.store.layer_writer import LayerWriter, plan_part
 from deltastore.store.pack import write_pack
@@ -95,7 +96,7 @@ def write_foreign(
                 done += len(ids) * table.schema.row_bytes
                 if progress:
                     progress(done, total)
-        values = {key: Tagged("tensor", source.whole()) for key, source in model.items()} | aliases
+        values = {key: Tagged(TENSOR, source.whole()) for key, source in model.items()} | aliases
         write_pack(writer, 0, {dense.MODEL + k: tree.encode(v, k) for k, v in values.items()})
         shares = [writer.finish()]
     schemas = {name: table.schema for name, table in tables.items()}
@@ -160,18 +161,18 @@ def _take_identities(name: str, table: _Table, model: dict[str, Source]) -> dict
     aliases = {}
     for column in (IDENTITIES, "metadata", "runtime_meta"):
         if (key := f"{module}_hash_zch_{column}") in model:
-            table.columns[column], aliases[key] = model.pop(key), Tagged("alias", [name, column])
+            table.columns[column], aliases[key] = model.pop(key), Tagged(ALIAS, [name, column])
     if aliases:
         stored = model.get(f"{module}_hash_zch_bucket")
         size = table.rows // int(stored.whole().item()) if stored else 0
         table.slots = Slots(tuple(range(0, table.rows + 1, size)) if size else (), -1, None)
     if (mapping := f"{module}_mch_remapped_ids_mapping") in model:
         order = np.argsort(model.pop(mapping).whole())
-        aliases[mapping] = Tagged("sorted", [name, None])
+        aliases[mapping] = Tagged(SORTED, [name, None])
         for key in [key for key in model if key.startswith(f"{module}_mch_")]:
             column = key.removeprefix(f"{module}_mch_").replace("sorted_raw_ids", IDENTITIES)
             table.columns[column] = Source.of(model.pop(key).whole()[order])
-            aliases[key] = Tagged("sorted", [name, column])
+            aliases[key] = Tagged(SORTED, [name, column])
         edges = model[f"{module}_output_segments_tensor"].whole()
         table.slots = Slots(tuple(edges[edges >= 0].tolist()), np.iinfo(np.int64).max, None)
     return aliases

@@ -11,7 +11,7 @@ import numpy as np
 
 from deltastore.errors import UnsupportedError
 from deltastore.storage.dtypes import Array, numpy_dtype
-from deltastore.store.dense import MODEL, DenseState
+from deltastore.store.dense import ALIAS, MODEL, SORTED, DenseState
 from deltastore.store.progress import Progress
 from deltastore.store.schema import IDENTITIES, WEIGHT, column_key
 from deltastore.store.snapshot import Snapshot
@@ -98,10 +98,10 @@ def _dense_stream(snapshot: Snapshot, dense: DenseState, key: str) -> Stream | N
     if (kind := dense.tensor_type(key)) is not None:
         return Stream(*kind, lambda: iter([dense.tensor(key)]))
     value = dense.value(key)
-    if not isinstance(value, Tagged) or value.tag not in ("alias", "sorted"):
+    if not isinstance(value, Tagged) or value.tag not in (ALIAS, SORTED):
         return None
     table, name = value.value
-    if value.tag == "alias":
+    if value.tag == ALIAS:
         return column_stream(snapshot, table, name)
     return Stream("int64", (snapshot.count(table),), partial(_sorted, snapshot, table, name))
 

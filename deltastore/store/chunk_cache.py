@@ -3,6 +3,7 @@
 A delta's chunk spans many windows of its table. Without this, each would fetch and decode it anew.
 """
 
+import random
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +11,14 @@ from typing import Any
 from deltastore.storage.dtypes import Array
 
 BUDGET = 128 << 20
+_chance = random.SystemRandom()  # The global generator is part of the state being restored.
 
 
 class ChunkCache:
-    """Thread-safe. Past its budget it drops the oldest. A copy or a pickle of it is empty."""
+    """Thread-safe. A copy or a pickle of it is empty.
+
+    Past its budget it drops chunks at random. Windows ask in a cycle, so the oldest is the next.
+    """
 
     def __init__(self) -> None:
         self._chunks: dict[str, Array] = {}
@@ -35,7 +40,7 @@ class ChunkCache:
                 self._chunks[path] = chunk
                 self._bytes += chunk.nbytes
                 while self._bytes > BUDGET:
-                    self._take(next(iter(self._chunks)))
+                    self._take(_chance.choice(list(self._chunks)))
         return chunk
 
     def _take(self, path: str) -> Array | None:

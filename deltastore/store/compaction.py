@@ -36,6 +36,7 @@ def compact(
 ) -> None:
     """Only the last step changes what readers see, so a kill at any instant is harmless."""
     folder = history.folder
+    history.check_identity()  # It would drop what a later format has added.
     snapshot = Snapshot.open(history, record)
     if _is_compact(snapshot):
         return

@@ -16,6 +16,12 @@ from deltastore.store.tree import Encoded, Tagged
 
 MODEL = "model/"
 """The prefix of the entries that hold the model's `state_dict`, less its tables."""
+TENSOR = "tensor"
+"""Tags an array that was a torch tensor."""
+ALIAS = "alias"
+"""Tags `[table, column]`: an entry whose values are that column."""
+SORTED = "sorted"
+"""Tags `[table, column]`: that column, or with None the slots, by raw id within each bucket."""
 SHARDED = "sharded"
 """Tags `{"dtype", "shape", "offsets"}`: a tensor of which each rank's entry has some pieces."""
 ABSENT = "absent"
@@ -70,13 +76,13 @@ class DenseState:
         if self.is_sharded(key):
             layout = tree.decode(entry.value).value
             return layout["dtype"], tuple(layout["shape"])
-        if tree.tag_of(entry.value) == "tensor" and len(entry.arrays) == 1:
+        if tree.tag_of(entry.value) == TENSOR and len(entry.arrays) == 1:
             return entry.arrays[0].dtype, tuple(entry.arrays[0].shape)
         return None
 
     def alias(self, key: str) -> tuple[str, str] | None:
         """The table and column that hold an entry's values, if it is tied to one."""
-        if tree.tag_of(self._homes[key].entries[key].value) != "alias":
+        if tree.tag_of(self._homes[key].entries[key].value) != ALIAS:
             return None
         table, column = self.value(key).value
         return table, column

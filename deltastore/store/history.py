@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import re
 from collections.abc import Iterator
 
@@ -27,6 +28,8 @@ from deltastore.store.records import (
     Record,
     unseal,
 )
+
+log = logging.getLogger("deltastore")
 
 IDENTITY = "deltastore.json"
 HEAD = "head.json"
@@ -88,6 +91,12 @@ class History:
         number = self.head()
         if number is None:
             number = max(self.numbers(VERSIONS), default=0)
+            if number and (known is None or known.number != number):
+                log.warning(
+                    "%s in %s is missing, so a lost record of a version after %d would go "
+                    "unnoticed. The next save writes it again.",
+                    *(HEAD, self.folder, number),
+                )
         if known is not None and known.number == number:
             record: Record | None = known
         else:

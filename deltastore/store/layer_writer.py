@@ -66,7 +66,8 @@ def plan_part(
     columns = ((schema.columns[name], span) for name, span in spans.items())
     widths = [Column(column.dtype, column.shape_within(span)).row_bytes for column, span in columns]
     chunk_rows = encoding.chunk_rows(rows, max([8, *widths]))
-    arrays = {IDS: None, **spans} if ids else dict(spans)
+    named = {IDS: None, **spans} if ids else spans
+    arrays = {name: named[name] for name in sorted(named)}  # Not every parser keeps JSON's order.
     return PartPlan(table, schema, Part(group, rows, chunk_rows, arrays, []))
 
 
@@ -91,9 +92,9 @@ class LayerWriter:
         self._packs: list[tuple[Pack, list[Future[Stamp]]]] = []
         # They wait for the disk, or for a small object's request, while the others encode.
         self._waiters = thread_pool()
-        self._unsynced: list[Future[None]] = []
         self._documents: list[Future[None]] = []
         self._room = threading.Semaphore(_UNSYNCED)
+        self._sync_failure: BaseException | None = None
         self._adopted: list[Share] = []
 
     def __enter__(self) -> Self:
@@ -173,8 +174,10 @@ class LayerWriter:
             for path, document in documents.items():
                 self._add_document(path, document)
         self.drain()
-        for future in [*self._documents, *self._unsynced]:
+        for future in self._documents:
             future.result()
+        self._waiters.shutdown()
+        self._check_syncs()
         self._folder.sync(list(self._sizes))
         parts = []
         for plan, growing in self._parts.items():
@@ -193,10 +196,22 @@ class LayerWriter:
         return future
 
     def _put(self, path: str, *pieces: bytes) -> None:
+        self._check_syncs()
         finish = self._folder.start_put(path, *pieces)
         self._room.acquire()
-        self._unsynced.append(synced := self._waiters.submit(finish))
-        synced.add_done_callback(lambda _: self._room.release())
+        self._waiters.submit(self._sync, finish)
+
+    def _sync(self, finish: Callable[[], None]) -> None:
+        try:
+            finish()
+        except BaseException as error:
+            self._sync_failure = error
+        finally:
+            self._room.release()
+
+    def _check_syncs(self) -> None:
+        if self._sync_failure is not None:
+            raise self._sync_failure
 
     def _add_document(self, path: str, document: bytes) -> None:
         if path not in self._sizes:  # Rows and tombstones share their shard's group.

@@ -34,7 +34,7 @@ class Block(Struct, frozen=True, array_like=True):
 class Part(Struct, frozen=True):
     """Rows from one shard, sorted by id, as arrays that are chunked alike.
 
-    `arrays` maps each array's name to the span of its column that it holds, or to None for all.
+    `arrays` maps the arrays' names, sorted, to the span of the column in each, or to None for all.
     Without `ids`, the ids are consecutive. A part of tombstones has `deleted` and nothing else.
     """
 
@@ -163,6 +163,7 @@ def covers(schema: Table, parts: Iterable[Part]) -> bool:
 
 def _check_part(schema: Table, part: Part) -> None:
     _expect(len(part.blocks) == -(-part.rows // part.chunk_rows), "a part lacks chunks")
+    _expect(list(part.arrays) == sorted(part.arrays), "a part's arrays are out of order")
     if DELETED in part.arrays:
         _expect(schema.keyed and len(part.arrays) == 1, "tombstones are out of place")
     elif schema.keyed:

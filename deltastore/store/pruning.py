@@ -42,6 +42,7 @@ def prune(
 ) -> Pruned:
     """Unless `thorough`, it skips the temporary files, whose search grows with the history."""
     folder = history.folder
+    history.check_identity()  # A later release may have raised the format since it was opened.
     names = folder.names(LAYERS)  # First, so that no layer listed is newer than what follows.
     merged: list[str] = []
     expiry, records = history.expiry(merged), history.kept()

@@ -33,6 +33,10 @@ class Rows:
     def __len__(self) -> int:
         return len(self.ids)
 
+    def __bool__(self) -> bool:
+        """True for deletions alone too, so that `if rows:` does not drop them."""
+        return bool(len(self.ids) or len(self.deleted))
+
     def __repr__(self) -> str:
         return f"<Rows: {len(self)} of {list(self.columns)}, {len(self.deleted)} deleted>"
 

@@ -26,7 +26,7 @@ class Version:
     number: int
     step: int
     time: datetime
-    extra: Any
+    extra: Any = field(hash=False)
     kind: Literal["full", "delta"]
     rows: int
     bytes: int

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from deltastore.errors import UnsupportedError
-from deltastore.store.dense import DenseState
+from deltastore.store.dense import SORTED, DenseState
 from deltastore.store.schema import IDENTITIES, Column, Slots
 from deltastore.store.tree import Encoded, Tagged
 from deltastore.tables.optimizer_state import OPTIMIZER, Plan
@@ -48,7 +48,7 @@ class Mch:
 
     def aliases(self, table: str) -> Mapping[str, Tagged]:
         keys = {_MAPPING: None, **{buffer: name for name, buffer in self._buffers.items()}}
-        return {key: Tagged("sorted", [table, column]) for key, column in keys.items()}
+        return {key: Tagged(SORTED, [table, column]) for key, column in keys.items()}
 
     def hook(self, tracker: Tracker) -> None:
         self._tracker = tracker

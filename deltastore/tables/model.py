@@ -8,6 +8,7 @@ from torch import nn
 
 from deltastore.errors import InvalidInputError, UnsupportedError
 from deltastore.store.arguments import check_name
+from deltastore.store.dense import ALIAS
 from deltastore.store.schema import WEIGHT, column_key
 from deltastore.store.tree import Tagged
 from deltastore.tables import torchrec
@@ -65,7 +66,7 @@ class LiveModel:
         self._inherited = {}
         for key, value in self.dense.items():
             if id(value) in self._table_of:
-                self.dense[key] = Tagged("alias", [self._table_of[id(value)], WEIGHT])
+                self.dense[key] = Tagged(ALIAS, [self._table_of[id(value)], WEIGHT])
         self._add_parameter_states()
 
     def flush(self) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from deltastore.store.dense import ALIAS
 from deltastore.store.schema import IDENTITIES, Slots
 from deltastore.store.tree import Tagged
 from deltastore.trackers.hook import listen
@@ -32,7 +33,7 @@ class Mpzch:
         return {name: tensor.detach() for name, tensor in found.items() if tensor is not None}
 
     def aliases(self, table: str) -> Mapping[str, Tagged]:
-        return {f"_hash_zch_{name}": Tagged("alias", [table, name]) for name in self.tensors()}
+        return {f"_hash_zch_{name}": Tagged(ALIAS, [table, name]) for name in self.tensors()}
 
     def hook(self, tracker: Tracker) -> None:
         """A forward in train mode inserts and evicts, whether or not a backward follows."""

@@ -11,7 +11,7 @@ from deltastore.errors import MismatchError, UnsupportedError
 from deltastore.storage import dtypes
 from deltastore.storage.dtypes import Array, is_float
 from deltastore.store import tree
-from deltastore.store.dense import DenseState, encode_pieces
+from deltastore.store.dense import TENSOR, DenseState, encode_pieces
 from deltastore.store.tree import Encoded, Tagged
 from deltastore.tables.classes import is_a
 
@@ -93,7 +93,7 @@ def encode_value(value: Any, where: str) -> Encoded:
         if value.layout != torch.strided:
             return value
         check_readable(value, f"A tensor in {where}")
-        return Tagged("tensor", to_numpy(value))
+        return Tagged(TENSOR, to_numpy(value))
 
     return tree.encode(value, where, convert)
 
@@ -114,7 +114,7 @@ def encode_tensor(value: Any, where: str) -> Encoded:
 
 def revive(tag: str, value: Any) -> Any:
     match tag:
-        case "tensor":
+        case _ if tag == TENSOR:
             return to_torch(np.array(value))
         case "sparse":
             return torch.sparse_coo_tensor(*value[:3], is_coalesced=value[3], check_invariants=True)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import wait
 from typing import Any
 
 import numpy as np
@@ -33,7 +32,6 @@ class TrackedModel:
         self._agreed: LocalLayout | None = None
         self._noted: set[tuple[str, str]] = set()
         self._live: LiveModel | None = None
-        self._scanners = thread_pool(local=True)  # Kept, as each start takes over a millisecond.
         self.shards: list[tuple[Shard, Tracker]] = []
         self.layout = Layout({}, {})
 
@@ -82,11 +80,9 @@ class TrackedModel:
     def take(self) -> list[Selection]:
         """The changed rows of each shard."""
         long = [tracker for _, tracker in self.shards if tracker.scans_long]
-        scans = {tracker: self._scanners.submit(tracker.take) for tracker in long}
-        try:
+        with thread_pool(local=True) as pool:
+            scans = {tracker: pool.submit(tracker.take) for tracker in long}
             rest = {tracker: tracker.take() for _, tracker in self.shards if tracker not in scans}
-        finally:
-            wait(scans.values())
         return [scans[t].result() if t in scans else rest[t] for _, t in self.shards]
 
     def reset(self) -> None:
@@ -107,7 +103,6 @@ class TrackedModel:
 
     def close(self) -> None:
         self._attach([])
-        self._scanners.shutdown()
 
     def _attach(self, shards: Sequence[Shard]) -> None:
         keys = [(shard.region, shard.identity()) for shard in shards]

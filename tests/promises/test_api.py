@@ -15,7 +15,7 @@ from deltastore.cli import build_parser, main
 from tests.support.needs import needs_torchrec
 from tests.support.stores import small_store
 
-PROTOCOLS = ("__init__", "__enter__", "__exit__", "__iter__", "__next__", "__len__")
+PROTOCOLS = ("__init__", "__enter__", "__exit__", "__iter__", "__next__", "__len__", "__bool__")
 
 
 def signature(function):
@@ -38,7 +38,7 @@ def members(name, kind):
 def python_names():
     from deltastore.store import pruning, raw_ids, table_info, verification
 
-    for name in sorted(deltastore.__all__):
+    for name in sorted([*deltastore.__all__, "TrackerStore"]):
         value = getattr(deltastore, name)
         if not isinstance(value, type):
             yield f"{name}{signature(value)}"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from deltastore import DeltaStore
+from deltastore import DeltaStore, StorageError
 from deltastore.storage.folder import Folder
 from tests.support.stores import rows
 
@@ -47,3 +47,21 @@ def test_a_whole_layer_is_synced_before_its_record_appears(tmp_path, monkeypatch
     monkeypatch.setattr(os, "link", check_then_link)
     DeltaStore(url).commit({"t": rows(range(9))}, step=0)
     assert {("name", url / "versions"), ("name", url / "versions/000000000001.json")} <= synced
+
+
+@pytest.mark.parametrize("failing", [10, 600])
+def test_a_failed_fsync_fails_the_commit_soon(url, monkeypatch, failing):
+    store, chunks, fsync = DeltaStore(url, chunk_bytes=16), [], os.fsync
+
+    def fail_once(descriptor):
+        if "/c." in (path := os.readlink(f"/proc/self/fd/{descriptor}")):
+            chunks.append(path)
+            if chunks[failing - 1 : failing] == [path]:
+                raise OSError(errno.EIO, "Input/output error")
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fail_once)
+    with pytest.raises(StorageError, match="Input/output"):
+        store.commit({"t": rows(range(200))}, step=0)  # 600 chunks
+    assert len(chunks) < failing + 300
+    assert store.versions() == []

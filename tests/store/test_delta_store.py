@@ -174,6 +174,29 @@ def test_a_url_without_a_store_is_refused_and_left_alone(tmp_path):
     assert files(tmp_path) == {"thesis.tex": b"precious"}
 
 
+def test_an_open_store_is_not_maintained_once_its_format_is_raised(url):
+    store, _ = small_store(url)
+    store.versions()
+    (url / "deltastore.json").write_text(json.dumps({"format": 2}))
+    for maintain in (store.compact, store.prune):
+        with pytest.raises(UnsupportedError, match="format 2"):
+            maintain()
+
+
+def test_a_missing_head_is_named(url, caplog):
+    store, _ = small_store(url)
+    (url / "head.json").unlink()
+    assert len(store.versions()) == 3
+    assert "head.json" in caplog.text and "after 3" in caplog.text
+
+
+def test_deletions_alone_are_true_and_versions_hash(url):
+    store, _ = small_store(url)
+    version = store.commit({"user": Rows([], {}, deleted=[0])}, step=30, extra={"a": []})
+    assert store.changes(3)["user"] and not Rows([], {})
+    assert version in set(store.versions())
+
+
 def test_a_newer_format_asks_for_an_upgrade(url):
     small_store(url)
     (url / "deltastore.json").write_text(json.dumps({"format": 99}))

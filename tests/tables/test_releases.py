@@ -52,8 +52,7 @@ WITHOUT = """
 import sys
 sys.modules[sys.argv[1]] = None
 import deltastore
-if sys.argv[1] == "torchrec":
-    from deltastore import *
+from deltastore import *
 try:
     from deltastore import TrackerStore
 except ImportError as error:

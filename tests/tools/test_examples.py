@@ -12,6 +12,7 @@ FORMS = {
     "semicolons": lambda text: text.replace(",", ";").encode(),
     "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "capitals and empty rows": lambda text: text.upper().replace("\n", "\n\n,,,\n").encode(),
+    "pandas": lambda text: text.replace("17850", "17850.0").replace(",42,", ",42.0,").encode(),
     "a title": lambda text: f"Sales; all of them\n\n{text}".encode(),
     "a repeated header": lambda text: (text + text.partition("\n")[0]).encode(),
     "spaced names": lambda text: text.replace("_", " ").replace("rID", "r ID").encode(),
