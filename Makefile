@@ -25,10 +25,11 @@ lint: $(READY)
 setup: $(READY)
 
 # torchrec goes in without its dependencies: they name the CUDA build of FBGEMM, which would
-# overwrite the CPU build.
+# overwrite the CPU build. Without the compat mode, a script beside the clone would import the
+# clone's folder as an empty package.
 $(READY): pyproject.toml Makefile
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -e ".[dev,s3,dask]" torch==2.13.0 fbgemm-gpu-cpu==1.8.0 \
-		tensordict torchmetrics==1.0.3 pyre-extensions
+		tensordict torchmetrics==1.0.3 pyre-extensions --config-settings editable_mode=compat
 	$(BIN)/pip install -q --no-deps torchrec==1.8.0
 	touch $@

@@ -1,16 +1,17 @@
 import os
-from importlib import metadata
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.needs import has_torchrec
+
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support.states", "tests.support.plain")
 
-if metadata.version("torchrec").startswith("1.4."):  # TrackerStore refuses it.
+if not has_torchrec("1.5"):  # TrackerStore needs it.
     collect_ignore = ["interop/test_tracker_store.py"]
 
 settings.register_profile(

@@ -1,22 +1,27 @@
 """What the example model learns from: ratings or shopping baskets in a CSV file, or made up."""
 
+import contextlib
 import csv
 import functools
 import math
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import spreadsheet
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+import deltastore
 
 RATINGS = ("user_id", "movie_id", "rating")
 BASKETS = ("InvoiceNo", "StockCode", "CustomerID")
 HELP = f"a CSV of {','.join(RATINGS)} or of {','.join(BASKETS)} (default: made up)"
 
-_TARGETS_PER_BASKET = 3
+_TARGETS_PER_BASKET = 20
+_FEWEST_ROWS = 1024  # FBGEMM fails on a rank whose shard is empty.
 
 Key = tuple[str, str]
 """`("user", id)` or `("item", id)`, with the id as the file has it."""
@@ -26,11 +31,14 @@ Key = tuple[str, str]
 class Examples:
     """Each is a context, an item and its score. A context is a user and any items in their basket.
 
-    `contexts` and `items` hold table rows, and example `n` has the `contexts` from `offsets[n]`.
+    `contexts` and `items` hold table rows. An example's context is the `lengths` rows from its
+    `starts`, passing over the one at `held_out`, so that the examples of a basket share its rows.
     """
 
     contexts: Tensor
-    offsets: Tensor
+    starts: Tensor
+    lengths: Tensor
+    held_out: Tensor
     items: Tensor
     scores: Tensor
     context_rows: dict[Key, int]
@@ -41,17 +49,25 @@ class Examples:
 
     @property
     def table_sizes(self) -> tuple[int, int]:
-        return max(self.context_rows.values(), default=0) + 1, max(self.item_rows.values()) + 1
+        contexts, items = (
+            max([_FEWEST_ROWS - 1, *rows.values()]) + 1
+            for rows in (self.context_rows, self.item_rows)
+        )
+        return contexts, items
 
     @functools.cached_property
     def fingerprint(self) -> int:
         """Differs for a file that would give an id another row."""
         return zlib.crc32(repr([self.context_rows, self.item_rows]).encode())
 
-    def check_ids(self, extra: dict[str, object] | None) -> None:
-        """`extra` is that of a saved version. An imported one has none, and is trusted."""
-        if extra and extra.get("ids") != self.fingerprint:
-            raise SystemExit("The store was trained on other ids. Pass the same --data as then.")
+    def check_store(self, url: str) -> None:
+        """Exits if the store was trained on other ids. An imported one does not say, and passes."""
+        with contextlib.suppress(deltastore.NoStoreError):
+            for version in deltastore.DeltaStore(url).versions()[-1:]:
+                if version.extra and version.extra.get("ids") != self.fingerprint:
+                    raise SystemExit(
+                        f"{url} was trained on other ids. Pass the same --data as then."
+                    )
 
     def raw_items(self) -> Tensor:
         """`items` by the file's own ids, hashed where they are not numbers."""
@@ -66,12 +82,17 @@ class Examples:
 
     def bags(self, examples: Tensor) -> tuple[Tensor, Tensor]:
         """The rows of those examples' contexts, and how many each has."""
-        starts, lengths = (
-            self.offsets[examples],
-            self.offsets[examples + 1] - self.offsets[examples],
+        lengths = self.lengths[examples]
+        starts, held_out, firsts = (
+            each.repeat_interleave(lengths)
+            for each in (
+                self.starts[examples],
+                self.held_out[examples],
+                lengths.cumsum(0) - lengths,
+            )
         )
-        shifts = (starts - (lengths.cumsum(0) - lengths)).repeat_interleave(lengths)
-        return self.contexts[torch.arange(len(shifts)) + shifts], lengths
+        places = torch.arange(len(starts)) - firsts
+        return self.contexts[starts + places + (places >= held_out)], lengths
 
 
 def load(path: str | None) -> Examples:
@@ -80,7 +101,7 @@ def load(path: str | None) -> Examples:
         return _made_up()
     try:
         header, lines = spreadsheet.read_columns(path, [RATINGS, BASKETS])
-        return _numbered(_ratings(lines) if header == RATINGS else _baskets(lines))
+        return _ratings(lines) if header == RATINGS else _baskets(lines)
     except (OSError, EOFError, ValueError, csv.Error, zlib.error) as error:
         raise SystemExit(f"Cannot read {path}: {error}") from None
 
@@ -92,7 +113,9 @@ def _made_up(count: int = 200_000, users: int = 1_000_000, items: int = 100_000)
     scores = torch.from_numpy(5 + user % 3 + item % 3 + random.normal(size=count)).float()
     return Examples(
         torch.from_numpy(user),
-        torch.arange(count + 1),
+        torch.arange(count),
+        ones := torch.ones(count, dtype=torch.int64),
+        ones,
         torch.from_numpy(item),
         scores,
         {("user", str(row)): row for row in user.tolist()},
@@ -100,7 +123,9 @@ def _made_up(count: int = 200_000, users: int = 1_000_000, items: int = 100_000)
     )
 
 
-def _ratings(lines: Iterable[spreadsheet.Line]) -> Iterator[tuple[list[Key], str, float]]:
+def _ratings(lines: Iterable[spreadsheet.Line]) -> Examples:
+    """In the order of the file."""
+    found = _Collector()
     for number, (user, item, rating) in lines:
         try:
             score = float(rating)
@@ -111,10 +136,11 @@ def _ratings(lines: Iterable[spreadsheet.Line]) -> Iterator[tuple[list[Key], str
                 f"line {number} needs two ids and a number such as 7.5, "
                 f"but has {[user, item, rating]}"
             )
-        yield [("user", user)], item, score
+        found.add(found.add_context([("user", user)]), 1, 1, item, score)
+    return found.examples(np.arange(len(found.scores)))
 
 
-def _baskets(lines: Iterable[spreadsheet.Line]) -> Iterator[tuple[list[Key], str, float]]:
+def _baskets(lines: Iterable[spreadsheet.Line]) -> Examples:
     """Given the rest of a basket, an item taken out of it scores 1, and one at random 0."""
     baskets: dict[str, dict[Key, None]] = {}
     for number, (invoice, item, customer) in lines:
@@ -124,25 +150,43 @@ def _baskets(lines: Iterable[spreadsheet.Line]) -> Iterator[tuple[list[Key], str
         basket["item", item] = None
         if customer:
             basket["user", customer] = None
-    sold = [[name for kind, name in basket if kind == "item"] for basket in baskets.values()]
-    catalogue, random = sorted({name for items in sold for name in items}), np.random.default_rng(0)
-    for basket, items in zip(baskets.values(), sold, strict=True):
-        for at in random.permutation(len(items))[:_TARGETS_PER_BASKET]:
-            rest = [key for key in basket if key != ("item", items[at])]
-            yield rest, items[at], 1
-            yield rest, catalogue[random.integers(len(catalogue))], 0
+    sold = sorted({name for basket in baskets.values() for kind, name in basket if kind == "item"})
+    found, random = _Collector(), np.random.default_rng(0)
+    for keys in map(list, baskets.values()):
+        start = found.add_context(keys)
+        items = [at for at, (kind, _) in enumerate(keys) if kind == "item"]
+        targets = random.permutation(items)[:_TARGETS_PER_BASKET].tolist()
+        for at, other in zip(targets, random.integers(len(sold), size=len(targets)), strict=True):
+            found.add(start, len(keys) - 1, at, keys[at][1], 1)
+            found.add(start, len(keys) - 1, at, sold[other], 0)
+    return found.examples(random.permutation(len(found.scores)))
 
 
-def _numbered(examples: Iterable[tuple[list[Key], str, float]]) -> Examples:
-    context_rows: dict[Key, int] = {}
-    item_rows: dict[str, int] = {}
-    contexts, offsets, items, scores = list[int](), [0], [], []
-    for context, item, score in examples:
-        contexts += [context_rows.setdefault(key, len(context_rows)) for key in context]
-        offsets.append(len(contexts))
-        items.append(item_rows.setdefault(item, len(item_rows)))
-        scores.append(score)
-    if not items:
-        raise ValueError("it has a header and nothing else")
-    ids = [torch.from_numpy(np.array(some, np.int64)) for some in (contexts, offsets, items)]
-    return Examples(ids[0], ids[1], ids[2], torch.tensor(scores).float(), context_rows, item_rows)
+class _Collector:
+    """Gives each id the next free row when it first appears."""
+
+    def __init__(self) -> None:
+        self._context_rows: dict[Key, int] = {}
+        self._item_rows: dict[str, int] = {}
+        self._contexts: list[int] = []
+        self._numbers: list[tuple[int, int, int, int]] = []
+        self.scores: list[float] = []
+
+    def add_context(self, keys: list[Key]) -> int:
+        """Returns where it starts."""
+        rows = self._context_rows
+        self._contexts += [rows.setdefault(key, len(rows)) for key in keys]
+        return len(self._contexts) - len(keys)
+
+    def add(self, start: int, length: int, held_out: int, item: str, score: float) -> None:
+        row = self._item_rows.setdefault(item, len(self._item_rows))
+        self._numbers.append((start, length, held_out, row))
+        self.scores.append(score)
+
+    def examples(self, order: NDArray[np.int64]) -> Examples:
+        if not self.scores:
+            raise ValueError("it has a header and nothing else")
+        starts, lengths, held_out, items = torch.from_numpy(np.array(self._numbers)[order]).T
+        contexts, scores = torch.tensor(self._contexts), torch.tensor(self.scores).float()[order]
+        rows = self._context_rows, self._item_rows
+        return Examples(contexts, starts, lengths, held_out, items, scores, *rows)

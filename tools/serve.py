@@ -34,7 +34,7 @@ def dimension(url: str, data: examples.Examples) -> int:
         time.sleep(2)
     if tables.keys() != set(TABLES):
         sys.exit(f"This example serves the tables {TABLES}, which train.py writes without --zch.")
-    data.check_ids(store.versions()[-1].extra)
+    data.check_store(url)
     return tables[TABLES[0]].columns["weight"].shape[0]
 
 
@@ -51,9 +51,9 @@ def serve(args: argparse.Namespace) -> None:
         with follower.lock, torch.no_grad():  # One whole version answers the request.
             scores = model(rows.repeat(len(items)), torch.full_like(items, len(rows)), items)
             step = follower.version.step if follower.version else None
-        best = scores.topk(min(count, len(items)))
-        found = [names[at] for at in best.indices]
-        return {"step": step, "items": found, "scores": best.values.tolist()}
+        order = scores.argsort(descending=True)[: min(count + len(context), len(items))].tolist()
+        best = [at for at in order if ("item", names[at]) not in context][:count]
+        return {"step": step, "items": [names[at] for at in best], "scores": scores[best].tolist()}
 
     kind, name = next(iter(data.context_rows), ("user", ""))
     sample = f"/recommend?{urlencode({kind: name})}"
@@ -77,7 +77,11 @@ def serve(args: argparse.Namespace) -> None:
             self.end_headers()
             self.wfile.write(json.dumps(body).encode() + b"\n")
 
-    with follower, ThreadingHTTPServer(("127.0.0.1", args.port), Handler) as server:
+    try:
+        server = ThreadingHTTPServer(("127.0.0.1", args.port), Handler)
+    except OSError as error:
+        sys.exit(f"Cannot listen on port {args.port} ({error.strerror}). Pass another --port.")
+    with follower, server:
         print(f"Serving http://127.0.0.1:{server.server_port}{sample}", flush=True)
         server.serve_forever()
 
@@ -86,14 +90,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("url", help="the store that train.py writes")
     parser.add_argument("--data", help="the file that it trains on, which gives each id its row")
-    parser.add_argument("--port", type=int, default=8080, help="0 picks a free one")
-    parser.add_argument("--precision", choices=DTYPES, default="int8")
-    parser.add_argument("--interval", type=float, default=1.0, help="seconds between refreshes")
+    parser.add_argument("--port", type=int, default=8080, help="default: 8080; 0 picks a free one")
+    parser.add_argument("--precision", choices=DTYPES, default="int8", help="default: int8")
+    parser.add_argument(
+        "--interval", type=float, default=1.0, help="seconds between refreshes; default: 1"
+    )
     logging.basicConfig(format="%(message)s", force=True)
     logging.getLogger("deltastore").setLevel("INFO")
     try:
         serve(parser.parse_args())
-    except (deltastore.DeltaStoreError, OSError) as error:
+    except deltastore.DeltaStoreError as error:
         sys.exit(str(error))
     except KeyboardInterrupt:
         pass

@@ -1,6 +1,7 @@
 """Reads a CSV file as people save it."""
 
 import csv
+import functools
 import gzip
 import re
 from collections.abc import Iterator, Sequence
@@ -38,16 +39,21 @@ def _lines(
     places = [names.index(_plain(name)) for name in header]
     width = max(at for at, name in enumerate(names) if name) + 1
     reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True)
-    for row in reader:
-        number, cells = skipped + reader.line_num, [cell.strip() for cell in row]
-        if not any(cells):
+    for cells in reader:
+        number = skipped + reader.line_num
+        if not "".join(cells).strip():
             continue
-        if len(cells) < width or any(cells[len(names) :]):
+        if len(cells) < width or "".join(cells[len(names) :]).strip():
             raise ValueError(f"line {number} has {len(cells)} fields, not {width}")
         if _plain(cells[places[0]]) != names[places[0]]:  # Joined files repeat their header.
-            # pandas writes whole numbers as 17850.0 in a column that has blanks.
-            yield number, [re.sub(r"^(\d+)\.0$", r"\1", cells[at]) for at in places]
+            yield number, [_value(cells[at].strip()) for at in places]
 
 
+def _value(cell: str) -> str:
+    """pandas writes whole numbers as 17850.0 in a column that has blanks."""
+    return cell[:-2] if cell.endswith(".0") and cell[:-2].isdecimal() else cell
+
+
+@functools.lru_cache(maxsize=64)
 def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()

@@ -24,6 +24,7 @@ log = logging.getLogger("deltastore.example")
 
 def train(args: argparse.Namespace, device: torch.device) -> None:
     data = examples.load(args.data)
+    data.check_store(args.url)
     rank, ranks = dist.get_rank(), dist.get_world_size()
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(rank)
@@ -38,7 +39,6 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     ) as checkpointer:
         resumed = checkpointer.restore()
         if resumed:
-            data.check_ids(resumed.extra)
             log.info("Resumed from version %d at step %d.", resumed.number, resumed.step)
         if resumed and resumed.step >= args.steps:
             log.info("Nothing is left to do. Raise --steps to train on.")
@@ -53,6 +53,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
 
             stop = checkpointer.stop_requested()
             if stop or step % args.save_every == 0 or step == args.steps:
+                log.info("Step %d: loss %.4f.", step, loss.item())
                 checkpointer.save(step, extra={"loss": loss.item(), "ids": data.fingerprint})
             if stop:
                 log.info("Stopping at step %d, on SIGTERM.", step)
@@ -69,10 +70,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("url", help="where to keep checkpoints: a path or an fsspec URL")
     parser.add_argument("--data", help=examples.HELP)
-    parser.add_argument("--steps", type=positive, default=1000)
-    parser.add_argument("--save-every", type=positive, default=50)
-    parser.add_argument("--batch", type=positive, default=256, help="per rank")
-    parser.add_argument("--dim", type=int, default=64, choices=[8, 16, 32, 64, 128])
+    parser.add_argument("--steps", type=positive, default=1000, help="in all; default: 1000")
+    parser.add_argument("--save-every", type=positive, default=50, help="steps; default: 50")
+    parser.add_argument("--batch", type=positive, default=256, help="per rank; default: 256")
+    parser.add_argument(
+        "--dim", type=int, default=64, choices=[8, 16, 32, 64, 128], help="default: 64"
+    )
     parser.add_argument(
         "--zch", type=positive, metavar="ROWS", help="keep raw item ids in a ZCH table"
     )
@@ -92,6 +95,8 @@ def main() -> None:
         train(args, device)
     except deltastore.DeltaStoreError as error:
         sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. The same command resumes from the last save.")
     finally:
         dist.destroy_process_group()
 

@@ -3,7 +3,7 @@
 formats:
   zarr         a group with <table>/<column> arrays; holds everything
   safetensors  one file with the model's state_dict keys
-  torch        the same for torch.load; needs the whole model in memory, where the others stream
+  torch        the same for torch.load (.pt, .pth, .bin, .ckpt); needs the whole model in memory
   dcp          for torch.distributed.checkpoint.load: "model", and fused state in "optimizer"
 
 examples:
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     snapshot, out = snapshot_of(args), folder_of(args, args.out)
-    form = args.format or format_by_name(args.out) or "zarr"
+    form = args.format or format_by_name(args.out)
     with progress_bar("Exporting") as progress:
         export_version(snapshot, folder_of(args), out, form, args.force, progress)
     version = snapshot.record.version()

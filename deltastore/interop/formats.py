@@ -1,6 +1,8 @@
 """Exports a version to, and starts a store from, each of the four formats."""
 
+import difflib
 import importlib
+import posixpath
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -23,8 +25,11 @@ _SUFFIXES = {
 }
 
 
-def format_by_name(name: str) -> str | None:
-    return _SUFFIXES.get(name.rstrip("/").rpartition(".")[2].lower()) if "." in name else None
+def format_by_name(name: str) -> str:
+    suffix = posixpath.splitext(name.rstrip("/"))[1][1:].lower()
+    if suffix not in _SUFFIXES and (meant := difflib.get_close_matches(suffix, _SUFFIXES, 1, 0.8)):
+        raise InvalidInputError(f"Did you mean .{meant[0]}? To keep .{suffix}, pass --format.")
+    return _SUFFIXES.get(suffix, "zarr")
 
 
 def export_version(

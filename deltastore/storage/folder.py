@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 import os
 import posixpath
 import random
@@ -15,10 +16,13 @@ from deltastore.storage.backend import Backend
 from deltastore.storage.failures import explain, is_transient, without_credentials
 from deltastore.storage.local import LocalBackend
 
+log = logging.getLogger("deltastore")
+
 T = TypeVar("T")
 Url = str | os.PathLike[str]
 
 RETRY_DELAYS = (0.1, 0.4, 1.6, 4.0)
+SLOW_SECONDS = 5.0
 _jitter = random.SystemRandom()  # The global generator is part of the state being saved.
 
 
@@ -31,9 +35,14 @@ class Folder:
             raise InvalidInputError(f"Expected a URL or a path, but got {url!r}.")
         text = re.sub(r"^(file|local)://", "", text)
         self._remote = "://" in text
+        if not self._remote and (protocol := re.match(r"([a-z][a-z0-9]+):/", text)):
+            raise InvalidInputError(
+                f"A URL starts with {protocol[1]}:// and this has one slash, as pathlib leaves it. "
+                "Pass it as a string. For a local folder of that name, put ./ in front."
+            )
         self._url = text if self._remote else os.path.abspath(os.path.expanduser(text))
         self._options = dict(options or {})
-        self._rewriting = False
+        self._rewriting = self._reached = False
         self._opened: tuple[int, Backend] | None = None
 
     def __str__(self) -> str:
@@ -168,12 +177,20 @@ class Folder:
         # A local write is never retried: after a failed fsync, a second one succeeds falsely.
         delays = list(RETRY_DELAYS) if self._remote else []
         while True:
+            started = time.monotonic()
             try:
-                return action(self._backend())
+                result = action(self._backend())
             except Exception as error:
-                if not delays or not is_transient(error):
-                    message = self._explain(verb, path, error)
+                message = self._explain(verb, path, error)
+                slow = time.monotonic() - started > SLOW_SECONDS
+                # Its library has retried already, and with no answer yet the URL may be wrong.
+                if not delays or not is_transient(error) or (slow and not self._reached):
                     break
+                if slow:
+                    log.warning("Retrying after this: %s", message)
+            else:
+                self._reached = True
+                return result
             time.sleep(delays.pop(0) * _jitter.uniform(0.5, 1.5))
             with contextlib.suppress(Exception):  # The next attempt reports what is still wrong.
                 self._backend().reconnect()  # type: ignore[attr-defined]

@@ -67,7 +67,7 @@ def match(snapshot: Snapshot, model: LiveModel, wishes: Wishes) -> Matching:
     for name in chosen:
         shards = [shard for shard in model.shards if shard.region.table == name]
         if name not in model.tables:
-            found.unfit[name] = "is no table of the model"
+            found.unfit[name] = f"is no table of the model, which has {model.tables[:20]}"
         elif name in tables:
             _match_table(found, shards, snapshot, tables.pop(name), wishes)
         elif (key := values.pop(column_key(name, WEIGHT), None)) is not None:

@@ -206,3 +206,11 @@ def test_a_failed_export_leaves_the_old_output_alone(url, tmp_path, form):
     assert cli("restore", url, tmp_path / "out", "--format", form, "--force") == 4
     assert (tmp_path / "out").read_text() == "precious"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "store"]
+
+
+def test_a_mistyped_suffix_is_not_taken_for_zarr(url, tmp_path, capsys):
+    small_store(url)
+    assert cli("restore", url, tmp_path / "model.safetensor") == 2
+    assert "Did you mean .safetensors?" in capsys.readouterr().err
+    assert cli("restore", url, tmp_path / "model.v2") == 0
+    assert (tmp_path / "model.v2/zarr.json").exists()

@@ -1,8 +1,9 @@
 import traceback
+from pathlib import Path
 
 import pytest
 
-from deltastore import DeltaStore, StorageError
+from deltastore import DeltaStore, InvalidInputError, StorageError
 from deltastore.storage import folder
 from tests.support.stores import contents, small_store
 
@@ -21,6 +22,23 @@ def test_transient_errors_are_retried(disk):
     store, expected = small_store(disk.url)
     disk.heal()
     assert contents(store) == expected[3]
+
+
+def test_slow_failures_are_retried_only_once_the_server_has_answered(disk, monkeypatch, caplog):
+    monkeypatch.setattr(folder, "SLOW_SECONDS", -1)
+    store, _ = small_store(disk.url)
+    disk.fail("get", error=ConnectionResetError())
+    for reader, attempts in ((DeltaStore(disk.url), 1), (store, 5)):
+        disk.log.clear()
+        with pytest.raises(StorageError):
+            reader.versions()
+        assert len(disk.paths("get")) == attempts
+    assert caplog.text.count("Retrying") == 4
+
+
+def test_a_url_that_went_through_pathlib_is_not_taken_for_a_folder():
+    with pytest.raises(InvalidInputError, match="starts with s3://"):
+        DeltaStore(Path("s3://bucket/run"))
 
 
 def test_lasting_errors_are_not_retried(disk):

@@ -1,13 +1,14 @@
 """Skips what an older TorchRec does not have."""
 
 from importlib import metadata
+from importlib.util import find_spec
 
 import pytest
 from packaging.version import Version
 
 
 def has_torchrec(release):
-    return Version(metadata.version("torchrec")) >= Version(release)
+    return bool(find_spec("torchrec")) and Version(metadata.version("torchrec")) >= Version(release)
 
 
 def needs_torchrec(release, why):

@@ -149,6 +149,17 @@ def test_a_save_between_forward_and_backward_loses_nothing(url, attach_first):
     assert_same(job.state(), restored(Job, url))
 
 
+def test_a_backward_from_before_attaching_is_saved_beside_later_ones(url):
+    job = Job()
+    loss = job.loss(0)
+    with job.attach(url) as checkpointer:
+        checkpointer.save(0)
+        loss.backward()
+        job.train(1)
+        checkpointer.save(1)
+    assert_same(job.state(), restored(Job, url))
+
+
 def test_lookups_without_a_backward_are_not_saved(url):
     job = Job()
     job.train(0)

@@ -2,7 +2,6 @@ import gzip
 
 import examples
 import pytest
-import torch
 
 from tests.support.samples import BASKETS, RATINGS
 
@@ -34,8 +33,8 @@ def test_ratings_are_read_as_people_save_them(tmp_path, form):
 @pytest.mark.parametrize("form", FORMS)
 def test_baskets_are_read_as_people_save_them(tmp_path, form):
     found = load(tmp_path, FORMS[form](BASKETS))
-    assert found.scores.tolist() == [1, 0] * 6
-    bought = torch.arange(0, len(found), 2)
+    assert sorted(found.scores.tolist()) == [0] * 6 + [1] * 6
+    bought = found.scores.nonzero()[:, 0]
     contexts, items = list(found.context_rows), list(found.item_rows)
     rows, lengths = found.bags(bought)
     assert {

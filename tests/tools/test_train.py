@@ -54,7 +54,7 @@ def steps_in(url):
 def test_under_torchrun_sigterm_saves_and_one_process_goes_on(url, tmp_path):
     (tmp_path / "ratings.csv").write_text(RATINGS)
     train = [TOOLS / "train.py", url, "--data", tmp_path / "ratings.csv"]
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "3"]
     launch += ["--master-addr", "127.0.0.1", "--master-port", str(free_ports(1)[0])]
     with (
         open(tmp_path / "log", "w") as log,
