@@ -9,7 +9,7 @@ from tests.support.needs import has_torchrec
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-pytest.register_assert_rewrite("tests.support.states", "tests.support.plain")
+pytest.register_assert_rewrite("tests.support.states", "tests.support.processes")
 
 if not has_torchrec("1.5"):  # TrackerStore needs it.
     collect_ignore = ["interop/test_tracker_store.py"]

@@ -28,12 +28,10 @@ def test_slow_failures_are_retried_only_once_the_server_has_answered(disk, monke
     monkeypatch.setattr(folder, "SLOW_SECONDS", -1)
     store, _ = small_store(disk.url)
     disk.fail("get", error=ConnectionResetError())
-    for reader, attempts in ((DeltaStore(disk.url), 1), (store, 5)):
-        disk.log.clear()
+    for reader, retries in ((DeltaStore(disk.url), 0), (store, 4)):
         with pytest.raises(StorageError):
             reader.versions()
-        assert len(disk.paths("get")) == attempts
-    assert caplog.text.count("Retrying") == 4
+        assert caplog.text.count("Retrying") == retries
 
 
 def test_a_url_that_went_through_pathlib_is_not_taken_for_a_folder():

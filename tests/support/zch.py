@@ -17,6 +17,7 @@ from torchrec.distributed import sharding_plan as plans
 from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
 from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingPlan
+from torchrec.modules import hash_mc_modules
 from torchrec.modules import mc_modules as mc
 from torchrec.modules.hash_mc_evictions import HashZchEvictionConfig, HashZchEvictionPolicyName
 from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
@@ -28,6 +29,7 @@ from torchrec.modules.mc_embedding_modules import (
 from tests.support import recommender
 from tests.support.needs import has_torchrec
 from tests.support.recommender import DIM, rank_and_size
+from tests.support.ssd_native import Proxy
 
 SLOTS = 96
 UNIVERSE = 1 << 40
@@ -66,9 +68,9 @@ class CpuMpzch(HashZchManagedCollisionModule):
 
 
 if not has_torchrec("1.5"):  # It has no such method, and calls the kernel itself.
-    torch.ops.fbgemm.zero_collision_hash = partial(
-        hash_on_cpu, torch.ops.fbgemm.zero_collision_hash
-    )
+    kernel = partial(hash_on_cpu, torch.ops.fbgemm.zero_collision_hash)
+    operators = Proxy(torch.ops, fbgemm=Proxy(torch.ops.fbgemm, zero_collision_hash=kernel))
+    hash_mc_modules.torch = Proxy(torch, ops=operators)
 
 
 def mpzch(device, buckets=4, **options):
