@@ -135,7 +135,10 @@ def _write(piece: _Piece) -> None:
 def _whole(
     snapshot: Snapshot, bindings: Sequence[Binding], more: Sequence[tuple[Binding, Selection]] = ()
 ) -> list[_Piece]:
-    """Large tables go a window at a time, because their floats may dwarf their quantized form."""
+    """Large tables go a window at a time, because their floats may dwarf their quantized form.
+
+    `more` rows are fetched along with the small tables.
+    """
     small = [b for b in bindings if len(b.shard.region.rows) * 16 <= b.window_rows]
     groups = [[(b, ids)] for b in bindings if b not in small for ids in b.windows(snapshot)]
     groups.append([*more, *((b, ids) for b in small for ids in b.windows(snapshot))])

@@ -46,10 +46,8 @@ class Source:
 
     def chunk(self, name: str, out: Array | None = None, *, again: bool = False) -> Array:
         """One array's whole chunk. `again` says that it will soon be wanted once more."""
-        array, stamp = (
-            self.layer.array(self.table, self.part, name),
-            self.part.stamp(self.index, name),
-        )
+        array = self.layer.array(self.table, self.part, name)
+        stamp = self.part.stamp(self.index, name)
         read = partial(array.read, self.layer.folder, self.index, stamp, out)
         if out is not None:
             return read()
