@@ -81,8 +81,7 @@ def mpzch(device, buckets=4, **options):
         max_probe=2,
         eviction_policy_name=HashZchEvictionPolicyName.LRU_EVICTION,
         eviction_config=HashZchEvictionConfig(features=["f"], single_ttl=1),
-        **{"track_id_freq": True} if has_torchrec("1.5") else {},
-        **options,
+        **({"track_id_freq": True} if has_torchrec("1.5") else {}) | options,
     )
 
 
