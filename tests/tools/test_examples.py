@@ -55,7 +55,7 @@ def test_baskets_are_read_as_people_save_them(tmp_path, form):
         (RATINGS.replace("7.5", "7,5").encode(), "line 3 has 5 fields"),
         (BASKETS.replace("POST", "").encode(), "line 4 needs InvoiceNo and StockCode"),
         (RATINGS.encode("utf-16"), "not UTF-8"),
-        (gzip.compress(RATINGS.encode())[:-9], "ended before"),
+        (gzip.compress(RATINGS.encode(), mtime=0)[:-9], "ended before"),
     ],
 )
 def test_a_bad_file_names_its_cause(tmp_path, data, message):
