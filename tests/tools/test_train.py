@@ -27,6 +27,11 @@ def test_a_killed_and_resumed_run_equals_an_unbroken_one():
     assert delta < full / 50
 
 
+def test_the_same_holds_on_movietweetings(real_data):
+    full, delta = demo("--data", real_data / "movietweetings/ratings_100k.csv.gz")
+    assert delta < full / 4
+
+
 def test_the_same_holds_on_real_baskets(real_data):
     full, delta = demo("--data", real_data / "online_retail/online_retail.csv.gz", "--batch", "16")
     assert delta < full / 2
