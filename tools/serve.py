@@ -60,8 +60,8 @@ def serve(args: argparse.Namespace) -> None:
 
     def answer(path: str) -> tuple[int, dict[str, Any]]:
         url = urlsplit(path)
-        query = dict.fromkeys(parse_qsl(url.query))
-        count = dict(iter(query)).get("count", "10")
+        query = list(dict.fromkeys(parse_qsl(url.query)))  # Without repeats.
+        count = dict(query).get("count", "10")
         context = [key for key in query if key[0] != "count"]
         if url.path != "/recommend" or not context or not count.isdecimal():
             return 400, {"error": f"Ask for {sample}, with any more user=, item= and a count=."}

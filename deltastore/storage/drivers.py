@@ -26,10 +26,15 @@ def install_command(url: str) -> str:
     return f"pip install --upgrade '{package}{floor}'"
 
 
+def release_of(version: str) -> tuple[int, int] | None:
+    """A version's first two numbers. A build from source may say 0.0, or have none."""
+    found = re.match(r"(\d+)\.(\d+)", version)
+    return (int(found[1]), int(found[2])) if found else None
+
+
 def check_release(filesystem: type) -> None:
     """Raises ImportError if the class comes from a release that is too old."""
     for package in {base.__module__.partition(".")[0] for base in filesystem.__mro__} & {*_OLDEST}:
         version = getattr(sys.modules[package], "__version__", "")
-        found = re.match(r"(\d+)\.(\d+)", version)
-        if found and (0, 0) < (int(found[1]), int(found[2])) < _OLDEST[package]:
+        if (release := release_of(version)) and (0, 0) < release < _OLDEST[package]:
             raise ImportError(f"{package} {version} is too old to keep a second writer out")

@@ -10,9 +10,7 @@ from deltastore.store.history import FULL, History, numbered
 from deltastore.store.layer import new_layer_path
 from deltastore.store.progress import Progress
 from deltastore.store.records import Compacted, LayerRef, Record, seal
-from deltastore.store.rewriting import (
-    write_whole,
-)
+from deltastore.store.rewriting import write_whole
 from deltastore.store.snapshot import Snapshot
 
 _REQUEST_BYTES = 32 << 10  # What could be read in the time that one more object costs.

@@ -2,12 +2,12 @@
 
 import functools
 import logging
-import re
 from importlib import metadata
 
 import torch
 
 from deltastore.errors import UnsupportedError
+from deltastore.storage.drivers import release_of
 
 log = logging.getLogger("deltastore")
 
@@ -71,8 +71,7 @@ def _suiting_torch() -> tuple[int, int]:
 
 
 def _release(name: str) -> tuple[int, int] | None:
-    found = re.match(r"(\d+)\.(\d+)", _version(name))
-    return (int(found[1]), int(found[2])) if found else None
+    return release_of(_version(name))
 
 
 def _version(name: str) -> str:

@@ -113,9 +113,9 @@ def encode_tensor(value: Any, where: str) -> Encoded:
 
 
 def revive(tag: str, value: Any) -> Any:
+    if tag == TENSOR:
+        return to_torch(np.array(value))
     match tag:
-        case _ if tag == TENSOR:
-            return to_torch(np.array(value))
         case "sparse":
             return torch.sparse_coo_tensor(*value[:3], is_coalesced=value[3], check_invariants=True)
         case "size":

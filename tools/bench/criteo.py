@@ -69,7 +69,7 @@ class Criteo:
         self.tracking(batches, step)
         self.notes += peers.single_files(work, self.peer)
         full, dcp_save = self.full_saves()
-        dcp_stall = peers.async_stall(work, self.peer)
+        dcp_stall = peers.async_stall(work.tensors(), self.peer)
         with self.attach(self.url) as checkpointer:
             self.deltas(checkpointer, dcp_save, dcp_stall)
             self.restores(checkpointer, full)

@@ -18,8 +18,9 @@ from bench.workloads import STEPS, Workload
 from deltastore.storage import codecs
 
 
-def async_stall(work: Workload, path: Path) -> float:
-    tensors, pending = work.tensors(), list[Any]()  # It raises on TorchRec's ShardedTensors.
+def async_stall(tensors: dict[str, Any], path: Path) -> float:
+    """For plain tensors: `dcp.async_save` raises on TorchRec's ShardedTensors."""
+    pending: list[Any] = []
     return median_seconds(
         lambda: pending.append(dcp.async_save(tensors, checkpoint_id=path)),
         after=lambda: (pending.pop().result(), discard(path)),

@@ -14,6 +14,7 @@ from zarr.codecs import BloscCodec, Crc32cCodec
 
 import deltastore
 from bench.measuring import Report, discard, duration, median_seconds, seconds, size
+from bench.peers import async_stall
 from bench.workloads import Workload
 
 CODECS = [BloscCodec(cname="zstd", clevel=1, shuffle="shuffle", blocksize=512 << 10), Crc32cCodec()]
@@ -150,7 +151,7 @@ def on_gpu(report: Report, folder: Path, scale: float) -> None:
             optimizer.step()
         torch.cuda.synchronize()
 
-    bare, pending = median_seconds(steps, 9), list[Any]()
+    bare = median_seconds(steps, 9)
     with deltastore.Checkpointer(model, folder / "store", optimizer=optimizer) as checkpointer:
         tracked = median_seconds(steps, 9)
         checkpointer.save(0).result()
@@ -158,10 +159,7 @@ def on_gpu(report: Report, folder: Path, scale: float) -> None:
         for _ in range(5):
             steps()
             versions.append(checkpointer.save(0).result())
-    theirs = median_seconds(
-        lambda: pending.append(dcp.async_save(model.state_dict(), checkpoint_id=folder / "peer")),
-        after=lambda: (pending.pop().result(), discard(folder / "peer")),
-    )
+    theirs = async_stall(model.state_dict(), folder / "peer")
     report.table(
         f"{torch.cuda.get_device_name()}, a plain table of {rows:,} x 64", "Measure", "Result"
     )
