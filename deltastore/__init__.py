@@ -47,7 +47,7 @@ _HOMES = {
     "Checkpointer": "training.checkpointer",
     "DeltaStore": "store.delta_store",
     "Follower": "serving.follower",
-    "Publisher": "training.publisher",
+    "Publisher": "serving.publisher",
     "load": "serving.load",
     "Rows": "store.rows",
     "TrackerStore": "interop.tracker_store",
@@ -58,19 +58,21 @@ if TYPE_CHECKING:
     from deltastore.interop.tracker_store import TrackerStore as TrackerStore
     from deltastore.serving.follower import Follower
     from deltastore.serving.load import load
+    from deltastore.serving.publisher import Publisher
     from deltastore.store.delta_store import DeltaStore
     from deltastore.store.rows import Rows
     from deltastore.store.version import Version
     from deltastore.training.batches import Batches
     from deltastore.training.checkpointer import Checkpointer
-    from deltastore.training.publisher import Publisher
 else:
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'deltastore' has no attribute {name!r}")
         if name == "TrackerStore":
-            importlib.import_module("deltastore.tables.releases").import_torchrec(for_trackers=True)
+            importlib.import_module("deltastore.tables.torchrec.releases").import_torchrec(
+                for_trackers=True
+            )
         return getattr(importlib.import_module(f"deltastore.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:

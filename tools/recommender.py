@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 
 import deltastore
-from deltastore.tables.releases import import_torchrec
+from deltastore.tables.torchrec.releases import import_torchrec
 
 try:
     import_torchrec()  # Only to say how to install it, if that is needed.

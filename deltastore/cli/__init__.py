@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from deltastore.cli import compact, diff, get, import_, log, prune, restore, show, turnover, verify
 from deltastore.cli.output import plain
 from deltastore.errors import DamagedStoreError, DeltaStoreError, InvalidInputError, NoStoreError
-from deltastore.store.records import FORMAT
+from deltastore.store.format.records import FORMAT
 
 _COMMANDS = (log, show, diff, get, turnover, verify, compact, prune, restore, import_)
 _EXIT_CODES = {InvalidInputError: 2, NoStoreError: 3, DamagedStoreError: 4}

@@ -8,8 +8,8 @@ from typing import Any
 
 from deltastore.storage.folder import Folder
 from deltastore.store.delta_store import DeltaStore
-from deltastore.store.history import History
-from deltastore.store.snapshot import Snapshot
+from deltastore.store.read.history import History
+from deltastore.store.read.snapshot import Snapshot
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 

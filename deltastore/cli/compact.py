@@ -20,8 +20,8 @@ from deltastore.cli.arguments import add_store, add_version, duration, folder_of
 from deltastore.cli.output import plain, progress_bar, version_json
 from deltastore.errors import DeltaStoreError, InvalidInputError, StorageError, UnsupportedError
 from deltastore.storage.arrays import Encoding
-from deltastore.store.history import History
-from deltastore.store.maintenance import compact_if_due
+from deltastore.store.maintenance.automatic import compact_if_due
+from deltastore.store.read.history import History
 from deltastore.store.version import Version
 
 

@@ -24,10 +24,10 @@ from deltastore.interop.state_dict import (
 )
 from deltastore.storage.dtypes import Array, numpy_dtype
 from deltastore.storage.folder import Folder
-from deltastore.store.dense import MODEL
+from deltastore.store.format.schema import FUSED_STATE_KEYS, WEIGHT, column_key
 from deltastore.store.progress import Progress
-from deltastore.store.schema import FUSED_STATE_KEYS, WEIGHT, column_key
-from deltastore.store.snapshot import Snapshot
+from deltastore.store.read.dense import MODEL
+from deltastore.store.read.snapshot import Snapshot
 from deltastore.tables.tensors import revive, to_numpy, to_torch
 
 _METADATA = ".metadata"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from deltastore.errors import ConflictError, DeltaStoreError
 from deltastore.storage.backend import temporary_name
 from deltastore.storage.folder import Folder
-from deltastore.store.history import IDENTITY
+from deltastore.store.read.history import IDENTITY
 
 
 @contextlib.contextmanager

@@ -11,12 +11,12 @@ from deltastore.errors import ConflictError, InvalidInputError
 from deltastore.interop.destination import destination
 from deltastore.storage.folder import Folder
 from deltastore.store.arguments import to_integer
-from deltastore.store.committer import Committer
-from deltastore.store.history import IDENTITY
+from deltastore.store.format.records import Kind, LayerRef
 from deltastore.store.progress import Progress
-from deltastore.store.records import Kind, LayerRef
-from deltastore.store.snapshot import Snapshot
+from deltastore.store.read.history import IDENTITY
+from deltastore.store.read.snapshot import Snapshot
 from deltastore.store.version import Version
+from deltastore.store.write.committer import Committer
 
 FORMATS = ("zarr", "safetensors", "torch", "dcp")
 _SUFFIXES = {

@@ -13,16 +13,10 @@ from deltastore.interop.foreign import Foreign, Path, Source
 from deltastore.storage.arrays import Encoding
 from deltastore.storage.dtypes import Array, Ids
 from deltastore.storage.folder import Folder
-from deltastore.store import dense, tree
 from deltastore.store.arguments import to_ids
-from deltastore.store.dense import ALIAS, SORTED, TENSOR
-from deltastore.store.layer import build_manifest, seal_layer
-from deltastore.store.layer_writer import LayerWriter, plan_part
-from deltastore.store.pack import write_pack
-from deltastore.store.progress import Progress
-from deltastore.store.records import LayerRef
-from deltastore.store.rewriting import WINDOW_BYTES
-from deltastore.store.schema import (
+from deltastore.store.format import tagged_json as tree
+from deltastore.store.format.records import LayerRef
+from deltastore.store.format.schema import (
     FUSED_STATE_KEYS,
     IDENTITIES,
     WEIGHT,
@@ -31,8 +25,15 @@ from deltastore.store.schema import (
     Table,
     column_key,
 )
+from deltastore.store.format.tagged_json import Tagged
+from deltastore.store.progress import Progress
+from deltastore.store.read import dense
+from deltastore.store.read.dense import ALIAS, SORTED, TENSOR
+from deltastore.store.read.layer import build_manifest, seal_layer
+from deltastore.store.read.pack import write_pack
 from deltastore.store.selection import Selection
-from deltastore.store.tree import Tagged
+from deltastore.store.write.layer_writer import LayerWriter, plan_part
+from deltastore.store.write.rewriting import WINDOW_BYTES
 
 log = logging.getLogger("deltastore")
 

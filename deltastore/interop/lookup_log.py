@@ -17,15 +17,15 @@ from deltastore.errors import DeltaStoreError
 from deltastore.storage.arrays import Encoding
 from deltastore.storage.dtypes import Array, Ids
 from deltastore.storage.folder import Folder
-from deltastore.store.committer import Committer
-from deltastore.store.history import History
-from deltastore.store.maintenance import maintain
-from deltastore.store.retention import Policy
-from deltastore.store.row_commit import commit_rows
+from deltastore.store.format.schema import Column
+from deltastore.store.maintenance.automatic import maintain
+from deltastore.store.maintenance.retention import Policy
+from deltastore.store.read.history import History
+from deltastore.store.read.snapshot import Snapshot
 from deltastore.store.rows import Rows
-from deltastore.store.schema import Column
-from deltastore.store.snapshot import Snapshot
 from deltastore.store.version import Version
+from deltastore.store.write.committer import Committer
+from deltastore.store.write.row_commit import commit_rows
 from deltastore.tables.tensors import to_numpy, to_torch
 
 log = logging.getLogger("deltastore")

@@ -15,10 +15,10 @@ from deltastore.interop.foreign import Foreign, Source
 from deltastore.interop.state_dict import model_streams, other_values, with_progress
 from deltastore.storage.dtypes import Array, as_bytes, numpy_dtype
 from deltastore.storage.folder import Folder
-from deltastore.store.dense import MODEL
+from deltastore.store.format.tagged_json import MALFORMED
 from deltastore.store.progress import Progress
-from deltastore.store.snapshot import Snapshot
-from deltastore.store.tree import MALFORMED
+from deltastore.store.read.dense import MODEL
+from deltastore.store.read.snapshot import Snapshot
 
 log = logging.getLogger("deltastore")
 

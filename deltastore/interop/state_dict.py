@@ -11,11 +11,11 @@ import numpy as np
 
 from deltastore.errors import UnsupportedError
 from deltastore.storage.dtypes import Array, numpy_dtype
-from deltastore.store.dense import ALIAS, MODEL, SORTED, DenseState
+from deltastore.store.format.schema import IDENTITIES, WEIGHT, column_key
+from deltastore.store.format.tagged_json import Tagged
 from deltastore.store.progress import Progress
-from deltastore.store.schema import IDENTITIES, WEIGHT, column_key
-from deltastore.store.snapshot import Snapshot
-from deltastore.store.tree import Tagged
+from deltastore.store.read.dense import ALIAS, MODEL, SORTED, DenseState
+from deltastore.store.read.snapshot import Snapshot
 
 log = logging.getLogger("deltastore")
 

@@ -12,9 +12,9 @@ from deltastore.interop.foreign import Foreign, Path, Source
 from deltastore.interop.state_dict import model_streams, other_values, with_progress
 from deltastore.storage import dtypes
 from deltastore.storage.folder import Folder
-from deltastore.store.dense import MODEL
 from deltastore.store.progress import Progress
-from deltastore.store.snapshot import Snapshot
+from deltastore.store.read.dense import MODEL
+from deltastore.store.read.snapshot import Snapshot
 from deltastore.tables.tensors import (
     check_readable,
     dtype_name,

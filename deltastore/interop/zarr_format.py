@@ -21,13 +21,21 @@ from deltastore.storage.dtypes import Array
 from deltastore.storage.folder import Folder
 from deltastore.storage.names import segment
 from deltastore.storage.parallel import stream
-from deltastore.store.dense import MODEL
-from deltastore.store.layer import Layer
+from deltastore.store.format.records import (
+    MAX_RECORD_BYTES,
+    Kind,
+    LayerRef,
+    Record,
+    parse,
+    seal,
+    unseal,
+)
+from deltastore.store.format.schema import FUSED_STATE_KEYS, WEIGHT, column_key
 from deltastore.store.progress import Progress
-from deltastore.store.records import MAX_RECORD_BYTES, Kind, LayerRef, Record, parse, seal, unseal
-from deltastore.store.rewriting import write_whole
-from deltastore.store.schema import FUSED_STATE_KEYS, WEIGHT, column_key
-from deltastore.store.snapshot import Snapshot
+from deltastore.store.read.dense import MODEL
+from deltastore.store.read.layer import Layer
+from deltastore.store.read.snapshot import Snapshot
+from deltastore.store.write.rewriting import write_whole
 
 _MODEL_GROUP = "@model"
 

@@ -9,15 +9,15 @@ from typing import Any, Self
 from torch import nn
 
 from deltastore.errors import ConflictError, DeltaStoreError, InvalidInputError
+from deltastore.loading.options import Wishes
+from deltastore.loading.prefetch import Updater
+from deltastore.model.live_model import LiveModel
 from deltastore.serving.shared_lock import SharedLock
-from deltastore.serving.update import Updater
 from deltastore.storage.folder import Folder, Url
 from deltastore.store.arguments import to_integer
-from deltastore.store.history import History
-from deltastore.store.records import Record
+from deltastore.store.format.records import Record
+from deltastore.store.read.history import History
 from deltastore.store.version import Version
-from deltastore.tables.model import LiveModel
-from deltastore.tables.wishes import Wishes
 
 log = logging.getLogger("deltastore")
 

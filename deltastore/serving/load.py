@@ -8,15 +8,15 @@ from typing import Any
 from torch import nn
 
 from deltastore.errors import DeltaStoreError
+from deltastore.loading.options import Wishes
+from deltastore.loading.planner import match, refusal
+from deltastore.loading.rows import load_shards
+from deltastore.model.live_model import LiveModel
 from deltastore.storage.folder import Folder, Url
-from deltastore.store.history import History
-from deltastore.store.snapshot import Snapshot
+from deltastore.store.read.history import History
+from deltastore.store.read.snapshot import Snapshot
 from deltastore.store.version import Version
-from deltastore.tables.matching import match, refusal
-from deltastore.tables.model import LiveModel
 from deltastore.tables.shard import BOOKKEEPING
-from deltastore.tables.transfer import load_shards
-from deltastore.tables.wishes import Wishes
 
 log = logging.getLogger("deltastore")
 

@@ -13,22 +13,22 @@ from deltastore.errors import InvalidInputError
 from deltastore.storage.arrays import Encoding
 from deltastore.storage.codecs import Codec
 from deltastore.storage.folder import Folder, Url
-from deltastore.store import compaction, pruning, verification
 from deltastore.store.arguments import to_ids, to_integer
-from deltastore.store.committer import Committer
-from deltastore.store.differences import net_changes
-from deltastore.store.history import History
-from deltastore.store.layer import Layer
+from deltastore.store.maintenance import compaction, pruning, verification
+from deltastore.store.maintenance.pruning import Pruned
+from deltastore.store.maintenance.retention import Policy
+from deltastore.store.maintenance.verification import Report
 from deltastore.store.progress import Progress
-from deltastore.store.pruning import Pruned
-from deltastore.store.raw_ids import Turnover, read_raw, turnover
-from deltastore.store.retention import Policy
-from deltastore.store.row_commit import commit_rows
+from deltastore.store.read.differences import net_changes
+from deltastore.store.read.history import History
+from deltastore.store.read.layer import Layer
+from deltastore.store.read.raw_ids import Turnover, read_raw, turnover
+from deltastore.store.read.snapshot import Snapshot
+from deltastore.store.read.table_info import TableInfo, describe
 from deltastore.store.rows import Rows
-from deltastore.store.snapshot import Snapshot
-from deltastore.store.table_info import TableInfo, describe
-from deltastore.store.verification import Report
 from deltastore.store.version import Version
+from deltastore.store.write.committer import Committer
+from deltastore.store.write.row_commit import commit_rows
 
 _BATCH_BYTES = 64 << 20
 

@@ -9,7 +9,7 @@ from deltastore.errors import InvalidInputError
 from deltastore.storage import dtypes
 from deltastore.storage.dtypes import Array, Ids
 from deltastore.store.arguments import check_name, to_array, to_ids
-from deltastore.store.manifest import DELETED, IDS
+from deltastore.store.format.manifest import DELETED, IDS
 
 
 class Rows:

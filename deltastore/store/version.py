@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from deltastore.errors import InvalidInputError, UnsupportedError
-from deltastore.store import tree
+from deltastore.store.format import tagged_json as tree
 
 MAX_EXTRA_BYTES = 1 << 20
 

@@ -5,9 +5,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from torch import Tensor, nn
 
 from deltastore.errors import UnsupportedError
-from deltastore.store.schema import WEIGHT
-from deltastore.tables.optimizer_state import ParameterState
-from deltastore.tables.optimizers import Holder
+from deltastore.model.optimizers import Holder
+from deltastore.model.parameter_state import ParameterState
+from deltastore.store.format.schema import WEIGHT
 from deltastore.tables.shard import Region, Shard
 from deltastore.tables.tensors import is_sharded, local_pieces
 from deltastore.trackers.steps import track_steps

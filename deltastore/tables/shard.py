@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from deltastore.storage.dtypes import Array
-from deltastore.store.schema import IDENTITIES, Column, Slots, Span
+from deltastore.store.format.schema import IDENTITIES, Column, Slots, Span
 from deltastore.store.selection import Selection, assign
 from deltastore.tables.tensors import check_readable, dtype_name, to_numpy, to_torch
 from deltastore.trackers.tracker import Tracker

@@ -10,9 +10,9 @@ from torch import Tensor
 from deltastore.errors import MismatchError, UnsupportedError
 from deltastore.storage import dtypes
 from deltastore.storage.dtypes import Array, is_float
-from deltastore.store import tree
-from deltastore.store.dense import TENSOR, DenseState, encode_pieces
-from deltastore.store.tree import Encoded, Tagged
+from deltastore.store.format import tagged_json as tree
+from deltastore.store.format.tagged_json import Encoded, Tagged
+from deltastore.store.read.dense import TENSOR, DenseState, encode_pieces
 from deltastore.tables.classes import is_a
 
 Action = Callable[[], object]

@@ -7,18 +7,19 @@ from typing import Any, Self
 from torch import nn
 
 from deltastore.errors import DeltaStoreError, InvalidInputError, NoStoreError
+from deltastore.loading.resume import Restore, plan_restore
+from deltastore.model import training_state as dense_state
+from deltastore.saving import auditing
+from deltastore.saving.saver import STAGING_BYTES, TIMEOUT, Baseline, Saver
 from deltastore.storage.arrays import Encoding
 from deltastore.storage.codecs import Codec
 from deltastore.storage.folder import Folder, Url
-from deltastore.store.committer import Committer
-from deltastore.store.history import History
-from deltastore.store.records import Record
-from deltastore.store.snapshot import Snapshot
+from deltastore.store.format.records import Record
+from deltastore.store.read.history import History
+from deltastore.store.read.snapshot import Snapshot
 from deltastore.store.version import Version
-from deltastore.training import auditing, dense_state
+from deltastore.store.write.committer import Committer
 from deltastore.training.preemption import Preemption
-from deltastore.training.restoring import Restore, plan_restore
-from deltastore.training.saver import STAGING_BYTES, TIMEOUT, Baseline, Saver
 
 
 class Checkpointer:

@@ -36,7 +36,8 @@ def members(name, kind):
 
 
 def python_names():
-    from deltastore.store import pruning, raw_ids, table_info, verification
+    from deltastore.store.maintenance import pruning, verification
+    from deltastore.store.read import raw_ids, table_info
 
     for name in sorted([*deltastore.__all__, "TrackerStore"]):
         value = getattr(deltastore, name)

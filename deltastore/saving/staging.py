@@ -1,0 +1,60 @@
+"""The memory that holds a save's copy of the model while training goes on."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from deltastore.errors import InvalidInputError
+from deltastore.storage.dtypes import Array, numpy_dtype
+from deltastore.store.arguments import to_integer
+from deltastore.store.format.schema import Column
+
+_ALIGNMENT = 64
+
+
+def padded(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+def rows_size(columns: Mapping[str, Column], rows: int) -> int:
+    return sum(padded(rows * column.row_bytes) for column in columns.values())
+
+
+class Staging:
+    """One buffer, kept from save to save: fresh pages are several times slower to fill."""
+
+    def __init__(self, budget: int) -> None:
+        if to_integer(budget, "staging_bytes") < 0:
+            raise InvalidInputError(f"staging_bytes cannot be negative, but is {budget}.")
+        self.budget = budget
+        self._buffer: Array = np.empty(0, np.uint8)
+        self._used = 0
+
+    def reserve(self, size: int) -> None:
+        """Makes room for `size` bytes, and ends the life of every array handed out before."""
+        self._used = 0
+        if not size <= len(self._buffer) <= max(4 * size, 16 << 20):
+            self.release()
+            size = max(size, min(size + size // 4, self.budget))
+            if torch.cuda.is_initialized():
+                self._buffer = torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
+            else:
+                self._buffer = np.empty(size, np.uint8)
+
+    def array(self, dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> Array:
+        start, size = self._used, math.prod(shape) * dtype.itemsize
+        self._used += padded(size)
+        return self._buffer[start : start + size].view(dtype).reshape(shape)
+
+    def rows(self, columns: Mapping[str, Column], rows: int) -> dict[str, Array]:
+        return {n: self.array(numpy_dtype(c.dtype), (rows, *c.shape)) for n, c in columns.items()}
+
+    def copy(self, values: Array) -> Array:
+        out = self.array(values.dtype, values.shape)
+        out[...] = values
+        return out
+
+    def release(self) -> None:
+        self._buffer = np.empty(0, np.uint8)

@@ -1,0 +1,286 @@
+"""Finds versions and the layers that lead to them. Only reads."""
+
+import itertools
+import json
+import logging
+import re
+from collections.abc import Iterator
+
+from deltastore.errors import (
+    ConflictError,
+    InvalidInputError,
+    NoStoreError,
+    NotFoundError,
+    UnsupportedError,
+)
+from deltastore.storage.backend import TEMPORARY
+from deltastore.storage.folder import Folder
+from deltastore.storage.parallel import run_all
+from deltastore.store.arguments import to_integer
+from deltastore.store.format.records import (
+    FORMAT,
+    MAX_RECORD_BYTES,
+    Compacted,
+    Expiry,
+    Head,
+    Identity,
+    LayerRef,
+    Record,
+    unseal,
+)
+
+log = logging.getLogger("deltastore")
+
+IDENTITY = "deltastore.json"
+HEAD = "head.json"
+VERSIONS = "versions"
+FULL = "full"
+EXPIRED = "expired"
+_EXPIRY = re.compile(r"[0-9a-f]{32}\.json")
+_HARMLESS = (TEMPORARY, "lost+found", ".DS_Store", ".lock")
+
+
+def numbered(folder: str, number: int) -> str:
+    return f"{folder}/{number:012d}.json"
+
+
+class History:
+    """The versions of one store. If another store takes its place, every method raises."""
+
+    def __init__(self, folder: Folder, identity: Identity) -> None:
+        self.folder, self.identity = folder, identity
+        self.cache: dict[int, Record] | None = None
+        """Set it to a dict to remember records, for one who reads the same ones again and again."""
+
+    @staticmethod
+    def find(folder: Folder) -> "History | None":
+        """Returns None where there is nothing at all, and raises where there is something else."""
+        data = folder.get(IDENTITY, MAX_RECORD_BYTES)
+        if data is None:
+            names = sorted(name for name in folder.names() if not name.startswith(_HARMLESS))
+            # Some S3 servers go on listing the folders of a store that was deleted.
+            if set(names) <= {VERSIONS, FULL, EXPIRED, "layers"} and not (names and folder.sizes()):
+                return None
+            if IDENTITY not in names and not {HEAD, VERSIONS} <= set(names):
+                raise NoStoreError(
+                    f"{folder} holds something other than a store ({names[0]!r}). "
+                    "Check the URL. A new store needs an empty or new folder."
+                )
+            data = folder.require(IDENTITY, MAX_RECORD_BYTES)
+        _check_format(folder, data)
+        return History(folder, unseal(folder, IDENTITY, data, Identity))
+
+    @staticmethod
+    def open(folder: Folder) -> "History":
+        history = History.find(folder)
+        if history is None:
+            raise NoStoreError(f"There is no store at {folder}. Check the URL, or save one first.")
+        return history
+
+    def head(self) -> int | None:
+        """A lower bound on the newest number."""
+        data = self.folder.get(HEAD, MAX_RECORD_BYTES)
+        if data is None:
+            return None
+        head = unseal(self.folder, HEAD, data, Head)
+        self._check_store(HEAD, head.store)
+        return head.number
+
+    def newest(self, known: Record | None = None) -> Record | None:
+        """`known` is a record that the caller has read before, and saves a request."""
+        number = self.head()
+        if number is None:
+            number = max(self.numbers(VERSIONS), default=0)
+            if number and (known is None or known.number != number):
+                log.warning(
+                    "%s in %s is missing, so a lost record of a version after %d would go "
+                    "unnoticed. The next save writes it again.",
+                    *(HEAD, self.folder, number),
+                )
+        if known is not None and known.number == number:
+            record: Record | None = known
+        else:
+            record = self.record(number) if number else None
+        while (following := self.find_record(number + 1)) is not None:
+            self.check_link(record, following)
+            record, number = following, following.number
+        return record
+
+    def find_record(self, number: int) -> Record | None:
+        path = numbered(VERSIONS, number)
+        data = self.folder.get(path, MAX_RECORD_BYTES)
+        if data is None:
+            return None
+        record = unseal(self.folder, path, data, Record)
+        self._check_store(path, record.store)
+        if record.number != number:
+            raise self.folder.damaged(path, f"holds the record of version {record.number}")
+        return record
+
+    def record(self, number: int) -> Record:
+        record = (self.cache or {}).get(number) or self.find_record(number)
+        if record is None:
+            self.check_identity()
+            raise self.folder.damaged(numbered(VERSIONS, number), "is missing")
+        if self.cache is not None:
+            self.cache[number] = record
+        return record
+
+    def records(self, first: int, last: Record) -> list[Record]:
+        """The records from number `first` to `last`, checked to be one line."""
+        records = [*run_all(self.record, range(first, last.number)), last]
+        for parent, child in itertools.pairwise(records):
+            self.check_link(parent, child)
+        return records
+
+    def kept(self) -> list[Record]:
+        """The versions that have not been pruned, oldest first."""
+        expiry, newest = self.expiry(), self.newest()
+        if newest is None:
+            return []
+        records = [*run_all(self.record, expiry.kept(newest.number - 1)), newest]
+        for parent, child in itertools.pairwise(records):
+            if child.number == parent.number + 1:
+                self.check_link(parent, child)
+        return records
+
+    def resolve(self, version: int | None = None, step: int | None = None) -> Record:
+        record = self._find(version, step)
+        if (version, step) != (None, None) and record.number in self.expiry():
+            raise self._pruned(record)
+        return record
+
+    def expiry(self, names: list[str] | None = None) -> Expiry:
+        """The union of what prunes have recorded. `names` receives the objects that say so."""
+        while True:
+            paths = [f"{EXPIRED}/{n}" for n in self.folder.names(EXPIRED) if _EXPIRY.fullmatch(n)]
+            found = run_all(lambda path: self.folder.get(path, MAX_RECORD_BYTES), paths)
+            gone = {path for path, data in zip(paths, found, strict=True) if data is None}
+            if not gone or gone & {f"{EXPIRED}/{name}" for name in self.folder.names(EXPIRED)}:
+                break  # Otherwise a prune has just merged them into a new one.
+        ranges, anchors = set(), set()
+        for path, data in zip(paths, found, strict=True):
+            expiry = unseal(self.folder, path, data or b"", Expiry)
+            self._check_store(path, expiry.store)
+            ranges.update(expiry.ranges)
+            anchors.update(expiry.anchors)
+        if names is not None:
+            names += paths
+        return Expiry(self.identity.id, sorted(ranges), sorted(anchors))
+
+    def check_kept(self, record: Record) -> None:
+        """For a reader that misses an object: raises the deeper cause, if there is one."""
+        self.check_identity()
+        expiry = self.expiry()
+        if record.number in expiry:
+            raise self._pruned(record) from None
+        anchor = max((n for n in expiry.anchors if record.base <= n <= record.number), default=0)
+        if anchor and not any(anchor <= n <= record.number for n in self.numbers(FULL)):
+            raise self.folder.damaged(numbered(FULL, anchor), "is missing") from None
+
+    def _pruned(self, record: Record) -> NotFoundError:
+        return NotFoundError(
+            f"Version {record.number} (step {record.step}) of {self.folder} was pruned. "
+            "`deltastore log` lists those that are kept."
+        )
+
+    def _find(self, version: int | None, step: int | None) -> Record:
+        if version is not None and step is not None:
+            raise InvalidInputError("Give either a version or a step, not both.")
+        if version is not None:
+            version = to_integer(version, "version")
+            if 0 < version < 10**12 and (record := self.find_record(version)) is not None:
+                return record
+        newest = self.newest()
+        if newest is None:
+            raise NotFoundError(f"{self.folder} has no versions yet. Save one first.")
+        if version is not None:
+            if 0 < version <= newest.number:
+                return self.record(version)
+            raise NotFoundError(
+                f"{self.folder} has no version {version}. The newest is {newest.number}."
+            )
+        if step is None:
+            return newest
+        step = to_integer(step, "step")
+        for record in self.lineage(newest):
+            if record.step == step:
+                return record
+        raise NotFoundError(
+            f"{self.folder} has no version at step {step}, unless a rollback abandoned it. "
+            "`deltastore log` lists the versions, and each restores by its number."
+        )
+
+    def lineage(self, record: Record) -> Iterator[Record]:
+        """Walks back from `record`, passing over the versions that rollbacks abandoned."""
+        ahead: dict[int, Record] = {}
+        while True:
+            yield record
+            before = record.number - 1 if record.restored_from is None else record.restored_from
+            if not before:
+                return
+            if before not in ahead:  # Twice as many each time, in parallel.
+                numbers = range(before, max(0, before - min(64, 2 * len(ahead) or 1)), -1)
+                ahead = dict(zip(numbers, run_all(self.record, numbers), strict=True))
+            record = ahead[before]
+
+    def compacted(self, record: Record) -> Compacted | None:
+        path = numbered(FULL, record.number)
+        data = self.folder.get(path, MAX_RECORD_BYTES)
+        if data is None:
+            return None
+        compacted = unseal(self.folder, path, data, Compacted)
+        self._check_store(path, compacted.store)
+        if compacted.version != record.id:
+            raise self.folder.damaged(path, "belongs to another version")
+        return compacted
+
+    def layer_of(self, record: Record) -> LayerRef:
+        """The last layer of a version's chain."""
+        compacted = self.compacted(record)
+        return compacted.layer if compacted else record.layer
+
+    def chain(self, record: Record) -> list[LayerRef]:
+        """The nearest full layer at or before a version, and the deltas since."""
+        for number in sorted(self.numbers(FULL), reverse=True):
+            if record.base <= number <= record.number:
+                start, *rest = self.records(number, record)
+                if compacted := self.compacted(start):
+                    return [compacted.layer, *(later.layer for later in rest)]
+        return [each.layer for each in self.records(record.base, record)]
+
+    def numbers(self, folder: str) -> list[int]:
+        names = self.folder.names(folder)
+        return sorted(int(name[:12]) for name in names if re.fullmatch(r"[0-9]{12}\.json", name))
+
+    def check_link(self, parent: Record | None, child: Record) -> None:
+        if child.parent != (parent.id if parent else None):
+            path = numbered(VERSIONS, child.number)
+            raise self.folder.damaged(
+                path, f"does not follow {numbered(VERSIONS, child.number - 1)}"
+            )
+
+    def check_identity(self) -> None:
+        now = History.find(self.folder)
+        if now is None or now.identity != self.identity:
+            raise ConflictError(
+                f"The store at {self.folder} was deleted or replaced while in use. Open it again."
+            )
+
+    def _check_store(self, path: str, store: str) -> None:
+        if store != self.identity.id:
+            self.check_identity()
+            raise self.folder.damaged(path, f"belongs to another store than {IDENTITY} does")
+
+
+def _check_format(folder: Folder, data: bytes) -> None:
+    """Comes before the checksum, which a newer format may compute in another way."""
+    try:
+        number = json.loads(data)["format"]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return
+    if isinstance(number, int) and number > FORMAT:
+        raise UnsupportedError(
+            f"{IDENTITY} in {folder} says format {number}, and this release reads up to format "
+            f"{FORMAT}. Upgrade deltastore."
+        )

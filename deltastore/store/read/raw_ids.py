@@ -1,0 +1,57 @@
+"""Tables behind managed collisions, by the ids that users know."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from deltastore.errors import InvalidInputError
+from deltastore.storage.dtypes import Ids
+from deltastore.store.format.schema import IDENTITIES
+from deltastore.store.read.snapshot import Snapshot
+from deltastore.store.rows import Rows
+
+SLOT = "slot"
+_SLOTS_AT_ONCE = 1 << 22
+
+
+@dataclass(frozen=True)
+class Turnover:
+    """The sorted raw ids that gained a row, and that lost theirs, between two versions."""
+
+    admitted: Ids
+    evicted: Ids
+
+
+def read_raw(snapshot: Snapshot, table: str, raw_ids: Ids, columns: Iterable[str] | None) -> Rows:
+    if snapshot.schema(table).keyed:
+        return snapshot.read(table, snapshot.existing(table, raw_ids), columns)
+    pairs = [np.stack(pair)[:, np.isin(pair[1], raw_ids)] for pair in _occupants(snapshot, table)]
+    slots, found = np.concatenate([np.empty((2, 0), np.int64), *pairs], axis=1)
+    rows = snapshot.read(table, slots, columns)
+    found, order = np.unique(found, return_index=True)
+    return Rows(found, {name: a[order] for name, a in {**rows.columns, SLOT: slots}.items()})
+
+
+def turnover(old: Snapshot, new: Snapshot, table: str) -> Turnover:
+    before, after = (_raw_ids(snapshot, table) for snapshot in (old, new))
+    return Turnover(np.setdiff1d(after, before), np.setdiff1d(before, after))
+
+
+def _raw_ids(snapshot: Snapshot, table: str) -> Ids:
+    if snapshot.schema(table).keyed:
+        return np.asarray(snapshot.existing(table))
+    return np.concatenate([np.empty(0, np.int64), *(ids for _, ids in _occupants(snapshot, table))])
+
+
+def _occupants(snapshot: Snapshot, table: str) -> Iterator[tuple[Ids, Ids]]:
+    """The slots in use, and the raw id in each."""
+    slots = snapshot.schema(table).slots
+    if slots is None:
+        raise InvalidInputError(f"Table {table!r} has no managed collisions, so no raw ids.")
+    for ids in snapshot.batches(table, _SLOTS_AT_ONCE):
+        rows = snapshot.read(table, ids, [IDENTITIES])
+        identities = rows.columns[IDENTITIES].reshape(-1)
+        used = rows.ids[identities != slots.empty]
+        buckets = np.searchsorted(slots.edges, used, "right") - 1
+        yield used, identities[identities != slots.empty] * slots.scale + buckets * slots.step

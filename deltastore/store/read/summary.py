@@ -1,0 +1,53 @@
+"""What a version holds, and what it costs to restore."""
+
+from dataclasses import dataclass
+
+from deltastore.store.format.schema import Table
+from deltastore.store.read.snapshot import Snapshot
+from deltastore.store.version import Version
+
+
+@dataclass(frozen=True)
+class TableSummary:
+    """`bytes` is the size in memory, and `stored_bytes` what a restore reads for it."""
+
+    schema: Table
+    rows: int
+    bytes: int
+    stored_bytes: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    kind: str
+    version: Version
+    tables: dict[str, TableSummary]
+    dense_bytes: int
+    layers: int
+    requests: int
+    stored_bytes: int
+
+
+def summarize(snapshot: Snapshot) -> Summary:
+    packs = snapshot.layers[-1].manifest.packs
+    sizes = [layer.ref.manifest_bytes for layer in snapshot.layers]
+    sizes += [size for pack in packs for size, _ in [pack.header, *pack.stamps]]
+    tables = {}
+    for name, schema in snapshot.tables.items():
+        parts = [p for layer in snapshot.layers_of(name) for p in layer.manifest.tables[name].parts]
+        chunks = [size for part in parts for block in part.blocks for size, _ in block.stamps]
+        rows = snapshot.count(name)
+        tables[name] = TableSummary(schema, rows, rows * schema.row_bytes, sum(chunks))
+        sizes += chunks
+    dense = sum(pack.size for pack in packs)
+    layers = len(snapshot.layers)
+    assert snapshot.history is not None
+    return Summary(
+        snapshot.history.identity.kind,
+        snapshot.record.version(),
+        tables,
+        dense,
+        layers,
+        len(sizes),
+        sum(sizes),
+    )

@@ -1,0 +1,164 @@
+"""Tables inside FBGEMM's table-batched embedding (TBE), which has its optimizer fused in."""
+
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from deltastore.errors import MismatchError
+from deltastore.model.parameter_state import (
+    OPTIMIZER,
+    Plan,
+    load_options,
+    options_of,
+    stored_entry,
+)
+from deltastore.store.format.schema import FUSED_STATE_KEYS, WEIGHT, Column
+from deltastore.store.format.tagged_json import Encoded
+from deltastore.store.read.dense import DenseState
+from deltastore.tables.shard import Region, Shard
+from deltastore.tables.tensors import check_readable, encode_value
+from deltastore.tables.torchrec.lookups import LookupMarks
+from deltastore.trackers.tracker import Tracker
+
+# These change no row that was not looked up.
+_SPARSE = {
+    *("EXACT_SGD", "EXACT_ADAGRAD", "EXACT_ROWWISE_ADAGRAD", "LARS_SGD"),
+    *("ADAM", "PARTIAL_ROWWISE_ADAM", "LAMB", "PARTIAL_ROWWISE_LAMB"),
+}
+_COUNTERS = ("iter", "iter_cpu", "max_counter")
+_SETTINGS = ("eps", "beta1", "beta2", "weight_decay")
+
+
+class Kernel:
+    """One TBE, shared by the shards in it."""
+
+    def __init__(self, tbe: Any) -> None:
+        self.tbe = tbe
+        self.described: dict[int, dict[str, Column]] = {}
+        for buffer in _buffers(tbe):
+            check_readable(buffer, f"the kernel of {getattr(tbe, 'table_names', 'a table')}")
+        self.columns: list[dict[str, Tensor]] = [
+            {WEIGHT: weight} for weight in tbe.split_embedding_weights()
+        ]
+        for columns, state in zip(self.columns, _row_state(tbe), strict=False):
+            columns.update(state)
+
+    @functools.cached_property
+    def marks(self) -> LookupMarks:
+        rows = [len(columns[WEIGHT]) for columns in self.columns]
+        return LookupMarks(self.tbe, rows)
+
+
+class FusedShard(Shard):
+    """`doubt` says why lookups would not show every change, if they would not."""
+
+    def __init__(self, region: Region, kernel: Kernel, index: int, doubt: str | None) -> None:
+        super().__init__(region)
+        self._kernel, self._index, self._doubt = kernel, index, doubt
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self._kernel.columns[self._index]
+
+    def columns(self) -> dict[str, Column]:
+        described = self._kernel.described
+        if self._index not in described:
+            described[self._index] = super().columns()
+        return described[self._index]
+
+    def identity(self) -> Hashable:
+        return self._kernel, self._index
+
+    def hook(self, tracker: Tracker) -> None:
+        optimizer = self._kernel.tbe.optimizer.name
+        if self._doubt or optimizer not in _SPARSE:
+            tracker.compare(self._doubt or f"{optimizer} may move rows that were not looked up")
+            return
+        marks = self._kernel.marks
+        tracker.follow(marks.mask(self._index), marks.close)
+        if marks.late:
+            tracker.watch()
+
+    def flush(self) -> None:
+        self._kernel.tbe.flush()
+
+    def written(self) -> None:
+        super().written()
+        self._kernel.tbe.reset_cache_states()
+
+
+@dataclass(frozen=True)
+class FusedState:
+    """What a TBE's optimizer keeps beside its rows. `state_dict` has none of it.
+
+    `groups` are the parameter groups that set the TBE's learning rate when they step: the
+    kernel's, then the table's own. Between a scheduler's step and theirs, all three may differ.
+    """
+
+    tbe: Any
+    groups: Sequence[dict[str, Any]]
+    shard: Shard
+
+    @property
+    def kind(self) -> str:
+        """As the torch optimizer that does the same is called."""
+        return str(self.tbe.optimizer.name).lower().removeprefix("exact_").replace("_", "")
+
+    def capture(self, name: str) -> dict[str, Encoded]:
+        tbe = self.tbe
+        kernel = {
+            "lr": tbe.get_learning_rate(),
+            **{key: getattr(tbe, key).item() for key in _COUNTERS if hasattr(tbe, key)},
+            **{key: getattr(tbe.optimizer_args, key) for key in _SETTINGS},
+        }
+        options = [options_of(group) for group in self.groups]
+        entry = {"kind": self.kind, "options": options[0], "own": options[1:], "kernel": kernel}
+        return {OPTIMIZER + name: encode_value(entry, f"The optimizer state of {name!r}")}
+
+    def plan(self, name: str, dense: DenseState, columns: Mapping[str, Column]) -> Plan:
+        entry, tbe = stored_entry(name, dense, self.kind), self.tbe
+        stored = {key: column.dtype for key, column in columns.items() if key in FUSED_STATE_KEYS}
+        own = {key: c.dtype for key, c in self.shard.columns().items() if key in FUSED_STATE_KEYS}
+        if stored != own:
+            raise MismatchError(
+                f"{name!r} has the optimizer columns {own} in the model, but {stored} in the "
+                "store. Use the same optimizer settings."
+            )
+        moved = "kernel" not in entry
+        if moved:
+            step = int(entry["state"].get("step", 0))
+            kernel = {"lr": float(entry["options"]["lr"]), "iter": step, "iter_cpu": step}
+        else:
+            kernel = entry["kernel"]
+
+        def apply() -> None:
+            options = [entry["options"], *entry.get("own", ())]
+            for at, group in enumerate(self.groups):
+                load_options(group, options[min(at, len(options) - 1)], moved)
+            tbe.set_learning_rate(kernel["lr"])
+            settings = {key: kernel[key] for key in _SETTINGS if key in kernel}
+            tbe.optimizer_args = tbe.optimizer_args._replace(**settings)
+            for key in _COUNTERS:
+                if key in kernel and hasattr(tbe, key):
+                    getattr(tbe, key).fill_(kernel[key])
+
+        return Plan(apply, moved)
+
+
+def _row_state(tbe: Any) -> list[dict[str, Tensor]]:
+    """Names the tensors of `split_optimizer_states`, which come in this order where present."""
+    if tbe.optimizer.name == "NONE":
+        return []
+    present = [name for name in FUSED_STATE_KEYS if hasattr(tbe, f"{name}_physical_offsets")]
+    return [dict(zip(present, state, strict=False)) for state in tbe.split_optimizer_states()]
+
+
+def _buffers(tbe: Any) -> list[Tensor]:
+    names = (f"{n}_{at}" for n in ("weights", "momentum1") for at in ("host", "dev", "uvm"))
+    return [getattr(tbe, name) for name in names if hasattr(tbe, name)]
+
+
+def memory_of(tbe: Any) -> tuple[int, ...]:
+    return tuple(buffer.data_ptr() for buffer in _buffers(tbe))

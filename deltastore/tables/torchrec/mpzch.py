@@ -1,0 +1,59 @@
+"""Multi-probe zero-collision hashing (MPZCH), whose buffers line up with the table's rows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from deltastore.store.format.schema import IDENTITIES, Slots
+from deltastore.store.format.tagged_json import Tagged
+from deltastore.store.read.dense import ALIAS
+from deltastore.trackers.hook import listen
+from deltastore.trackers.tracker import Tracker
+
+_COLUMNS = (IDENTITIES, "metadata", "runtime_meta")
+
+
+class Mpzch:
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def slots(self) -> Slots:
+        module = self._module
+        edges, buckets, size = tuple(module._output_segments), module._buckets, module.input_size()
+        if not module.input_mapper._inference_dispatch_div_train_world_size:
+            return Slots(edges, -1, size)
+        # The module then stores only what an id's bucket does not already say.
+        if size:
+            return Slots(edges, -1, size, step=-(-size // buckets))
+        return Slots(edges, -1, size, scale=buckets, step=1)
+
+    def tensors(self) -> dict[str, Tensor]:
+        found = {name: getattr(self._module, f"_hash_zch_{name}", None) for name in _COLUMNS}
+        return {name: tensor.detach() for name, tensor in found.items() if tensor is not None}
+
+    def aliases(self, table: str) -> Mapping[str, Tagged]:
+        return {f"_hash_zch_{name}": Tagged(ALIAS, [table, name]) for name in self.tensors()}
+
+    def hook(self, tracker: Tracker) -> None:
+        """A forward in train mode inserts and evicts, whether or not a backward follows."""
+        module = self._module
+        first = module._output_segments[module._start_bucket]
+
+        def after_remap(features: Mapping[str, Any], *_: Any, **__: Any) -> None:
+            for feature in features.values() if module.training else ():
+                tracker.mark_on_device(feature.values() - first)
+            tracker.accept_writes()
+
+        def after_update(_: None, raw_ids: Tensor, remapped_ids: Tensor, weights: Tensor) -> None:
+            tracker.mark_on_device(remapped_ids)
+
+        tracker.on_close(listen(module, "remap", after_remap, tracker.notice_writes))
+        if hasattr(module, "update_runtime_meta"):
+            tracker.on_close(listen(module, "update_runtime_meta", after_update))
+
+    def flush(self) -> None:
+        pass
+
+    def written(self) -> None:
+        pass

@@ -1,0 +1,157 @@
+"""Tables in FBGEMM's SSD TBE: TorchRec's `key_value` kernel, and its virtual tables (KVZCH)."""
+
+import functools
+import time
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deltastore.errors import UnsupportedError
+from deltastore.storage.dtypes import Array, Ids, as_bytes
+from deltastore.store.format.schema import WEIGHT, Column
+from deltastore.store.selection import Selection, as_ids
+from deltastore.tables.shard import Region, Shard
+from deltastore.tables.tensors import dtype_name
+from deltastore.tables.torchrec.ssd_capture import SsdCapture
+from deltastore.tables.torchrec.ssd_rows import SsdRows
+from deltastore.trackers.change_log import TouchTracker
+from deltastore.trackers.hook import listen
+from deltastore.trackers.tracker import Tracker
+
+METADATA = "metadata"
+_PIECE_BYTES = 32 << 20
+
+
+class SsdKernel:
+    """One TBE, shared by the shards in it. `owner` is the TorchRec module around it, if any."""
+
+    def __init__(self, tbe: Any, owner: Any) -> None:
+        self.rows, self.owner = SsdRows(tbe), owner
+
+    @functools.cached_property
+    def capture(self) -> SsdCapture:
+        return SsdCapture(self.rows.tbe)
+
+
+class SsdShard(Shard):
+    """A row's bytes hold its weights, and its optimizer state too if that is offloaded."""
+
+    drifting = (METADATA,)
+
+    def __init__(self, region: Region, kernel: SsdKernel, index: int, doubt: str | None) -> None:
+        super().__init__(region)
+        tbe = kernel.rows.tbe
+        if doubt or not SsdRows.supports(tbe):
+            raise UnsupportedError(
+                f"SSD table {region.table!r} cannot be tracked, because "
+                f"{doubt or 'it uses a parameter server, enrichment or load_ckpt_without_opt'}."
+            )
+        self._kernel, self._rows, self._tbe, self._index = kernel, kernel.rows, tbe, index
+        self._start = sum(rows for rows, _ in tbe.embedding_specs[:index])
+        self._in_row = _row_layout(tbe, tbe.embedding_specs[index][1], self._rows.header)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Only the optimizer state that is not offloaded."""
+        tbe = self._tbe
+        if tbe.enable_optimizer_offloading:
+            return {}
+        state = tbe._split_optimizer_states_non_kv_zch()[self._index]
+        tensors = dict(zip(tbe.optimizer.state_names(), state, strict=True))
+        if hasattr(tbe, "row_counter_dev"):
+            tensors["row_counter"] = tbe.row_counter_dev[self._start :][: len(state[0])]
+        return tensors
+
+    def columns(self) -> dict[str, Column]:
+        return {name: column for name, (_, column) in self._in_row.items()} | super().columns()
+
+    def identity(self) -> Hashable:
+        return self._kernel, self._index
+
+    def track(self) -> Tracker:
+        policy = self._tbe.kv_zch_params and self._tbe.kv_zch_params.eviction_policy
+        evicts = self.region.keyed and policy and policy.eviction_trigger_mode
+        capture = self._kernel.capture
+        touches = capture.touches[self._index]
+        tracker = TouchTracker(
+            len(self.region.rows),
+            touches,
+            self.existing if evicts else None,
+            lambda: list(self.tensors().values()),
+        )
+        tracker.on_close(capture.close)
+        if self._kernel.owner is not None:  # TorchRec purges the cache when it loads a state_dict.
+            tracker.on_close(listen(self._kernel.owner, "purge", lambda _: tracker.mark()))
+        return tracker
+
+    def existing(self) -> Ids:
+        ids = self._rows.keys(self._start, self._start + self._tbe.embedding_specs[self._index][0])
+        if len(ids) and ids[-1] - self._start >= len(self.region.rows):
+            raise UnsupportedError(
+                f"Table {self.region.table!r} was given ids beyond its num_embeddings, which "
+                "ranks would confuse with each other's. Hash the ids into range."
+            )
+        return ids - self._start
+
+    def flush(self) -> None:
+        self._rows.refresh()
+
+    def written(self) -> None:
+        super().written()
+        self._rows.refresh()
+
+    def view(self, ids: Selection) -> None:
+        return None
+
+    def read(self, ids: Selection, out: Mapping[str, Array]) -> None:
+        super().read(ids, {name: out[name] for name in out if name not in self._in_row})
+        step = max(1, _PIECE_BYTES // self._rows.row_bytes)
+        for start in range(0, len(ids), step):
+            rows = self._whole_rows(as_ids(ids[start : start + step]))
+            for name in out.keys() & self._in_row.keys():
+                target = as_bytes(out[name][start : start + step]).reshape(len(rows), -1)
+                target[:] = rows[:, self._in_row[name][0] :][:, : target.shape[1]]
+
+    def write(self, ids: Selection, values: Mapping[str, Array]) -> None:
+        super().write(ids, {name: values[name] for name in values if name not in self._in_row})
+        if self._in_row.keys() <= values.keys() or self.region.keyed:
+            rows = np.zeros((len(ids), self._rows.header + self._rows.row_bytes), np.uint8)
+        else:
+            rows = self._whole_rows(as_ids(ids))
+        for name in values.keys() & self._in_row.keys():
+            source = as_bytes(values[name]).reshape(len(ids), -1)
+            rows[:, self._in_row[name][0] :][:, : source.shape[1]] = source
+        if self._rows.header:  # A row with no timestamp would be evicted at once.
+            stamps = rows.view(np.uint32)[:, 2]
+            stamps[stamps == 0] = int(time.time())
+        self._rows.write(as_ids(ids) + self._start, rows)
+
+    def _whole_rows(self, ids: Ids) -> Array:
+        linear, header = ids + self._start, self._rows.header
+        cached, found = self._rows.read_cached(linear)
+        if "capture" in vars(self._kernel):
+            self._kernel.capture.touches[self._index].fill(ids, cached, found)
+        if header:  # Only the backend has the headers. It is in memory, so asking is cheap.
+            rows = self._rows.read_backend(linear)
+            rows[found, header:] = cached[found]
+            return rows
+        if not found.all():
+            cached[~found] = self._rows.read_backend(linear[~found])
+        return cached
+
+
+def _row_layout(tbe: Any, dim: int, header: int) -> dict[str, tuple[int, Column]]:
+    """Each column in a whole row, with its first byte."""
+    dtype = dtype_name(torch.empty(0, dtype=tbe.weights_precision.as_dtype()))
+    layout = {WEIGHT: (header, Column(dtype, (dim,)))}
+    if tbe.enable_optimizer_offloading:
+        optimizer, dtypes = tbe.optimizer, tbe.optimizer_state_dtypes
+        offsets = optimizer.byte_offsets_along_row(dim, tbe.weights_precision, dtypes)
+        for name, width in optimizer.state_size_table(dim).items():
+            kind = dtype_name(torch.empty(0, dtype=optimizer._extract_dtype(dtypes, name)))
+            layout[name] = (header + offsets[name][0], Column(kind, (dim,) if width > 1 else ()))
+    if header:
+        layout[METADATA] = (8, Column("uint32", (2,)))
+    return layout

@@ -1,0 +1,141 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import zarr
+
+from deltastore import DeltaStore, DeltaStoreError, Rows
+from deltastore.cli import main
+from deltastore.store.maintenance import compaction
+from deltastore.store.read import keys
+from deltastore.store.write import rewriting
+from tests.support.stores import contents, rows, small_store
+
+
+@pytest.fixture
+def large(url, monkeypatch):
+    """A chain that takes many windows."""
+    monkeypatch.setattr(rewriting, "WINDOW_BYTES", 8000)
+    monkeypatch.setattr(keys, "_IDS_AT_ONCE", 300)
+    store, random = DeltaStore(url, chunk_bytes=1000), np.random.default_rng(0)
+    for step in range(4):
+        ids = random.permutation(3000) * 1000 - 5000
+        store.commit({"t": rows(ids[:900], step, ids[900:1200]), "u": rows([step])}, step=step)
+    return store, contents(store)
+
+
+def assert_compacted(url, store, expected):
+    store.prune(keep_last=1)
+    assert contents(store) == expected
+    assert store.verify().ok
+    (layer,) = url.glob("layers/*full*")
+    assert zarr.open_array(layer / "t/ids", mode="r")[:].tolist() == sorted(expected["t"])
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+def test_windows_add_up_to_one_plain_array(url, large, workers):
+    seen = []
+    with ThreadPoolExecutor(3) as pool:
+        large[0].compact(
+            executor=pool if workers else None, progress=lambda *pair: seen.append(pair)
+        )
+    assert len(seen) > 5
+    assert seen == sorted(seen)
+    assert_compacted(url, *large)
+
+
+def test_memory_follows_the_window_and_not_the_table(url, monkeypatch):
+    monkeypatch.setattr(rewriting, "WINDOW_BYTES", 2 << 20)
+    store, values = DeltaStore(url, chunk_bytes=128 << 10), np.ones((100_000, 256), np.float32)
+    store.commit({"t": Rows(np.arange(100_000), {"weight": values})}, step=0)
+    store.commit({"t": Rows(np.arange(0, 100_000, 2), {"weight": values[::2]})}, step=1)
+    tracemalloc.start()
+    store.compact()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < values.nbytes / 4
+
+
+def test_a_failing_executor_is_a_clear_error_and_leaves_nothing(url, large):
+    pool = ThreadPoolExecutor()
+    pool.shutdown()
+    with pytest.raises(DeltaStoreError, match="compaction task failed"):
+        large[0].compact(executor=pool)
+    assert not list(url.glob("layers/*full*"))
+
+
+def die_in_the_middle_of_a_task(flag):
+    from deltastore.storage.arrays import ZarrArray
+
+    write = ZarrArray.write
+
+    def write_and_die(self, put, index, values):
+        stamp = write(self, put, index, values)
+        if index == 9 and not os.path.exists(flag):
+            open(flag, "w").close()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return stamp
+
+    ZarrArray.write = write_and_die
+
+
+def test_dask_survives_a_worker_killed_midway(url, large, tmp_path):
+    from distributed import Client, LocalCluster
+
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": tmp_path}
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        Client(cluster) as client,
+    ):
+        client.run(die_in_the_middle_of_a_task, str(tmp_path / "died"))
+        large[0].compact(executor=client.get_executor(pure=False))
+        assert (
+            main(["compact", str(url), "--version", "2", "--scheduler", cluster.scheduler_address])
+            == 0
+        )
+    assert len(list(url.glob("full/*"))) == 2
+    assert (tmp_path / "died").exists()
+    assert_compacted(url, *large)
+
+
+def test_watch_compacts_only_once_the_chain_is_dearer_than_a_full_layer(url):
+    store = DeltaStore(url)
+    store.commit({"t": rows(range(4000), dim=64)}, step=0)
+    command = [
+        sys.executable,
+        "-m",
+        "deltastore",
+        "compact",
+        url,
+        "--watch",
+        "--interval",
+        "0.05s",
+        "--json",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as watcher:
+        try:
+            for step in range(1, 3):
+                store.commit({"t": rows([step], dim=64)}, step=step)
+            history = store._open()
+            assert not compaction.is_due(history.chain(history.newest()))
+            store.commit({"t": rows(range(4000), dim=64)}, step=3)
+            assert json.loads(watcher.stdout.readline())["version"]["number"] == 4
+        finally:
+            watcher.send_signal(signal.SIGINT)
+    assert watcher.returncode == 130
+    assert [path.name for path in (url / "full").iterdir()] == ["000000000004.json"]
+
+
+def test_compacting_twice_or_at_once_makes_one_layer(url):
+    store, expected = small_store(url)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda _: DeltaStore(url).compact(), range(3)))
+    store.compact()
+    assert len(list(url.glob("layers/*full*"))) == 1
+    assert contents(store) == expected[3]

@@ -1,0 +1,196 @@
+import threading
+from datetime import timedelta
+
+import pytest
+
+from deltastore import DamagedStoreError, DeltaStore, InvalidInputError, NotFoundError
+from deltastore.storage.folder import Folder
+from deltastore.store.write.committer import Committer
+from tests.support.faults import Disk
+from tests.support.plain import Job, restored
+from tests.support.states import assert_same
+from tests.support.stores import contents, files, rows, small_store
+
+
+def grow(url, steps):
+    store = DeltaStore(url)
+    for step in steps:
+        store.commit({"t": rows([step, 0], step)}, step=step)
+    return store
+
+
+def paused_at(disk, operation, fragment, action):
+    """Starts an action, and returns the way to finish it once it has reached that operation."""
+    reached, go, results = threading.Event(), threading.Event(), []
+
+    def pause(seen, path):
+        if seen == operation and fragment in path and not reached.is_set():
+            reached.set()
+            go.wait()
+
+    def run():
+        try:
+            results.append(action())
+        except Exception as error:
+            results.append(error)
+
+    disk.before = pause
+    (thread := threading.Thread(target=run, daemon=True)).start()
+    assert reached.wait(20)
+    return lambda: (go.set(), thread.join(), results[0])[-1]
+
+
+@pytest.mark.parametrize(
+    ("policy", "steps"),
+    [
+        ({"keep_last": 2}, [89, 99]),
+        ({"keep_every": 30}, [9, 39, 69, 99]),
+        ({"keep_every": 50, "keep_last": 2}, [9, 59, 89, 99]),
+        ({"keep_within": timedelta(0)}, [99]),
+        ({"keep_within": timedelta(hours=1), "keep_last": 1}, list(range(9, 100, 10))),
+        ({}, list(range(9, 100, 10))),
+    ],
+)
+def test_each_rule_keeps_its_versions_whole(url, policy, steps):
+    store = grow(url, range(9, 100, 10))
+    store.compact(version=5)
+    expected, before = {v.step: contents(store, v.number) for v in store.versions()}, files(url)
+    planned = store.prune(**policy, dry_run=True)
+    assert files(url) == before
+    assert store.prune(**policy) == planned
+    assert planned.bytes == sum(
+        len(data) for path, data in before.items() if not (url / path).exists()
+    )
+    assert {v.step: contents(store, v.number) for v in store.versions()} == {
+        s: expected[s] for s in steps
+    }
+    assert store.verify().restorable == planned.kept
+    assert store.prune(**policy).dropped == []
+
+
+def test_it_says_what_a_compaction_would_free(url):
+    store = grow(url, range(1, 21))
+    pruned = store.prune(keep_last=2)
+    assert (pruned.bytes, pruned.compact_version) == (0, 19)
+    before = sum(map(len, files(url / "layers").values()))
+    store.compact(version=19)
+    assert store.prune().compact_version is None
+    freed = before - sum(map(len, files(url / "layers").values()))
+    assert freed == pytest.approx(pruned.compact_bytes, rel=0.05)
+    for wish in ({"version": 3}, {"step": 3}):
+        with pytest.raises(NotFoundError, match="was pruned"):
+            store.read("t", **wish)
+
+
+@pytest.mark.parametrize("policy", [{"keep_last": 0}, {"keep_every": 1.5}, {"keep_within": 60}])
+def test_bad_rules_are_refused(url, policy):
+    with pytest.raises(InvalidInputError, match=next(iter(policy))):
+        grow(url, [1]).prune(**policy)
+
+
+def test_a_save_in_flight_is_left_alone(disk):
+    store = grow(disk.url, [1, 2])
+    finish = paused_at(disk, "create", "versions/", lambda: store.commit({"t": rows([9])}, step=3))
+    DeltaStore(disk.url).compact()
+    DeltaStore(disk.url).prune(keep_last=1)
+    assert finish().number == 3
+    assert store.verify().restorable == [2, 3]
+
+
+def test_a_compaction_under_way_outlives_its_version(disk):
+    store = grow(disk.url, [1, 2, 3])
+    finish = paused_at(disk, "create", "full/", lambda: DeltaStore(disk.url).compact(version=2))
+    store.prune(keep_last=1)
+    assert finish().number == 2
+    assert store.prune().layers == 2
+    assert store.verify().ok
+    assert store.read("t").ids.tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("fragment", ["zarr.json", "weight/c."])
+def test_a_reader_that_loses_a_layer_plans_again(disk, fragment):
+    store, expected = small_store(disk.url)
+    finish = paused_at(disk, "get", fragment, lambda: DeltaStore(disk.url).read("user", version=3))
+    store.compact()
+    assert store.prune(keep_last=1).layers == 2
+    assert finish().ids.tolist() == sorted(expected[3]["user"])
+
+
+def test_a_reader_of_a_pruned_version_is_told_so(disk):
+    store, _ = small_store(disk.url)
+    finish = paused_at(
+        disk, "get", "weight/c.", lambda: DeltaStore(disk.url).read("user", version=1)
+    )
+    store.compact()
+    store.prune(keep_last=1)
+    assert "was pruned" in str(finish())
+
+
+def test_a_writer_that_has_rolled_back_loses_nothing(url):
+    job = Job()
+    with job.attach(url) as checkpointer:
+        for step in range(4):
+            job.train(step)
+            checkpointer.save(step)
+        checkpointer.restore(2)
+        DeltaStore(url).compact()
+        DeltaStore(url).prune(keep_last=1)
+        job.train(7)
+        checkpointer.save(2)
+    assert DeltaStore(url).prune(keep_every=2).kept == [5]
+    assert_same(job.state(), restored(Job, url))
+
+
+def test_debris_goes_once_it_is_known_to_be_debris(url):
+    store = grow(url, [1, 2])
+    store.compact()
+    debris = [
+        f"layers/2-{'0' * 16}/t/c.0",
+        f"layers/2-full-{'0' * 16}/c.0",
+        f"versions/.tmp-{'0' * 32}000000000002.json",
+    ]
+    live = [
+        f"layers/3-{'0' * 16}/c.0",
+        f"layers/1-full-{'0' * 16}/c.0",
+        f"versions/.tmp-{'0' * 32}000000000003.json",
+        "layers/notes",
+    ]
+    for path in debris + live:
+        (url / path).parent.mkdir(parents=True, exist_ok=True)
+        (url / path).write_bytes(b"x")
+    assert store.prune().bytes == 2
+    assert [path for path in debris + live if (url / path).exists()] == live
+
+
+def test_a_damaged_compaction_does_not_cost_the_chain_behind_it(url):
+    store, expected = small_store(url)
+    store.compact()
+    next(url.glob("layers/3-full-*/user/weight/c.0.0")).unlink()
+    with pytest.raises(DamagedStoreError, match=r"3-full.*c\.0\.0"):
+        store.prune(keep_last=1)
+    (url / "full/000000000003.json").unlink()
+    assert contents(store) == expected[3]
+
+
+def requests_in_a_store_of(versions):
+    with Disk() as disk:
+        grow(disk.url, [1]).commit({}, step=2)
+        committer = Committer(Folder(disk.url), "rows")
+        committer.sync()
+        for step in range(3, versions + 1):  # Only records are added: they share one empty delta.
+            committer.commit(committer.parent.layer, full=False, step=step, extra=None)
+        DeltaStore(disk.url).compact()
+        counts = []
+        for action in (
+            lambda s: s.tables(),
+            lambda s: s.read("t"),
+            lambda s: s.commit({"t": rows([5])}, step=0),
+        ):
+            disk.log.clear()
+            action(DeltaStore(disk.url))
+            counts.append(len(disk.log))
+        return counts
+
+
+def test_requests_do_not_grow_with_the_history():
+    assert requests_in_a_store_of(10_000) == requests_in_a_store_of(10)
