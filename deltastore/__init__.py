@@ -24,6 +24,7 @@ from deltastore.errors import (
 __all__ = [
     "Batches",
     "Checkpointer",
+    "ColumnInfo",
     "ConflictError",
     "CoordinationError",
     "DamagedStoreError",
@@ -34,46 +35,55 @@ __all__ = [
     "MismatchError",
     "NoStoreError",
     "NotFoundError",
+    "Problem",
+    "Pruned",
     "Publisher",
+    "Report",
     "Rows",
+    "SharedLock",
     "StorageError",
+    "TableInfo",
+    "Turnover",
     "UnsupportedError",
     "Version",
     "load",
 ]
 
-_HOMES = {
-    "Batches": "training.batches",
-    "Checkpointer": "training.checkpointer",
-    "DeltaStore": "store.delta_store",
-    "Follower": "serving.follower",
-    "Publisher": "serving.publisher",
-    "load": "serving.load",
-    "Rows": "store.rows",
-    "TrackerStore": "interop.tracker_store",
-    "Version": "store.version",
+_OUTSIDE_STORE = {
+    "Batches": "training",
+    "Checkpointer": "training",
+    "Follower": "serving",
+    "Publisher": "serving",
+    "SharedLock": "serving",
+    "load": "serving",
 }
 
 if TYPE_CHECKING:
     from deltastore.interop.tracker_store import TrackerStore as TrackerStore
-    from deltastore.serving.follower import Follower
-    from deltastore.serving.load import load
-    from deltastore.serving.publisher import Publisher
-    from deltastore.store.delta_store import DeltaStore
-    from deltastore.store.rows import Rows
-    from deltastore.store.version import Version
-    from deltastore.training.batches import Batches
-    from deltastore.training.checkpointer import Checkpointer
+    from deltastore.serving import Follower, Publisher, SharedLock, load
+    from deltastore.store import (
+        ColumnInfo,
+        DeltaStore,
+        Problem,
+        Pruned,
+        Report,
+        Rows,
+        TableInfo,
+        Turnover,
+        Version,
+    )
+    from deltastore.training import Batches, Checkpointer
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'deltastore' has no attribute {name!r}")
         if name == "TrackerStore":
-            importlib.import_module("deltastore.tables.torchrec.releases").import_torchrec(
-                for_trackers=True
-            )
-        return getattr(importlib.import_module(f"deltastore.{_HOMES[name]}"), name)
+            importlib.import_module("deltastore.tables.torchrec").import_torchrec()
+            home = "interop.tracker_store"
+        elif name in __all__:
+            home = _OUTSIDE_STORE.get(name, "store")
+        else:
+            raise AttributeError(f"module 'deltastore' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"deltastore.{home}"), name)
 
     def __dir__() -> list[str]:
         return __all__

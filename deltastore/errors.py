@@ -1,5 +1,8 @@
 """Every error that a user can cause or meet."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class DeltaStoreError(Exception):
     """The base of all deltastore errors. The message names the cause and the next step."""
@@ -43,3 +46,13 @@ class UnsupportedError(DeltaStoreError):
 
 class CoordinationError(DeltaStoreError):
     """Another rank died, or did not answer in time."""
+
+
+@contextlib.contextmanager
+def noting(consequence: str) -> Iterator[None]:
+    """Adds a sentence to the message of any of these errors that leaves the block."""
+    try:
+        yield
+    except DeltaStoreError as error:
+        error.args = (f"{error} {consequence}",)
+        raise

@@ -6,13 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 
-import deltastore
-from deltastore.tables.torchrec.releases import import_torchrec
-
 try:
-    import_torchrec()  # Only to say how to install it, if that is needed.
-except deltastore.DeltaStoreError as error:
-    raise SystemExit(str(error)) from None
+    import torchrec  # noqa: F401
+except Exception as error:  # A wrong FBGEMM raises OSError, AttributeError and more.
+    raise SystemExit(f"TorchRec cannot be imported ({error}). See docs/install.md.") from None
 
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel, sharding_plan

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from deltastore.cli import compact, diff, get, import_, log, prune, restore, show, turnover, verify
 from deltastore.cli.output import plain
 from deltastore.errors import DamagedStoreError, DeltaStoreError, InvalidInputError, NoStoreError
-from deltastore.store.format.records import FORMAT
+from deltastore.store.format import FORMAT
 
 _COMMANDS = (log, show, diff, get, turnover, verify, compact, prune, restore, import_)
 _EXIT_CODES = {InvalidInputError: 2, NoStoreError: 3, DamagedStoreError: 4}
@@ -60,6 +60,11 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _public_class(error: DeltaStoreError) -> type:
+    """A package may raise a subclass of its own, whose name is promised to nobody."""
+    return next(kind for kind in type(error).__mro__ if kind.__module__ == "deltastore.errors")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(arguments)
     logging.basicConfig(format="deltastore: %(message)s")
@@ -70,8 +75,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except DeltaStoreError as error:
         print(f"deltastore: {plain(str(error))}", file=sys.stderr)
         if args.json:
-            print(json.dumps({"error": type(error).__name__, "message": str(error)}))
-        return _EXIT_CODES.get(type(error), 1)
+            print(json.dumps({"error": _public_class(error).__name__, "message": str(error)}))
+        return _EXIT_CODES.get(_public_class(error), 1)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # As in `deltastore log | head`. Python would complain again at exit.

@@ -6,10 +6,9 @@ import re
 from datetime import timedelta
 from typing import Any
 
-from deltastore.storage.folder import Folder
-from deltastore.store.delta_store import DeltaStore
-from deltastore.store.read.history import History
-from deltastore.store.read.snapshot import Snapshot
+from deltastore.storage import Folder
+from deltastore.store import DeltaStore
+from deltastore.store.read import History, Snapshot
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 

@@ -1,6 +1,7 @@
 """merge a version's deltas into a full layer, deleting nothing
 
-It is safe beside training and serving, and safe to kill and run again.
+It keeps the store's codec and chunk size. It is safe beside training and serving, and safe to kill
+and run again.
 
 examples:
   deltastore compact runs/dlrm
@@ -19,10 +20,9 @@ from concurrent.futures import Executor
 from deltastore.cli.arguments import add_store, add_version, duration, folder_of, store_of
 from deltastore.cli.output import plain, progress_bar, version_json
 from deltastore.errors import DeltaStoreError, InvalidInputError, StorageError, UnsupportedError
-from deltastore.storage.arrays import Encoding
-from deltastore.store.maintenance.automatic import compact_if_due
-from deltastore.store.read.history import History
-from deltastore.store.version import Version
+from deltastore.store import Version
+from deltastore.store.maintenance import compact_if_due
+from deltastore.store.read import History
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_version(parser).add_argument(
         "--watch",
         action="store_true",
-        help="keep running, and compact whenever the deltas cost more to read than a full layer",
+        help="keep running, and compact whenever the deltas cost more than a full layer",
     )
     parser.add_argument(
         "--interval",
@@ -62,7 +62,7 @@ def _watch(args: argparse.Namespace, executor: Executor | None) -> None:
     while True:
         try:
             with progress_bar("Compacting") as progress:
-                record = compact_if_due(history, Encoding(), progress, executor)
+                record = compact_if_due(history, progress, executor)
             if record is not None:
                 history.cache.clear()
                 _report(args, record.version())

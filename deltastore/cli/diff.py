@@ -11,9 +11,7 @@ import math
 from deltastore.cli.arguments import add_store, folder_of
 from deltastore.cli.output import print_json, print_table
 from deltastore.errors import InvalidInputError
-from deltastore.store.read.differences import difference
-from deltastore.store.read.history import History
-from deltastore.store.read.snapshot import Snapshot
+from deltastore.store.read import History, Snapshot, difference
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

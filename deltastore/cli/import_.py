@@ -12,7 +12,7 @@ import argparse
 
 from deltastore.cli.arguments import add_store, folder_of
 from deltastore.cli.output import print_json, progress_bar, size, version_json
-from deltastore.interop.formats import FORMATS, import_checkpoint
+from deltastore.interop import FORMATS, import_checkpoint
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

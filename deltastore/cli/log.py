@@ -9,7 +9,7 @@ import argparse
 
 from deltastore.cli.arguments import add_store, store_of
 from deltastore.cli.output import print_json, print_table, size, version_json
-from deltastore.store.version import Version
+from deltastore.store import Version
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from deltastore.store.progress import Progress
-from deltastore.store.version import Version, encode_extra
+from deltastore.store import Progress, Version
+from deltastore.store.format import encode_extra
 
 
 def plain(text: str) -> str:

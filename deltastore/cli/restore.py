@@ -15,7 +15,7 @@ import argparse
 
 from deltastore.cli.arguments import add_store, add_version, folder_of, snapshot_of
 from deltastore.cli.output import plain, print_json, progress_bar, version_json
-from deltastore.interop.formats import FORMATS, export_version, format_by_name
+from deltastore.interop import FORMATS, export_version, format_by_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

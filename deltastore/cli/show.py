@@ -10,7 +10,7 @@ from typing import Any
 
 from deltastore.cli.arguments import add_store, add_version, snapshot_of
 from deltastore.cli.output import print_json, print_table, size, version_json
-from deltastore.store.read.summary import Summary, summarize
+from deltastore.store.read import Summary, summarize
 
 _NOTES = {"published": ": weights only, and lossy, so training cannot resume from it"}
 

@@ -22,13 +22,11 @@ from deltastore.interop.state_dict import (
     other_values,
     with_progress,
 )
-from deltastore.storage.dtypes import Array, numpy_dtype
-from deltastore.storage.folder import Folder
-from deltastore.store.format.schema import FUSED_STATE_KEYS, WEIGHT, column_key
-from deltastore.store.progress import Progress
-from deltastore.store.read.dense import MODEL
-from deltastore.store.read.snapshot import Snapshot
-from deltastore.tables.tensors import revive, to_numpy, to_torch
+from deltastore.storage import Array, Folder, numpy_dtype
+from deltastore.store import Progress
+from deltastore.store.format import FUSED_STATE_KEYS, MODEL, WEIGHT, column_key
+from deltastore.store.read import Snapshot
+from deltastore.tables import revive, to_numpy, to_torch
 
 _METADATA = ".metadata"
 _MAX_METADATA_BYTES = 1 << 30
@@ -47,7 +45,7 @@ _SAFE = {
 
 
 def export(snapshot: Snapshot, folder: Folder, path: str, progress: Progress | None) -> None:
-    dense = snapshot.dense(MODEL)
+    dense = snapshot.dense(prefetch=MODEL)
     model = model_streams(snapshot, dense)
     nested = {("model", key): stream for key, stream in model.items()} | _optimizer(snapshot)
     others = {
@@ -61,7 +59,8 @@ def export(snapshot: Snapshot, folder: Folder, path: str, progress: Progress | N
 
         def write(index: dcp.MetadataIndex, value: Any) -> None:
             nonlocal end
-            torch.save(value, buffer := io.BytesIO())
+            buffer = io.BytesIO()
+            torch.save(value, buffer)
             file.write(buffer.getbuffer())
             metadata.storage_data[index] = _StorageInfo("__0_0.distcp", end, buffer.tell())
             end += buffer.tell()
@@ -72,7 +71,7 @@ def export(snapshot: Snapshot, folder: Folder, path: str, progress: Progress | N
                 offsets = torch.Size([row, *[0] * piece.ndim][: piece.ndim])
                 chunks.append(dcp.ChunkStorageMetadata(offsets, torch.Size(piece.shape)))
                 write(dcp.MetadataIndex(key, offsets), to_torch(np.array(piece)))
-                row += sum(piece.shape[:1])
+                row += len(piece) if piece.ndim else 0
             properties = dcp.TensorProperties(getattr(torch, stream.dtype))
             entry = dcp.TensorStorageMetadata(properties, torch.Size(stream.shape), chunks)
             metadata.state_dict_metadata[key] = entry
@@ -105,9 +104,8 @@ def _optimizer(snapshot: Snapshot) -> dict[Path, Stream]:
 def read(folder: Folder, path: str, allow_pickle: bool) -> Iterator[Foreign]:
     data = folder.get(f"{path}/{_METADATA}", _MAX_METADATA_BYTES)
     try:
-        metadata = (pickle.Unpickler if allow_pickle else _Restricted)(
-            io.BytesIO(data or b"")
-        ).load()
+        unpickler = pickle.Unpickler if allow_pickle else _Restricted
+        metadata = unpickler(io.BytesIO(data or b"")).load()
         entries, paths = metadata.state_dict_metadata.items(), metadata.planner_data or {}
     except DeltaStoreError:
         raise

@@ -6,9 +6,8 @@ import uuid
 from collections.abc import Iterator
 
 from deltastore.errors import ConflictError, DeltaStoreError
-from deltastore.storage.backend import temporary_name
-from deltastore.storage.folder import Folder
-from deltastore.store.read.history import IDENTITY
+from deltastore.storage import Folder, temporary_name
+from deltastore.store.format import IDENTITY
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from deltastore.storage.dtypes import Array
+from deltastore.storage import Array
 
 Path = tuple[str, ...]
 

@@ -3,20 +3,16 @@
 import difflib
 import importlib
 import posixpath
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
 
 from deltastore.errors import ConflictError, InvalidInputError
 from deltastore.interop.destination import destination
-from deltastore.storage.folder import Folder
-from deltastore.store.arguments import to_integer
-from deltastore.store.format.records import Kind, LayerRef
-from deltastore.store.progress import Progress
-from deltastore.store.read.history import IDENTITY
-from deltastore.store.read.snapshot import Snapshot
-from deltastore.store.version import Version
-from deltastore.store.write.committer import Committer
+from deltastore.storage import Encoding, Folder
+from deltastore.store import Progress, Version, to_integer
+from deltastore.store.format import IDENTITY, Kind
+from deltastore.store.read import Snapshot
+from deltastore.store.write import Committer, Draft, Transaction, copy_version, draft_of_copy
 
 FORMATS = ("zarr", "safetensors", "torch", "dcp")
 _SUFFIXES = {
@@ -27,7 +23,8 @@ _SUFFIXES = {
 
 def format_by_name(name: str) -> str:
     suffix = posixpath.splitext(name.rstrip("/"))[1][1:].lower()
-    if suffix not in _SUFFIXES and (meant := difflib.get_close_matches(suffix, _SUFFIXES, 1, 0.8)):
+    meant = difflib.get_close_matches(suffix, _SUFFIXES, n=1, cutoff=0.8)
+    if meant and suffix not in _SUFFIXES:
         raise InvalidInputError(f"Did you mean .{meant[0]}? To keep .{suffix}, pass --format.")
     return _SUFFIXES.get(suffix, "zarr")
 
@@ -60,36 +57,32 @@ def import_checkpoint(
     form = form or _detect(folder, name)
     if source.holds(store):
         raise InvalidInputError(f"{store} lies inside {source}. Put the store elsewhere.")
-    if form == "zarr" and (own := zarr_format.open_own_export(folder, name)) is not None:
-        step = own.step if step is None else step
-        return _commit(
-            store, own.kind, step, own.extra, lambda path: own.copy(store, path, progress)
-        )
+    own = zarr_format.open_own_export(folder, name) if form == "zarr" else None
+    if own is not None:
+        kind, snapshot = own
+        step = to_integer(snapshot.record.step if step is None else step, "step")
+        committer = _committer_of_new_store(store, kind)
+        draft = draft_of_copy(snapshot, committer.next_layer_path(), Encoding())
+        with Transaction(store, draft) as transaction:
+            copy_version(snapshot, transaction.writer, progress)
+            return transaction.commit(committer, step=step, extra=snapshot.record.extra).version()
     with _module(form).read(folder, name, allow_pickle) as foreign:
         if step is None:
             step = foreign.step if type(foreign.step) is int else 0
-        return _commit(
-            store,
-            "checkpoints",
-            step,
-            None,
-            lambda path: importing.write_foreign(foreign, tables, store, path, progress),
-        )
+        step, committer = to_integer(step, "step"), _committer_of_new_store(store, "checkpoints")
+        model = importing.ImportedModel.of(foreign, tables)
+        draft = Draft.of_full_layer(committer.next_layer_path(), Encoding(), model.schemas)
+        with Transaction(store, draft) as transaction:
+            model.write(transaction.writer, progress)
+            return transaction.commit(committer, step=step, extra=None).version()
 
 
-def _commit(
-    store: Folder, kind: Kind, step: int, extra: Any, write: Callable[[str], LayerRef]
-) -> Version:
-    committer, step = Committer(store, kind), to_integer(step, "step")
+def _committer_of_new_store(store: Folder, kind: Kind) -> Committer:
+    committer = Committer(store, kind)
     committer.sync()
     if committer.parent is not None:
         raise ConflictError(f"{store} already has versions. Import into a new store.")
-    path = committer.begin()
-    try:
-        return committer.commit(write(path), full=True, step=step, extra=extra).version()
-    except BaseException:
-        committer.abandon(path)
-        raise
+    return committer
 
 
 def _detect(folder: Folder, name: str) -> str:

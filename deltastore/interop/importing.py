@@ -1,4 +1,4 @@
-"""Starts a store from a checkpoint in another format."""
+"""Finds the tables, their row state and the dense state in another tool's checkpoint."""
 
 import fnmatch
 import logging
@@ -10,33 +10,29 @@ import numpy as np
 
 from deltastore.errors import InvalidInputError
 from deltastore.interop.foreign import Foreign, Path, Source
-from deltastore.storage.arrays import Encoding
-from deltastore.storage.dtypes import Array, Ids
-from deltastore.storage.folder import Folder
-from deltastore.store.arguments import to_ids
-from deltastore.store.format import tagged_json as tree
-from deltastore.store.format.records import LayerRef
-from deltastore.store.format.schema import (
+from deltastore.storage import Array, Ids
+from deltastore.store import Progress, Selection, to_ids
+from deltastore.store.format import (
+    ALIAS,
     FUSED_STATE_KEYS,
     IDENTITIES,
+    MODEL,
+    SORTED,
+    TENSOR,
     WEIGHT,
     Column,
     Slots,
     Table,
+    Tagged,
     column_key,
+    encode_tagged,
+    weight_key,
 )
-from deltastore.store.format.tagged_json import Tagged
-from deltastore.store.progress import Progress
-from deltastore.store.read import dense
-from deltastore.store.read.dense import ALIAS, SORTED, TENSOR
-from deltastore.store.read.layer import build_manifest, seal_layer
-from deltastore.store.read.pack import write_pack
-from deltastore.store.selection import Selection
-from deltastore.store.write.layer_writer import LayerWriter, plan_part
-from deltastore.store.write.rewriting import WINDOW_BYTES
+from deltastore.store.write import LayerWriter
 
 log = logging.getLogger("deltastore")
 
+_WINDOW_BYTES = 48 << 20
 _CONTAINERS = ("model", "state_dict", "model_state_dict", "module")
 _TORCHREC_TABLE = re.compile(r"(.*\.)?(embedding_bags|embeddings)\.[^.]+")
 _MANAGED = re.compile(r"(.*)_embedding_module\.\w+\.([^.]+)")
@@ -44,6 +40,8 @@ _MANAGED = re.compile(r"(.*)_embedding_module\.\w+\.([^.]+)")
 
 @dataclass
 class _Table:
+    """`keys` are the ids of a keyed table's rows. `splits` and `slots` are as in the schema."""
+
     columns: dict[str, Source]
     splits: dict[str, tuple[int, ...]] = field(default_factory=dict)
     keys: Ids | None = None
@@ -61,49 +59,59 @@ class _Table:
         return Table(self.rows if self.keys is None else None, columns, self.slots)
 
 
-def write_foreign(
-    foreign: Foreign, patterns: Sequence[str], folder: Folder, path: str, progress: Progress | None
-) -> LayerRef:
-    """Writes a full layer. `patterns` name the tables, in place of the format or a guess."""
-    unused = dict(foreign.tensors)
-    model = _take_model(unused)
-    tables = {
-        name: _Table({WEIGHT: model.pop(column_key(name, WEIGHT))})
-        for name in _table_names(model, foreign, patterns)
-    }
-    aliases: dict[str, Tagged] = {}
-    for name, table in tables.items():
-        for key in (column_key(name, "weight_id"), column_key(name, "ids")):
-            if key in model and model[key].shape in ((table.rows,), (table.rows, 1)):
-                table.keys = to_ids(model.pop(key).whole().reshape(-1), key)
-        _take_momentum(name, table, unused)
-        aliases |= _take_identities(name, table, model)
-    if not tables and (matrices := [key for key, s in unused.items() if len(s.shape) == 2]):
-        raise InvalidInputError(
-            f"Found no table, and no state_dict that holds {'.'.join(matrices[0])!r}. "
-            'Save one flat state_dict, at the top or under "model".'
-        )
-    if ignored := [".".join(key) for key in [*unused, *foreign.ignored]]:
-        log.warning("Not imported, being neither model nor row state: %s", _brief(ignored))
-    encoding, done = Encoding(), 0
-    total = sum(table.rows * table.schema.row_bytes for table in tables.values())
-    with LayerWriter(folder, path, encoding) as writer:
+@dataclass(frozen=True)
+class ImportedModel:
+    """`aliases` are the `state_dict` keys whose values have become columns of a table."""
+
+    tables: dict[str, _Table]
+    dense: dict[str, Source]
+    aliases: dict[str, Tagged]
+
+    @staticmethod
+    def of(foreign: Foreign, patterns: Sequence[str]) -> "ImportedModel":
+        """`patterns` name the tables, in place of the format or a guess."""
+        unused = dict(foreign.tensors)  # Each `_take_` function removes what it uses.
+        model = _take_model(unused)
+        tables = {
+            name: _Table({WEIGHT: model.pop(weight_key(name))})
+            for name in _table_names(model, foreign, patterns)
+        }
+        aliases: dict[str, Tagged] = {}
         for name, table in tables.items():
-            plan = plan_part(encoding, name, table.schema, table.rows, ids=table.keys is not None)
-            chunks = max(1, WINDOW_BYTES // (plan.part.chunk_rows * table.schema.row_bytes))
-            for ids, columns in _windows(name, table, chunks * plan.part.chunk_rows):
-                writer.drain()
+            for key in (column_key(name, "weight_id"), column_key(name, "ids")):
+                if key in model and model[key].shape in ((table.rows,), (table.rows, 1)):
+                    table.keys = to_ids(model.pop(key).whole().reshape(-1), key)
+            _take_momentum(name, table, unused)
+            aliases |= _take_identities(name, table, model)
+        matrices = [key for key, source in unused.items() if len(source.shape) == 2]
+        if matrices and not tables:
+            raise InvalidInputError(
+                f"Found no table, and no state_dict that holds {'.'.join(matrices[0])!r}. "
+                'Save one flat state_dict, at the top or under "model".'
+            )
+        ignored = [".".join(key) for key in [*unused, *foreign.ignored]]
+        if ignored:
+            log.warning("Not imported, being neither model nor row state: %s", _brief(ignored))
+        return ImportedModel(tables, model, aliases)
+
+    @property
+    def schemas(self) -> dict[str, Table]:
+        return {name: table.schema for name, table in self.tables.items()}
+
+    def write(self, writer: LayerWriter, progress: Progress | None) -> None:
+        done, total = 0, sum(table.rows * table.schema.row_bytes for table in self.tables.values())
+        for name, table in self.tables.items():
+            plan = writer.draft.plan_part(name, table.rows)
+            chunks = max(1, _WINDOW_BYTES // (plan.chunk_rows * table.schema.row_bytes))
+            for ids, columns in _windows(name, table, chunks * plan.chunk_rows):
+                writer.drain()  # So that at most two windows are in memory.
                 writer.append(plan, ids, columns)
                 done += len(ids) * table.schema.row_bytes
                 if progress:
                     progress(done, total)
-        values = {key: Tagged(TENSOR, source.whole()) for key, source in model.items()} | aliases
-        write_pack(writer, 0, {dense.MODEL + k: tree.encode(v, k) for k, v in values.items()})
-        shares = [writer.finish()]
-    schemas = {name: table.schema for name, table in tables.items()}
-    return seal_layer(
-        folder, path, build_manifest(encoding.codec, schemas, schemas, shares), shares
-    )
+        values = {key: Tagged(TENSOR, source.whole()) for key, source in self.dense.items()}
+        values |= self.aliases
+        writer.add_dense(0, {MODEL + key: encode_tagged(v, key) for key, v in values.items()})
 
 
 def _take_model(tensors: dict[Path, Source]) -> dict[str, Source]:
@@ -144,30 +152,36 @@ def _take_momentum(name: str, table: _Table, tensors: dict[Path, Source]) -> Non
     rows, dim = table.columns[WEIGHT].shape
     for column, key in FUSED_STATE_KEYS.items():
         ending = ("state", column_key(name, WEIGHT), f"{name.rpartition('.')[2]}.{key}")
-        for path in [path for path in tensors if path[-3:] == ending][:1]:
-            source = tensors[path]
-            shards, rest = divmod(sum(source.shape[:1]), rows or 1)
-            if source.shape in ((rows,), (rows, dim)):
-                table.columns[column] = tensors.pop(path)
-            elif len(source.shape) == 1 and shards and not rest and not dim % shards:
+        path = next((path for path in tensors if path[-3:] == ending), None)
+        if path is None:
+            continue
+        shape = tensors[path].shape
+        if shape in ((rows,), (rows, dim)):
+            table.columns[column] = tensors.pop(path)
+        elif len(shape) == 1:  # Row-wise state of a table that was sharded by columns?
+            shards, rest = divmod(shape[0], rows or 1)
+            if shards and not rest and not dim % shards:
                 table.columns[column] = Source.of(tensors.pop(path).whole().reshape(shards, -1).T)
                 table.splits[column] = tuple(range(0, dim + 1, dim // shards))
 
 
 def _take_identities(name: str, table: _Table, model: dict[str, Source]) -> dict[str, Tagged]:
     """Turns a managed collision module's buffers into columns. Its input size is not recorded."""
-    if (found := _MANAGED.fullmatch(name)) is None:
+    found = _MANAGED.fullmatch(name)
+    if found is None:
         return {}
     module = f"{found[1]}_managed_collision_collection._managed_collision_modules.{found[2]}."
     aliases = {}
     for column in (IDENTITIES, "metadata", "runtime_meta"):
-        if (key := f"{module}_hash_zch_{column}") in model:
+        key = f"{module}_hash_zch_{column}"
+        if key in model:
             table.columns[column], aliases[key] = model.pop(key), Tagged(ALIAS, [name, column])
     if aliases:
         stored = model.get(f"{module}_hash_zch_bucket")
         size = table.rows // int(stored.whole().item()) if stored else 0
         table.slots = Slots(tuple(range(0, table.rows + 1, size)) if size else (), -1, None)
-    if (mapping := f"{module}_mch_remapped_ids_mapping") in model:
+    mapping = f"{module}_mch_remapped_ids_mapping"
+    if mapping in model:
         order = np.argsort(model.pop(mapping).whole())
         aliases[mapping] = Tagged(SORTED, [name, None])
         for key in [key for key in model if key.startswith(f"{module}_mch_")]:

@@ -14,19 +14,13 @@ import torch
 from torch import Tensor
 
 from deltastore.errors import DeltaStoreError
-from deltastore.storage.arrays import Encoding
-from deltastore.storage.dtypes import Array, Ids
-from deltastore.storage.folder import Folder
-from deltastore.store.format.schema import Column
-from deltastore.store.maintenance.automatic import maintain
-from deltastore.store.maintenance.retention import Policy
-from deltastore.store.read.history import History
-from deltastore.store.read.snapshot import Snapshot
-from deltastore.store.rows import Rows
-from deltastore.store.version import Version
-from deltastore.store.write.committer import Committer
-from deltastore.store.write.row_commit import commit_rows
-from deltastore.tables.tensors import to_numpy, to_torch
+from deltastore.storage import Array, Encoding, Folder, Ids
+from deltastore.store import Rows, Version
+from deltastore.store.format import Column
+from deltastore.store.maintenance import Retention, compact_and_prune
+from deltastore.store.read import History, Snapshot
+from deltastore.store.write import Committer, commit_rows
+from deltastore.tables import to_numpy, to_torch
 
 log = logging.getLogger("deltastore")
 
@@ -89,15 +83,15 @@ class LookupLog:
         for at, entry in enumerate(entries):
             for name, (variant, key, count) in entry.places.items():
                 wanted.setdefault(_table(fqn, name, variant), []).append((key, count, at, name))
-        snapshot = self._snapshot() if wanted else None
+        if not wanted:
+            return loaded
+        snapshot = self._snapshot()
         for table, pieces in wanted.items():
-            assert snapshot is not None
             pieces.sort()
             keys = _keys([(key, count) for key, count, _, _ in pieces])
             values = to_torch(snapshot.read(table, keys).columns[_VALUE]).to(self.device)
-            for (*_, at, name), some in zip(
-                pieces, values.split([p[1] for p in pieces]), strict=True
-            ):
+            counts = [count for _, count, _, _ in pieces]
+            for (_, _, at, name), some in zip(pieces, values.split(counts), strict=True):
                 loaded[at][name] = some
         return loaded
 
@@ -119,7 +113,7 @@ class LookupLog:
             entry.tensors, entry.places = {}, places
         self.bytes_in_memory, self._removed, self.extra = 0, [], extra
         try:  # Only the newest version is ever read.
-            maintain(History.open(self._folder), Encoding(), Policy(keep_last=1))
+            compact_and_prune(History.open(self._folder), Retention(keep_last=1))
         except DeltaStoreError as error:
             log.warning("Compacting or pruning failed: %s", error)
         return record.version()
@@ -151,11 +145,13 @@ class LookupLog:
             if index not in self._columns:
                 continue
             rows = snapshot.read(index, snapshot.existing(index))
-            for serial, (batch, size, *n) in zip(
-                rows.ids.tolist(), rows.columns[_VALUE].tolist(), strict=True
-            ):
-                triples = zip(self.FIELDS, zip(n[::3], n[1::3], n[2::3], strict=True), strict=True)
-                places = {name: place for name, place in triples if place[0] >= 0}
+            for serial, row in zip(rows.ids.tolist(), rows.columns[_VALUE].tolist(), strict=True):
+                batch, size, *numbers = row  # Three numbers per field, as `_place` wrote them.
+                places = {}
+                for at, name in enumerate(self.FIELDS):
+                    variant, key, count = numbers[3 * at : 3 * at + 3]
+                    if variant >= 0:
+                        places[name] = (variant, key, count)
                 self.entries[fqn].append(Entry(serial, batch, size, {}, places))
 
     def _entry(self, serial: int, batch: int, tensors: Mapping[str, Tensor]) -> Entry:

@@ -13,12 +13,10 @@ import numpy as np
 from deltastore.errors import InvalidInputError, UnsupportedError
 from deltastore.interop.foreign import Foreign, Source
 from deltastore.interop.state_dict import model_streams, other_values, with_progress
-from deltastore.storage.dtypes import Array, as_bytes, numpy_dtype
-from deltastore.storage.folder import Folder
-from deltastore.store.format.tagged_json import MALFORMED
-from deltastore.store.progress import Progress
-from deltastore.store.read.dense import MODEL
-from deltastore.store.read.snapshot import Snapshot
+from deltastore.storage import Array, Folder, as_bytes, numpy_dtype
+from deltastore.store import Progress
+from deltastore.store.format import MALFORMED, MODEL
+from deltastore.store.read import Snapshot
 
 log = logging.getLogger("deltastore")
 
@@ -36,9 +34,10 @@ _MAX_HEADER_BYTES = 100_000_000
 
 
 def export(snapshot: Snapshot, folder: Folder, path: str, progress: Progress | None) -> None:
-    dense = snapshot.dense(MODEL)
+    dense = snapshot.dense(prefetch=MODEL)
     streams = with_progress(model_streams(snapshot, dense), progress)
-    if left_out := other_values(dense, streams):
+    left_out = other_values(dense, streams)
+    if left_out:
         log.warning("safetensors holds only tensors, so %s are left out.", left_out)
     # The widest elements first, so that every tensor is aligned for a reader that maps the file.
     keys = sorted(streams, key=lambda key: -numpy_dtype(streams[key].dtype).itemsize)
@@ -51,7 +50,8 @@ def export(snapshot: Snapshot, folder: Folder, path: str, progress: Progress | N
         stream = streams[key]
         if stream.dtype not in _CODES:
             raise UnsupportedError(f"safetensors has no {stream.dtype}, for {key!r}. Use zarr.")
-        offsets = [end, end := end + stream.bytes]
+        offsets = [end, end + stream.bytes]
+        end += stream.bytes
         header[key] = {
             "dtype": _CODES[stream.dtype],
             "shape": stream.shape,
@@ -79,7 +79,8 @@ def read(folder: Folder, path: str, allow_pickle: bool) -> Iterator[Foreign]:
                 dtype, shape = names[entry["dtype"]], tuple(map(int, entry["shape"]))
                 start, stop = (8 + size + int(offset) for offset in entry["data_offsets"])
                 length = math.prod(shape) * numpy_dtype(dtype).itemsize
-                if min(shape, default=0) < 0 or not size < start == stop - length <= total - length:
+                inside_file = size < start and stop <= total
+                if min(shape, default=0) < 0 or stop - start != length or not inside_file:
                     raise ValueError
                 tensors[key,] = Source(dtype, shape, partial(_rows, file, start, dtype, shape))
             tables = list(json.loads(about["tables"])) if "tables" in about else None

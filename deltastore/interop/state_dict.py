@@ -10,12 +10,10 @@ from functools import partial
 import numpy as np
 
 from deltastore.errors import UnsupportedError
-from deltastore.storage.dtypes import Array, numpy_dtype
-from deltastore.store.format.schema import IDENTITIES, WEIGHT, column_key
-from deltastore.store.format.tagged_json import Tagged
-from deltastore.store.progress import Progress
-from deltastore.store.read.dense import ALIAS, MODEL, SORTED, DenseState
-from deltastore.store.read.snapshot import Snapshot
+from deltastore.storage import Array, numpy_dtype
+from deltastore.store import Progress
+from deltastore.store.format import ALIAS, IDENTITIES, MODEL, SORTED, WEIGHT, Tagged, column_key
+from deltastore.store.read import DenseState, Snapshot
 
 log = logging.getLogger("deltastore")
 
@@ -45,7 +43,7 @@ class Stream:
 def model_streams(snapshot: Snapshot, dense: DenseState) -> dict[str, Stream]:
     """Rows that came from no model have no `state_dict`, so each column is `<table>.<column>`."""
     streams: list[tuple[str, Stream]] = []
-    from_model = bool(snapshot.layers[-1].manifest.packs)
+    from_model = snapshot.has_dense_state
     for table, schema in snapshot.tables.items():
         for name in [WEIGHT] if from_model else schema.columns:
             streams.append((column_key(table, name), column_stream(snapshot, table, name)))
@@ -54,7 +52,8 @@ def model_streams(snapshot: Snapshot, dense: DenseState) -> dict[str, Stream]:
             key = column_key(table, "weight_id" if from_model else "ids")
             streams.append((key, Stream("int64", shape, partial(_ids, snapshot, table, shape[1:]))))
     for key in dense.keys(MODEL):
-        if (stream := _dense_stream(snapshot, dense, key)) is not None:
+        stream = _dense_stream(snapshot, dense, key)
+        if stream is not None:
             streams.append((key.removeprefix(MODEL), stream))
     if len(dict(streams)) < len(streams):
         raise UnsupportedError("Two columns would have the same key. Export with --format zarr.")
@@ -95,7 +94,8 @@ def with_progress(streams: dict[str, Stream], progress: Progress | None) -> dict
 
 
 def _dense_stream(snapshot: Snapshot, dense: DenseState, key: str) -> Stream | None:
-    if (kind := dense.tensor_type(key)) is not None:
+    kind = dense.tensor_type(key)
+    if kind is not None:
         return Stream(*kind, lambda: iter([dense.tensor(key)]))
     value = dense.value(key)
     if not isinstance(value, Tagged) or value.tag not in (ALIAS, SORTED):

@@ -10,23 +10,15 @@ import torch
 from deltastore.errors import InvalidInputError, StorageError, UnsupportedError
 from deltastore.interop.foreign import Foreign, Path, Source
 from deltastore.interop.state_dict import model_streams, other_values, with_progress
-from deltastore.storage import dtypes
-from deltastore.storage.folder import Folder
-from deltastore.store.progress import Progress
-from deltastore.store.read.dense import MODEL
-from deltastore.store.read.snapshot import Snapshot
-from deltastore.tables.tensors import (
-    check_readable,
-    dtype_name,
-    is_sharded,
-    revive,
-    to_numpy,
-    to_torch,
-)
+from deltastore.storage import DTYPE_NAMES, Folder
+from deltastore.store import Progress
+from deltastore.store.format import MODEL
+from deltastore.store.read import Snapshot
+from deltastore.tables import check_readable, dtype_name, is_sharded, revive, to_numpy, to_torch
 
 
 def export(snapshot: Snapshot, folder: Folder, path: str, progress: Progress | None) -> None:
-    dense = snapshot.dense(MODEL)
+    dense = snapshot.dense(prefetch=MODEL)
     streams = with_progress(model_streams(snapshot, dense), progress)
     state = {key: to_torch(stream.whole()) for key, stream in streams.items()}
     state |= {key: dense.value(MODEL + key, revive) for key in other_values(dense, streams)}
@@ -54,7 +46,7 @@ def read(folder: Folder, path: str, allow_pickle: bool) -> Iterator[Foreign]:
         if (
             isinstance(value, torch.Tensor)
             and value.layout == torch.strided
-            and dtype_name(value) in dtypes.NAMES
+            and dtype_name(value) in DTYPE_NAMES
         ):
             check_readable(value, ".".join(key))
             tensors[key] = Source.of(to_numpy(value))

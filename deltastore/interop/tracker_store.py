@@ -14,8 +14,8 @@ from torchrec.distributed.model_tracker.types import IndexedLookup, UniqueRows, 
 
 from deltastore.errors import InvalidInputError, MismatchError
 from deltastore.interop.lookup_log import Entry, LookupLog
-from deltastore.storage.folder import Folder, Url
-from deltastore.store.version import Version
+from deltastore.storage import Folder, Url
+from deltastore.store import Version
 
 
 @dataclass
@@ -50,7 +50,8 @@ class TrackerStore(stock.DeltaStore):  # type: ignore[misc]
         self._budget = memory_bytes
         self._log = LookupLog(Folder(url, storage_options))
         self._tracker: Any = None
-        if (mode := self._log.extra.get("update_mode", update_mode.name)) != update_mode.name:
+        mode = self._log.extra.get("update_mode", update_mode.name)
+        if mode != update_mode.name:
             raise MismatchError(
                 f"The store was written with update mode {mode}, not {update_mode.name}. "
                 "Use the same tracking mode, or another URL."
@@ -115,9 +116,9 @@ class TrackerStore(stock.DeltaStore):  # type: ignore[misc]
             # Raw ids belong to single lookups, so TorchRec never merges those that have them.
             if len(run) > 1 and not any(e.names & {"raw_ids", "runtime_meta"} for e in run):
                 rows = self._unique(fqn, run)
-                fields = {"ids": rows.ids} | (
-                    {} if rows.states is None else {"states": rows.states}
-                )
+                fields = {"ids": rows.ids}
+                if rows.states is not None:
+                    fields["states"] = rows.states
                 self._log.replace(fqn, run, start_idx, fields)
         self._spill()
 

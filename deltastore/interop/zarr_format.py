@@ -5,7 +5,6 @@ An export is a full layer, index included, so it imports again exactly and with 
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
@@ -15,32 +14,41 @@ import numpy as np
 
 from deltastore.errors import InvalidInputError
 from deltastore.interop.foreign import Foreign, Path, Source
-from deltastore.storage import dtypes
-from deltastore.storage.arrays import Encoding, ZarrArray, group_metadata
-from deltastore.storage.dtypes import Array
-from deltastore.storage.folder import Folder
-from deltastore.storage.names import segment
-from deltastore.storage.parallel import stream
-from deltastore.store.format.records import (
-    MAX_RECORD_BYTES,
-    Kind,
-    LayerRef,
-    Record,
-    parse,
-    seal,
-    unseal,
+from deltastore.storage import (
+    DTYPE_NAMES,
+    Array,
+    Encoding,
+    Folder,
+    ZarrArray,
+    group_metadata,
+    in_native_order,
+    map_in_threads,
+    numpy_dtype,
+    path_segment,
+    stored_name,
 )
-from deltastore.store.format.schema import FUSED_STATE_KEYS, WEIGHT, column_key
-from deltastore.store.progress import Progress
-from deltastore.store.read.dense import MODEL
-from deltastore.store.read.layer import Layer
-from deltastore.store.read.snapshot import Snapshot
-from deltastore.store.write.rewriting import write_whole
+from deltastore.store import Progress
+from deltastore.store.format import (
+    FUSED_STATE_KEYS,
+    MAX_RECORD_BYTES,
+    MODEL,
+    WEIGHT,
+    Kind,
+    Record,
+    column_key,
+    parse_checked,
+    parse_document,
+    with_checksum,
+)
+from deltastore.store.read import Snapshot
+from deltastore.store.write import Transaction, copy_version, draft_of_copy
 
 _MODEL_GROUP = "@model"
 
 
 class _Origin(msgspec.Struct):
+    """Where an export came from. `record.layer` describes the export itself."""
+
     kind: Kind
     record: Record
 
@@ -58,18 +66,22 @@ class _Group(msgspec.Struct):
 
 def export(snapshot: Snapshot, folder: Folder, path: str, progress: Progress | None) -> None:
     encoding, record = Encoding(), snapshot.record
-    layer = write_whole(snapshot, folder, path, encoding, progress)
-    dense = snapshot.dense(MODEL)
+    with Transaction(folder, draft_of_copy(snapshot, path, encoding)) as transaction:
+        copy_version(snapshot, transaction.writer, progress)
+        layer = transaction.seal()
+    dense = snapshot.dense(prefetch=MODEL)
     tensors = (
-        (f"{path}/{_MODEL_GROUP}/{segment(key.removeprefix(MODEL))}", dense.tensor(key))
+        (f"{path}/{_MODEL_GROUP}/{path_segment(key.removeprefix(MODEL))}", dense.tensor(key))
         for key in dense.keys(MODEL)
         if dense.tensor_type(key)
     )
-    written = list(stream(lambda item: _write_array(folder, *item, encoding), tensors))
+    written = list(map_in_threads(lambda item: _write_array(folder, *item, encoding), tensors))
     assert snapshot.history is not None
     layer = msgspec.structs.replace(layer, name=record.layer.name)
     origin = _Origin(snapshot.history.identity.kind, msgspec.structs.replace(record, layer=layer))
-    about = _About(record.number, record.step, record.extra, msgspec.Raw(seal(origin).strip()))
+    about = _About(
+        record.number, record.step, record.extra, msgspec.Raw(with_checksum(origin).strip())
+    )
     group = f"{path}/{_MODEL_GROUP}/zarr.json"
     folder.put(group, group_metadata(msgspec.json.encode(about)))
     folder.sync([*written, group])
@@ -85,26 +97,15 @@ def _write_array(folder: Folder, path: str, values: Array, encoding: Encoding) -
     return array.metadata_path
 
 
-@dataclass(frozen=True)
-class OwnExport:
-    kind: Kind
-    step: int
-    extra: Any
-    snapshot: Snapshot
-
-    def copy(self, store: Folder, path: str, progress: Progress | None) -> LayerRef:
-        return write_whole(self.snapshot, store, path, Encoding(), progress)
-
-
-def open_own_export(folder: Folder, path: str) -> OwnExport | None:
+def open_own_export(folder: Folder, path: str) -> tuple[Kind, Snapshot] | None:
+    """The kind of store that an export came from, and its version. None for any other group."""
     group = f"{path}/{_MODEL_GROUP}/zarr.json"
-    if (data := folder.get(group, 3 * MAX_RECORD_BYTES)) is None:
+    data = folder.get(group, 3 * MAX_RECORD_BYTES)
+    if data is None:
         return None
-    sealed = bytes(parse(folder, group, data, _Group).attributes.origin) + b"\n"
-    origin = unseal(folder, group, sealed, _Origin)
-    record = origin.record
-    snapshot = Snapshot(record, [Layer.open(folder, record.layer, path)])
-    return OwnExport(origin.kind, record.step, record.extra, snapshot)
+    sealed = bytes(parse_document(folder, group, data, _Group).attributes.origin) + b"\n"
+    origin = parse_checked(folder, group, sealed, _Origin)
+    return origin.kind, Snapshot.of_export(folder, path, origin.record)
 
 
 @contextlib.contextmanager
@@ -121,7 +122,7 @@ def read(folder: Folder, path: str, allow_pickle: bool) -> Iterator[Foreign]:
     tensors: dict[Path, Source] = {}
     for name, array in arrays.items():
         dtype = str(array.attrs.get("dtype", array.dtype.name))
-        if dtype not in dtypes.NAMES or dtypes.stored_name(dtype) != array.dtype.name:
+        if dtype not in DTYPE_NAMES or stored_name(dtype) != array.dtype.name:
             raise InvalidInputError(f"{name} in {path} has dtype {dtype}, which is not numeric.")
         group, _, column = unquote(name).rpartition("/")
         table = group.replace("/", ".")
@@ -135,4 +136,4 @@ def read(folder: Folder, path: str, allow_pickle: bool) -> Iterator[Foreign]:
 
 def _rows(array: Any, dtype: str, start: int, stop: int) -> Array:
     values = np.asarray(array[start:stop] if array.ndim else array[...])
-    return dtypes.native(values).view(dtypes.numpy_dtype(dtype))
+    return in_native_order(values).view(numpy_dtype(dtype))

@@ -1,72 +1,142 @@
-"""The part of a model's `state_dict` that is not in tables."""
+"""Plans the load of the part of a `state_dict` that is not in tables."""
 
 import copy
 from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from deltastore.errors import MismatchError
-from deltastore.model.live_model import LiveModel
-from deltastore.store.format.tagged_json import Encoded, Tagged
-from deltastore.store.read.dense import MODEL, DenseState
-from deltastore.tables.classes import is_a
-from deltastore.tables.tensors import Action, encode_tensor, is_dense_tensor, plan_copy, revive
-
-
-def capture_model(model: LiveModel) -> dict[str, Encoded]:
-    return {MODEL + key: encode_tensor(value, repr(key)) for key, value in model.dense.items()}
-
-
-def plan_model(model: LiveModel, dense: DenseState) -> Action:
-    """For a model that must be exactly the one that was saved."""
-    stored = {key.removeprefix(MODEL) for key in dense.keys(MODEL)}
-    if stored != model.dense.keys():
-        raise MismatchError(
-            f"Only the model has {sorted(model.dense.keys() - stored)[:5]}, and only the store "
-            f"has {sorted(stored - model.dense.keys())[:5]}. Build the model as it was saved."
-        )
-    resizable = {  # Such as the observers of quantization-aware training.
-        node.prefix + name
-        for node in model.tree.nodes
-        if is_a(node.module, "ObserverBase", "FakeQuantizeBase")
-        or _loads_in_its_own_way(node.module)
-        for name in node.module._buffers
-    }
-    copies, others = [], {}
-    for key, live in model.dense.items():
-        if key in resizable and (dense.tensor_type(MODEL + key) or ("", ()))[1] != live.shape:
-            others[key] = MODEL + key
-        elif is_dense_tensor(live) and not key.endswith("_extra_state"):
-            copies.append(plan_copy(dense, MODEL + key, live, repr(key)))
-        elif not isinstance(live, Tagged):
-            others[key] = MODEL + key
-        elif dense.tensor_type(MODEL + key) or dense.value(MODEL + key) != live:
-            raise MismatchError(f"{key!r} is not tied to the same table as in the store.")
-    return plan_values(model, dense, copies, others)
+from deltastore.loading.options import LoadOptions, renamed
+from deltastore.loading.pairing import Pairing
+from deltastore.model import LiveModel
+from deltastore.store.format import MODEL, WEIGHT, Tagged, weight_key
+from deltastore.store.read import DenseState, Snapshot
+from deltastore.tables import (
+    Action,
+    copy_pieces,
+    is_a,
+    is_dense_tensor,
+    local_pieces,
+    plan_copy,
+    revive,
+    tensor_mismatch,
+)
 
 
-def _loads_in_its_own_way(module: torch.nn.Module) -> bool:
-    return not type(module)._load_from_state_dict.__module__.startswith("torch")
-
-
-def plan_values(
-    model: LiveModel, dense: DenseState, copies: Sequence[Action], others: Mapping[str, str]
+def plan_state_dict(
+    snapshot: Snapshot, dense: DenseState, model: LiveModel, pairing: Pairing, options: LoadOptions
 ) -> Action:
-    """`others` maps the keys whose values cannot be copied in place to their stored entries."""
-    state = copy.copy(model.dense)
+    """Fetches the values, and notes in `pairing` what it used and what does not fit.
+
+    Tensors are copied in place, which works under any sharding. Whatever cannot be, such as a
+    module's extra state, goes through the model's own `load_state_dict`.
+    """
+    copies: list[Action] = []
+    values: dict[str, Any] = {}
+    resizable = _resizable_buffers(model)
     for key, live in model.dense.items():
-        if key in others:
-            state[key] = dense.value(others[key], revive)
-        elif not is_dense_tensor(live) or key.endswith("_extra_state"):
+        stored = pairing.values.pop(key, None)
+        # The store may have as a table what the model has as a plain tensor.
+        as_table = key.removesuffix(WEIGHT).removesuffix(".")
+        table = pairing.tables.get(as_table) if key == weight_key(as_table) else None
+        problem = None
+        if isinstance(live, Tagged):  # Its values come with the rows of a table.
+            pairing.tables.pop(as_table, None)
+            if options.exact and not _is_same_tie(dense, MODEL + key, live):
+                problem = "is not tied to the same table as in the store"
+        elif not _is_wanted(stored if table is None else stored or weight_key(table), options):
+            continue
+        elif stored is None and table is None:
+            problem = "is not in the store"
+        elif stored is None:
+            problem = _plan_from_column(
+                snapshot, pairing.tables.pop(as_table), WEIGHT, live, copies
+            )
+        elif not _is_copied(key, live) or (key in resizable and _resized(dense, stored, live)):
+            values[key] = dense.value(MODEL + stored, revive)
+        else:
+            problem = _plan_tensor(snapshot, dense, MODEL + stored, live, options, copies)
+        if problem:
+            pairing.unfit[key] = problem
+    return partial(_load, model, copies, values)
+
+
+def _is_wanted(stored: str | None, options: LoadOptions) -> bool:
+    if options.dense == "renamed":
+        return stored is not None and renamed(stored, options.rename) is not None
+    return options.dense == "all"
+
+
+def _is_copied(key: str, live: Any) -> bool:
+    return is_dense_tensor(live) and not key.endswith("_extra_state")
+
+
+def _is_same_tie(dense: DenseState, key: str, live: Tagged) -> bool:
+    return dense.tensor_type(key) is None and bool(dense.value(key) == live)
+
+
+def _resized(dense: DenseState, stored: str, live: Tensor) -> bool:
+    return dense.shape(MODEL + stored) not in (None, live.shape)
+
+
+def _resizable_buffers(model: LiveModel) -> set[str]:
+    """Those that their module may resize as it loads, as the observers of quantization do."""
+    keys = set()
+    for site, _ in model.tree.sites:
+        stock_loading = type(site.module)._load_from_state_dict.__module__.startswith("torch")
+        if is_a(site.module, "ObserverBase", "FakeQuantizeBase") or not stock_loading:
+            keys |= {site.prefix + name for name in site.module._buffers}
+    return keys
+
+
+def _plan_tensor(
+    snapshot: Snapshot,
+    dense: DenseState,
+    key: str,
+    live: Any,
+    options: LoadOptions,
+    copies: list[Action],
+) -> str | None:
+    """Adds to `copies`, or returns the reason why the entry does not fit."""
+    tied_to = None if options.exact else dense.alias(key)
+    if tied_to is not None:
+        return _plan_from_column(snapshot, *tied_to, live, copies)
+    problem = tensor_mismatch(dense, key, live, cast=not options.exact)
+    if problem is None:
+        copies.append(plan_copy(dense, key, live, repr(key), cast=not options.exact))
+    return problem
+
+
+def _plan_from_column(
+    snapshot: Snapshot, table: str, column: str, live: Any, copies: list[Action]
+) -> str | None:
+    """The same for a tensor that was tied to a table, or that an import took for one."""
+    schema = snapshot.schema(table)
+    stored = schema.columns.get(column)
+    shape = None if stored is None else (schema.rows, *stored.logical.shape)
+    if not is_dense_tensor(live) or shape != tuple(live.size()):
+        return f"is not shaped like the store's table of {schema}"
+    whole = snapshot.read(table, range(schema.rows or 0), [column]).columns[column]
+    pieces = []
+    for corner, piece in local_pieces(live, table):
+        box = tuple(slice(at, at + size) for at, size in zip(corner, piece.shape, strict=True))
+        pieces.append((piece, whole[box]))
+    copies.append(partial(copy_pieces, pieces))
+    return None
+
+
+def _load(model: LiveModel, copies: Sequence[Action], values: Mapping[str, Any]) -> None:
+    # The live tensors go in as well, so that the model's load hooks find their keys.
+    state = copy.copy(model.dense)  # Unlike `dict`, this keeps the modules' version numbers.
+    for key, live in model.dense.items():
+        if key in values:
+            state[key] = values[key]
+        elif not _is_copied(key, live):
             del state[key]
-
-    def apply() -> None:
-        with torch.inference_mode(
-            any(isinstance(t, torch.Tensor) and t.is_inference() for t in state.values())
-        ):
-            for action in copies:
-                action()
-            with model.tree.plain() as plain:  # For extra state, and modules whose hooks copy.
-                plain.load_state_dict(state, strict=False)
-
-    return apply
+    for_inference = any(isinstance(t, Tensor) and t.is_inference() for t in state.values())
+    with torch.inference_mode(for_inference):
+        for action in copies:
+            action()
+        model.tree.with_plain_model(lambda plain: plain.load_state_dict(state, strict=False))

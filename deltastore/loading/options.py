@@ -1,23 +1,50 @@
-"""Which parts of a version a model is to get, and under which names."""
+"""Which parts of a version a model is to get, under which names, and how strictly."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from deltastore.errors import InvalidInputError
-from deltastore.store.format.schema import IDENTITIES
+from deltastore.store.format import IDENTITIES
 
 
 @dataclass(frozen=True)
-class Wishes:
-    """What to take from the store. `columns` are wanted beside the weights, where both have them.
+class Resume:
+    """Asks for the whole training state, bit for bit, into the very model that was saved.
 
-    `dense` is True for all dense state, False for none, and None for what `rename` mentions.
+    `state` is the user's `state=`, and `tables` names the tables of all ranks.
     """
 
+    state: Mapping[str, Any]
+    tables: Collection[str]
+    rank: int
+    world_size: int
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """What `restore`, `load` and `Follower` each ask of `plan_load`.
+
+    Attributes:
+        advice: What to tell the user when the model does not match.
+        tables: Only these tables load. None means all.
+        rename: Maps name prefixes in the store to prefixes in the model.
+        dense: Which dense state loads: all, none, or only what `rename` mentions.
+        columns: These load beside the weights, where both sides have them.
+        skip_unfit: Leaves alone what the model has and the store cannot fill, and goes on.
+        skip_unused: The same for what only the store has.
+        resume: Also loads every column, the optimizers, `state=` and the random generators. No
+            table may have grown, and no float may have another dtype.
+    """
+
+    advice: str
     tables: Collection[str] | None = None
     rename: Mapping[str, str] = field(default_factory=dict)
-    dense: bool | None = True
+    dense: Literal["all", "renamed", "none"] = "all"
     columns: Collection[str] = (IDENTITIES,)
+    skip_unfit: bool = False
+    skip_unused: bool = False
+    resume: Resume | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.tables, str):
@@ -29,18 +56,31 @@ class Wishes:
         ):
             raise InvalidInputError("rename must map prefixes in the store to those in the model.")
 
-    def renamed(self, name: str) -> str | None:
-        """By the longest prefix that ends at a dot. None if no prefix fits."""
-        for old in sorted(self.rename, key=len, reverse=True):
-            if f"{name}.".startswith(prefix := f"{old.rstrip('.')}.".lstrip(".")):
-                return f"{self.rename[old].rstrip('.')}.{name[len(prefix) :]}".strip(".")
-        return None
+    @property
+    def exact(self) -> bool:
+        return self.resume is not None
 
-    def by_new_name(self, names: Iterable[str]) -> dict[str, str]:
-        """A renamed entry wins over one that has that name anyway."""
-        found = {name: name for name in names if self.renamed(name) is None}
-        claimed: dict[str, str] = {}
-        for name in set(names) - found.keys():
-            if (other := claimed.setdefault(self.renamed(name) or "", name)) != name:
-                raise InvalidInputError(f"rename gives {other!r} and {name!r} the same name.")
-        return found | claimed
+
+def renamed(name: str, rename: Mapping[str, str]) -> str | None:
+    """A stored name as the model has it, by the longest prefix that ends at a dot.
+
+    None if no prefix fits. The empty prefix is the root, and fits every name.
+    """
+    for old in sorted(rename, key=len, reverse=True):
+        prefix = f"{old.rstrip('.')}.".lstrip(".")
+        if f"{name}.".startswith(prefix):
+            return f"{rename[old].rstrip('.')}.{name[len(prefix) :]}".strip(".")
+    return None
+
+
+def by_new_name(names: Iterable[str], rename: Mapping[str, str]) -> dict[str, str]:
+    """Maps names in the model to stored names. A renamed one wins over one that had that name."""
+    unchanged: dict[str, str] = {}
+    changed: dict[str, str] = {}
+    for name in names:
+        new = renamed(name, rename)
+        if new is None:
+            unchanged[name] = name
+        elif changed.setdefault(new, name) != name:
+            raise InvalidInputError(f"rename gives {changed[new]!r} and {name!r} the same name.")
+    return unchanged | changed

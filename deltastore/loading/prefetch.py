@@ -1,164 +1,69 @@
-"""Fetches and verifies what takes a serving model from one version to another."""
+"""Fetches a plan's rows before it is applied, so that applying it is quick and cannot fail.
 
-import functools
-import itertools
+A follower does this, because its model serves requests until the moment of the update.
+"""
+
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-import numpy as np
+from deltastore.loading.plan import FetchedRows, LoadPlan
+from deltastore.loading.rows import Binding, stored_rows
+from deltastore.store import Selection, as_ids, shift
+from deltastore.store.read import Deltas, Snapshot
 
-from deltastore.errors import DamagedStoreError, UnsupportedError
-from deltastore.loading import planner as matching
-from deltastore.loading.options import Wishes
-from deltastore.loading.planner import Matching, refusal
-from deltastore.loading.rows import Binding, load_shards, stored_rows
-from deltastore.model.live_model import LiveModel
-from deltastore.storage.dtypes import Array, Ids
-from deltastore.storage.parallel import run_all
-from deltastore.store.format.records import Record
-from deltastore.store.format.schema import WEIGHT
-from deltastore.store.read.history import History
-from deltastore.store.read.layer import Layer
-from deltastore.store.read.snapshot import Snapshot
-from deltastore.store.selection import Selection, match, shift
-from deltastore.tables.tensors import Action
-
-_Piece = tuple[Binding, Selection, dict[str, Array]]
-_WORTH_A_THREAD = 1 << 20
+_Wanted = tuple[Binding, Selection]
 
 
-@dataclass(frozen=True)
-class Updater:
-    """`budget` is the most memory that a full reload may take beside the model."""
-
-    model: LiveModel
-    wishes: Wishes
-    budget: int | None
-
-    def prepare(self, history: History, current: Record | None, target: Record) -> Action:
-        """The action fails only if it streams, as a first load does and one past the budget."""
-        if (
-            current
-            and current.store == target.store
-            and target.base <= current.number < target.number
-        ):
-            try:
-                if update := self._from_deltas(history, current, target):
-                    return update
-            except DamagedStoreError:  # Pruned, most likely. If not, the full chain says so too.
-                pass
-        snapshot = Snapshot.open(history, target)
-        found = self._match(snapshot)
-        if current is not None and self._fits(found.bindings):
-            return self._staged(found, _whole(snapshot, found.bindings))
-        for binding in found.bindings if current else ():  # A dry run, so that failure is unlikely.
-            for ids in binding.windows(snapshot):
-                stored_rows(snapshot, [(binding, ids)])
-
-        def apply() -> None:
-            load_shards(snapshot, found.bindings)
-            for action in found.actions:
-                action()
-
-        return apply
-
-    def _from_deltas(self, history: History, current: Record, target: Record) -> Action | None:
-        records = history.records(current.number + 1, target)
-        history.check_link(current, records[0])
-        layers = run_all(lambda record: Layer.open(history.folder, record.layer), records)
-        deltas = Snapshot(
-            target, layers, None, functools.cache(lambda: Snapshot.open(history, target))
-        )
-        found, whole, changed = self._match(deltas), [], []
-        for binding in found.bindings:
-            if deltas.layers_of(binding.table)[0].manifest.tables[binding.table].whole:
-                whole.append(binding)
-            else:
-                changed.append(binding)
-        if not self._fits(whole):
-            return None
-        mentioned = deltas.mentioned([(b.table, b.shard.region.rows) for b in changed])
-        complete, partial = [], []
-        for binding, ids in zip(changed, mentioned, strict=True):
-            covered, start = _covered(deltas, binding.table, ids), binding.shard.region.rows.start
-            complete.append((binding, shift(ids if covered.all() else ids[covered], -start)))
-            if not covered.all():
-                partial.append((binding, shift(ids[~covered], -start)))
-        pieces = _whole(deltas, whole, complete)
-        if partial:
-            pieces += _fetch(deltas.completed(), partial)
-        return self._staged(found, pieces)
-
-    def _fits(self, bindings: Sequence[Binding]) -> bool:
-        size = sum(len(binding.shard.region.rows) * binding.row_bytes for binding in bindings)
-        return self.budget is None or size <= self.budget
-
-    def _match(self, snapshot: Snapshot) -> Matching:
-        found = matching.match(snapshot, self.model, self.wishes)
-        if found.unfit:
-            raise refusal(found.unfit, "Pass tables=, rename= or dense=False.")
-        for binding in found.bindings:
-            if snapshot.schema(binding.table).keyed or binding.shard.region.keyed:
-                raise UnsupportedError(
-                    f"Table {binding.table!r} is keyed, and a model cannot follow its deletions. "
-                    "Leave it out of tables=, and apply DeltaStore.changes() to its server."
-                )
-        return found
-
-    def _staged(self, found: Matching, pieces: Sequence[_Piece]) -> Action:
-        in_parallel, in_turn = list[_Piece](), list[_Piece]()
-        for piece in pieces:
-            binding, ids, _ = piece
-            large = len(ids) * binding.row_bytes > _WORTH_A_THREAD
-            in_memory = large and binding.shard.view(range(0)) is not None
-            (in_parallel if in_memory else in_turn).append(piece)
-
-        def apply() -> None:
-            run_all(_write, in_parallel)  # Requests are waiting.
-            for piece in in_turn:
-                _write(piece)
-            for shard in {binding.shard for binding, _, _ in pieces}:
-                shard.written()
-            for action in found.actions:
-                action()
-
-        for binding in found.bindings:
-            binding.shard.flush()
-        return apply
+def prefetch_all(plan: LoadPlan) -> None:
+    plan.fetched += _fetch_tables(plan.snapshot, plan.streamed)
+    plan.streamed = []
 
 
-def _write(piece: _Piece) -> None:
-    binding, ids, values = piece
-    binding.shard.write(ids, values)
+def prefetch_changes(plan: LoadPlan, deltas: Deltas) -> None:
+    """For a plan made from `deltas`: fetches only the rows that they changed."""
+    whole = [binding for binding in plan.streamed if deltas.holds_whole(binding.table)]
+    changed = [binding for binding in plan.streamed if not deltas.holds_whole(binding.table)]
+    changed_ids = deltas.changed_ids([(b.table, b.shard.region.rows) for b in changed])
+    from_deltas, from_chain = [], []
+    for binding, ids in zip(changed, changed_ids, strict=True):
+        complete = deltas.complete_rows(binding.table, ids)
+        local = as_ids(shift(ids, -binding.shard.region.rows.start))
+        if complete.all():
+            from_deltas.append((binding, local))
+        else:
+            from_deltas.append((binding, local[complete]))
+            from_chain.append((binding, local[~complete]))
+    plan.fetched += _fetch_tables(deltas, whole, from_deltas)
+    if from_chain:
+        plan.fetched += _fetch(deltas.whole_version, from_chain)
+    plan.streamed = []
 
 
-def _whole(
-    snapshot: Snapshot, bindings: Sequence[Binding], more: Sequence[tuple[Binding, Selection]] = ()
-) -> list[_Piece]:
-    """Large tables go a window at a time, because their floats may dwarf their quantized form.
+def read_and_discard(plan: LoadPlan) -> None:
+    """For rows that do not fit in memory: finds any damage now, before the model is touched."""
+    for binding in plan.streamed:
+        for ids in binding.windows(plan.snapshot):
+            stored_rows(plan.snapshot, [(binding, ids)])
 
-    `more` rows are fetched along with the small tables.
+
+def _fetch_tables(
+    snapshot: Snapshot, bindings: Sequence[Binding], more: Sequence[_Wanted] = ()
+) -> list[FetchedRows]:
+    """Small tables are fetched all at once, and `more` rows with them.
+
+    Large ones go a window at a time, because their floats may dwarf their quantized form.
     """
-    small = [b for b in bindings if len(b.shard.region.rows) * 16 <= b.window_rows]
-    groups = [[(b, ids)] for b in bindings if b not in small for ids in b.windows(snapshot)]
-    groups.append([*more, *((b, ids) for b in small for ids in b.windows(snapshot))])
-    return [piece for group in groups for piece in _fetch(snapshot, group)]
+    fetched, together = [], list(more)
+    for binding in bindings:
+        small = len(binding.shard.region.rows) <= binding.window_rows // 16
+        for ids in binding.windows(snapshot):
+            if small:
+                together.append((binding, ids))
+            else:
+                fetched += _fetch(snapshot, [(binding, ids)])
+    return fetched + _fetch(snapshot, together)
 
 
-def _fetch(snapshot: Snapshot, wanted: Sequence[tuple[Binding, Selection]]) -> list[_Piece]:
-    wanted = [pair for pair in wanted if len(pair[1])]
-    return [(*pair, rows) for pair, rows in zip(wanted, stored_rows(snapshot, wanted), strict=True)]
-
-
-def _covered(deltas: Snapshot, table: str, ids: Ids) -> Array:
-    """Which rows the deltas hold whole. Column shards need not have saved the same rows."""
-    parts = [part for layer in deltas.layers for part in layer.manifest.tables[table].parts]
-    if not len(ids) or not any(part.arrays[WEIGHT] for part in parts):
-        return np.ones(len(ids), np.bool_)
-    width = (0, deltas.schema(table).columns[WEIGHT].shape[0])
-    edges = sorted({*width, *itertools.chain(*(part.arrays[WEIGHT] or () for part in parts))})
-    held = np.zeros((len(ids), len(edges) - 1), np.bool_)
-    for source in deltas.sources(table, ids):
-        left, right = map(edges.index, source.part.arrays[WEIGHT] or width)
-        held[match(source.ids(again=True), ids)[1], left:right] = True
-    return np.asarray(held.all(1))
+def _fetch(snapshot: Snapshot, wanted: Sequence[_Wanted]) -> list[FetchedRows]:
+    wanted = [(binding, ids) for binding, ids in wanted if len(ids)]
+    pairs = zip(wanted, stored_rows(snapshot, wanted), strict=True)
+    return [FetchedRows(binding.shard, ids, values) for (binding, ids), values in pairs]

@@ -1,33 +1,36 @@
-"""Moves stored rows into shards, whatever the sharding and the precision that wrote them."""
+"""Reads stored rows for a shard, whatever the sharding and the precision that wrote them."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from deltastore.storage.dtypes import Array, Ids, as_bytes, numpy_dtype
-from deltastore.store.format.quantization import byte_span, dequantize, encode_as
-from deltastore.store.format.schema import Column, Span
-from deltastore.store.read.blocks import Target
-from deltastore.store.read.snapshot import Snapshot
-from deltastore.store.selection import Selection, as_ids, shift
-from deltastore.tables.shard import Region, Shard
+from deltastore.storage import Array, Ids, rows_differ
+from deltastore.store import Selection, as_ids, shift
+from deltastore.store.format import Column, Span, byte_span, dequantize, empty_rows, encode_as
+from deltastore.store.read import RowRequest, Snapshot
+from deltastore.tables import Region, Shard, needs_resplit, stored_span
 
 WINDOW_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
 class Binding:
-    """Says that some `columns` of a shard come from the stored `table`."""
+    """Says that a shard's columns with these `names` come from the stored `table`.
+
+    With no `names`, it is all that the shard has when its rows are first read. A restore needs
+    that, because it gives a shard its optimizer's columns only as the plan is applied.
+    """
 
     shard: Shard
     table: str
-    columns: Mapping[str, Column]
+    names: Collection[str] | None = None
 
-    @staticmethod
-    def of(shard: Shard) -> "Binding":
-        return Binding(shard, shard.region.table, shard.columns())
+    @cached_property
+    def columns(self) -> dict[str, Column]:
+        columns = self.shard.columns()
+        return columns if self.names is None else {name: columns[name] for name in self.names}
 
     @property
     def row_bytes(self) -> int:
@@ -35,67 +38,67 @@ class Binding:
 
     @property
     def window_rows(self) -> int:
+        """How many rows to read at a time. They may pass through floats on their way."""
         return max(1, WINDOW_BYTES // sum(c.logical.row_bytes for c in self.columns.values()))
 
     def windows(self, snapshot: Snapshot) -> Iterator[Selection]:
-        """The shard's ids that the store has, a bounded number at a time."""
+        """The shard's ids that the store has, a window at a time."""
         rows = self.shard.region.rows
-        return (
-            shift(ids, -rows.start) for ids in snapshot.batches(self.table, self.window_rows, rows)
-        )
+        for ids in snapshot.batches(self.table, self.window_rows, rows):
+            yield shift(ids, -rows.start)
 
 
-def span_in(region: Region, local: Column, stored: Column) -> Span | None:
-    """Which part of a stored column a shard reads or writes. None for all of it."""
-    if stored.bits:
-        return (
-            byte_span(stored, region.span) if region.split and local.bits == stored.bits else None
-        )
-    if local.shape and not local.bits:
-        return region.span if region.split else None
-    if stored.splits and not needs_resplit(region, local, stored):
-        at = stored.splits.index(region.span[0])
-        return at, at + 1
-    return None
-
-
-def needs_resplit(region: Region, local: Column, stored: Column) -> bool:
-    """Whether row-wise optimizer state was saved under another column split."""
-    edges = stored.splits or (0, region.dim)
-    return not local.shape and region.span not in itertools.pairwise(edges)
-
-
-def load_shards(snapshot: Snapshot, bindings: Sequence[Binding]) -> None:
+def stream_rows(snapshot: Snapshot, bindings: Sequence[Binding]) -> None:
     """Overwrites the rows that the store has. It decodes straight into CPU memory where it can."""
     direct = []
     for binding in bindings:
         shard, table = binding.shard, snapshot.schema(binding.table)
-        shard.flush()
-        rows = shard.region.rows
-        ids = range(len(range(rows.start, min(rows.stop, table.rows or 0))))
-        as_stored = not table.keyed and _read_as(snapshot, binding) == binding.columns
-        if as_stored and (live := shard.view(ids)) is not None:
-            direct.append(_target(snapshot, binding, ids, {n: live[n] for n in binding.columns}))
+        live = None
+        if table.rows is not None and _stored_forms(snapshot, binding) == binding.columns:
+            rows = shard.region.rows  # If the table has grown, the store has only some of them.
+            ids = range(max(0, min(rows.stop, table.rows) - rows.start))
+            live = shard.view(ids)
+        if live is not None:
+            out = {name: live[name] for name in binding.columns}
+            direct.append(_request(snapshot, binding, ids, out))
         else:
-            for some in binding.windows(snapshot):
-                shard.write(some, stored_rows(snapshot, [(binding, some)])[0])
+            for window in binding.windows(snapshot):
+                (values,) = stored_rows(snapshot, [(binding, window)])
+                shard.write(window, values)
     snapshot.fill(direct)
-    for binding in bindings:
-        binding.shard.written()
+
+
+def stored_rows(
+    snapshot: Snapshot, wanted: Sequence[tuple[Binding, Selection]]
+) -> list[dict[str, Array]]:
+    """For each binding, those rows as the store has them, in the shard's own types and shapes."""
+    forms = [_stored_forms(snapshot, binding) for binding, _ in wanted]
+    found, requests = [], []
+    for (binding, ids), form in zip(wanted, forms, strict=True):
+        found.append(empty_rows(form, len(ids)))
+        requests.append(_request(snapshot, binding, ids, found[-1]))
+    snapshot.fill(requests)
+    for (binding, _), form, values in zip(wanted, forms, found, strict=True):
+        for name, local in binding.columns.items():
+            if form[name] != local:
+                values[name] = _convert(values[name], form[name], local, binding.shard.region)
+    return found
 
 
 def differing_rows(snapshot: Snapshot, shard: Shard) -> Ids:
     """The rows of a shard that the store lacks, or holds with other bits."""
-    region, binding, found = shard.region, Binding.of(shard), [np.empty(0, np.int64)]
-    existing = shard.existing()
+    region, found = shard.region, [np.empty(0, np.int64)]
+    binding, existing = Binding(shard, region.table), shard.existing()
     for start in range(0, len(existing), binding.window_rows):
         ids = existing[start : start + binding.window_rows]
-        if (live := shard.view(ids)) is None:
-            shard.read(ids, live := empty_rows(binding.columns, len(ids)))
+        live = shard.view(ids)
+        if live is None:
+            live = empty_rows(binding.columns, len(ids))
+            shard.read(ids, live)
+        (stored,) = stored_rows(snapshot, [(binding, ids)])
         differs = np.zeros(len(ids), np.bool_)
-        for name, values in stored_rows(snapshot, [(binding, ids)])[0].items():
-            if name not in shard.drifting:
-                differs |= (as_bytes(values) != as_bytes(live[name])).reshape(len(ids), -1).any(1)
+        for name in stored.keys() - shard.self_changing:
+            differs |= rows_differ(stored[name], live[name])
         if region.keyed:
             keys = as_ids(shift(ids, region.rows.start))
             differs |= ~np.isin(keys, snapshot.existing(region.table, keys))
@@ -103,54 +106,41 @@ def differing_rows(snapshot: Snapshot, shard: Shard) -> Ids:
     return np.concatenate(found)
 
 
-def stored_rows(
-    snapshot: Snapshot, wanted: Sequence[tuple[Binding, Selection]]
-) -> list[dict[str, Array]]:
-    """For each binding, those rows as the store has them, in the shard's own types and shapes."""
-    found = [empty_rows(_read_as(snapshot, binding), len(ids)) for binding, ids in wanted]
-    snapshot.fill(_target(snapshot, *pair, out) for pair, out in zip(wanted, found, strict=True))
-    for (binding, _), out in zip(wanted, found, strict=True):
-        region, read_as = binding.shard.region, _read_as(snapshot, binding)
-        for name, local in binding.columns.items():
-            if (column := read_as[name]) == local:
-                continue
-            if local.bits and region.split:
-                out[name] = _cut_codes(out[name], column, local.bits, region)
-                continue
-            if column.bits:
-                out[name] = dequantize(out[name], column)[:, slice(*region.span)]
-            elif needs_resplit(region, local, snapshot.schema(binding.table).columns[name]):
-                out[name] = _resplit(out[name], column.splits or (0, region.dim), region.span)
-            out[name] = encode_as(out[name], local)
-    return found
-
-
-def empty_rows(columns: Mapping[str, Column], rows: int) -> dict[str, Array]:
-    return {name: np.empty((rows, *c.shape), numpy_dtype(c.dtype)) for name, c in columns.items()}
-
-
-def _read_as(snapshot: Snapshot, binding: Binding) -> dict[str, Column]:
+def _stored_forms(snapshot: Snapshot, binding: Binding) -> dict[str, Column]:
     """The form in which each column leaves the store. If it is not the shard's, it is converted."""
-    region, found = binding.shard.region, {}
+    region, forms = binding.shard.region, {}
     for name, local in binding.columns.items():
         stored = snapshot.schema(binding.table).columns[name]
         if stored.bits:
-            same = stored.bits == local.bits and byte_span(stored, region.span)
-            found[name] = local if same else stored
+            same_codes = stored.bits == local.bits and byte_span(stored, region.span)
+            forms[name] = local if same_codes else stored
         elif needs_resplit(region, local, stored):
-            found[name] = Column(stored.dtype, stored.shape, stored.splits or (0, region.dim))
+            forms[name] = Column(stored.dtype, stored.shape, stored.splits or (0, region.dim))
+        elif local.bits:  # Quantizing needs whole rows.
+            forms[name] = stored
         else:
-            found[name] = stored if local.bits else Column(stored.dtype, local.shape)
-    return found
+            forms[name] = Column(stored.dtype, local.shape)
+    return forms
 
 
-def _target(
+def _request(
     snapshot: Snapshot, binding: Binding, ids: Selection, out: Mapping[str, Array]
-) -> Target:
+) -> RowRequest:
     region, stored = binding.shard.region, snapshot.schema(binding.table).columns
-    spans = {name: span_in(region, binding.columns[name], stored[name]) for name in out}
+    spans = {name: stored_span(region, binding.columns[name], stored[name]) for name in out}
+    # Row-wise state is flat in a shard, and one of several values per row in the store.
     shaped = {n: a[:, None] if spans[n] and a.ndim == 1 else a for n, a in out.items()}
-    return Target(binding.table, shift(ids, region.rows.start), shaped, spans)
+    return RowRequest(binding.table, shift(ids, region.rows.start), shaped, spans)
+
+
+def _convert(values: Array, form: Column, local: Column, region: Region) -> Array:
+    if local.bits and region.split:
+        return _cut_codes(values, form, local.bits, region)
+    if form.bits:
+        values = dequantize(values, form)[:, slice(*region.span)]
+    elif form.splits:
+        values = _resplit(values, form.splits, region.span)
+    return encode_as(values, local)
 
 
 def _cut_codes(values: Array, stored: Column, bits: int, region: Region) -> Array:

@@ -1,0 +1,25 @@
+"""Walks a live model, and finds its tables, its dense state and its optimizers.
+
+`discover` returns a `LiveModel`. `capture_model` and `capture_training_state` turn all that is not
+in a table into dense entries. Nothing here hooks a model or touches a store.
+"""
+
+from deltastore.model.generators import get_generators, set_generators
+from deltastore.model.live_model import LiveModel, discover
+from deltastore.model.training_state import (
+    capture_model,
+    capture_training_state,
+    checked_state,
+    load_wrapper_state,
+)
+
+__all__ = [
+    "LiveModel",
+    "capture_model",
+    "capture_training_state",
+    "checked_state",
+    "discover",
+    "get_generators",
+    "load_wrapper_state",
+    "set_generators",
+]

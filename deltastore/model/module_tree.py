@@ -1,18 +1,19 @@
 """A model's modules under their plain names, without the wrappers that training adds."""
 
-import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
 
 from torch import nn
 
 from deltastore.errors import UnsupportedError
-from deltastore.tables.classes import is_a
-from deltastore.tables.torchrec import collection as torchrec
+from deltastore.tables import Site, TableKind, is_a, kind_of
+from deltastore.tables.torchrec import MODEL_WRAPPERS
+
+T = TypeVar("T")
 
 _WRAPPERS = {
-    "DistributedModelParallel": "_dmp_wrapped_module",
+    **MODEL_WRAPPERS,
     "DistributedDataParallel": "module",
     "DataParallel": "module",
     "OptimizedModule": "_orig_mod",
@@ -20,90 +21,72 @@ _WRAPPERS = {
 
 
 @dataclass(frozen=True)
-class Node:
-    """`prefix` is empty or ends with a dot. `doubt` comes from the modules above."""
+class _Swap:
+    """A child that `with_plain_model` replaces for a moment."""
 
-    prefix: str
-    module: nn.Module
-    doubt: str | None
+    parent: nn.Module
+    name: str
+    original: nn.Module
+    stand_in: nn.Module
 
 
-@dataclass
 class ModuleTree:
-    """`nodes` has no table of a TorchRec collection, and has a shared module once per path."""
+    """`sites` lists the modules from the root down, each with its kind if it has one.
 
-    _plain_root: nn.Module
-    nodes: list[Node] = field(default_factory=list)
-    _swaps: list[tuple[nn.Module, str, nn.Module]] = field(default_factory=list)
+    A module that is used twice is there once per path. The inside of a TorchRec collection is not.
+    """
 
-    @staticmethod
-    def of(model: nn.Module) -> "ModuleTree":
-        root = _unwrap(model)
-        tree = ModuleTree(_without_tables(root))
-        tree._visit("", root, tree._plain_root, None)
-        return tree
+    def __init__(self, model: nn.Module) -> None:
+        self.sites: list[tuple[Site, TableKind | None]] = []
+        self._swaps: list[_Swap] = []
+        self._root = self._visit("", model, None)
 
-    @contextlib.contextmanager
-    def plain(self) -> Iterator[nn.Module]:
-        """The model without wrappers and collections, for `state_dict` and `load_state_dict`.
+    def with_plain_model(self, action: Callable[[nn.Module], T]) -> T:
+        """Calls `action` on the model without wrappers, and with stand-ins for its collections.
 
-        A collection's own would flush caches, snapshot SSD tables and insist on its keys.
+        That is the model whose `state_dict` has the names that a store uses.
         """
-        originals = [(parent, name, parent._modules[name]) for parent, name, _ in self._swaps]
         try:
-            for parent, name, child in self._swaps:
-                parent._modules[name] = child
-            yield self._plain_root
-        finally:
-            for parent, name, original in originals:
-                parent._modules[name] = original
+            try:
+                for swap in self._swaps:
+                    swap.parent._modules[swap.name] = swap.stand_in
+                return action(self._root)
+            finally:
+                self._put_back()
+        except BaseException:
+            self._put_back()  # Once more, in case it was the first try that Ctrl-C interrupted.
+            raise
 
-    def _visit(self, prefix: str, module: nn.Module, plain: nn.Module, doubt: str | None) -> None:
-        self.nodes.append(Node(prefix, module, doubt))
+    def _put_back(self) -> None:
+        for swap in self._swaps:
+            swap.parent._modules[swap.name] = swap.original
+
+    def _visit(self, prefix: str, module: nn.Module, reason_to_compare: str | None) -> nn.Module:
+        """Returns what the plain model has in the module's place."""
+        module = _unwrap(module)
+        site, kind = Site(prefix, module, reason_to_compare), kind_of(module)
         if is_a(module, "FullyShardedDataParallel"):
             raise UnsupportedError(
-                f"{prefix[:-1] or 'The model'} is a FullyShardedDataParallel, which flattens its "
+                f"{site.name or 'The model'} is a FullyShardedDataParallel, which flattens its "
                 "parameters. Use fully_shard (FSDP2)."
             )
-        if plain is module:
-            doubt = torchrec.doubt_below(prefix[:-1], module) or doubt
-        for name, wrapped in plain._modules.items():
-            if wrapped is None:
+        self.sites.append((site, kind))
+        if kind is not None:
+            reason_to_compare = kind.reason_to_compare_below(site) or reason_to_compare
+            module = kind.stand_in(module)
+        for name, child in module._modules.items():
+            if child is None:
                 continue
-            child = _unwrap(wrapped)
-            if (stand_in := _without_tables(child)) is not wrapped:
-                self._swaps.append((plain, name, stand_in))
             # Activation checkpointing drops its own name from `state_dict` keys.
             path = "" if name == "_checkpoint_wrapped_module" else f"{name}."
-            self._visit(prefix + path, child, stand_in, doubt)
-
-
-def _without_tables(module: nn.Module) -> nn.Module:
-    return _StandIn(module) if torchrec.is_collection(module) else module
-
-
-class _StandIn(nn.Module):
-    """Acts as a collection, but has only the state that a subclass has added to it."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.__dict__["_real"] = module
-        self._non_persistent_buffers_set = module._non_persistent_buffers_set
-        for kind in ("_parameters", "_buffers", "_modules"):
-            own = getattr(module, kind).items()
-            self.__dict__[kind] = {
-                n: v for n, v in own if not torchrec.is_internal(module, kind, n)
-            }
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__["_real"], name)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._real(*args, **kwargs)
+            stand_in = self._visit(prefix + path, child, reason_to_compare)
+            if stand_in is not child:
+                self._swaps.append(_Swap(module, name, child, stand_in))
+        return module
 
 
 def _unwrap(module: nn.Module) -> nn.Module:
-    if is_a(module, *_WRAPPERS):
-        inner = next(inner for name, inner in _WRAPPERS.items() if is_a(module, name))
-        return _unwrap(getattr(module, inner))
+    while is_a(module, *_WRAPPERS):
+        attribute = next(inner for name, inner in _WRAPPERS.items() if is_a(module, name))
+        module = getattr(module, attribute)
     return module

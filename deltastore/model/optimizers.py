@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from deltastore.errors import InvalidInputError
-from deltastore.tables.classes import is_a
+from deltastore.store.format import OPTIMIZER_WHOLE, OPTIMIZER_WRAPPER
+from deltastore.tables import Holder, is_a
 
 _STOCK_STATE_DICTS = {
     "Optimizer.state_dict",
@@ -17,28 +18,24 @@ _STOCK_STATE_DICTS = {
 }
 
 
-@dataclass(frozen=True)
-class Holder:
-    """An optimizer that steps a parameter, and the parameter's group in it."""
-
-    parameter: Tensor
-    optimizer: Optimizer
-    group: dict[str, Any]
-
-
 @dataclass
 class Optimizers:
-    """`holders` is keyed by `id(parameter)`. Fused optimizers are found through their tables.
+    """A model's torch optimizers. Fused ones are found through their tables instead.
 
-    An `opaque` optimizer has a `state_dict` of its own making, which is all that can be trusted.
+    Attributes:
+        holders: By a parameter's `id`, the optimizers that step it.
+        wrappers: Those that wrap others, by the key of their dense entry.
+        opaque: Those with a `state_dict` of their own making, which is all that can be trusted.
+            They are by key too.
     """
 
     holders: dict[int, list[Holder]] = field(default_factory=dict)
-    wrappers: list[Any] = field(default_factory=list)
-    opaque: list[Any] = field(default_factory=list)
+    wrappers: dict[str, Any] = field(default_factory=dict)
+    opaque: dict[str, Any] = field(default_factory=dict)
 
 
 def find_optimizers(given: Iterable[Any], parameters: Iterable[Tensor]) -> Optimizers:
+    """Looks through the user's `optimizer=`, and at the in-backward optimizers of `parameters`."""
     found, seen = Optimizers(), set()
 
     def visit(optimizer: Any) -> None:
@@ -51,20 +48,18 @@ def find_optimizers(given: Iterable[Any], parameters: Iterable[Tensor]) -> Optim
                 f"{type(optimizer).__name__}. Schedulers and the like go in state=."
             )
         inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
-        if type(optimizer).state_dict.__qualname__ not in _STOCK_STATE_DICTS or any(
-            getattr(optimizer, f"_optimizer_state_dict_{when}_hooks", 0) for when in ("pre", "post")
-        ):
-            found.opaque.append(optimizer)
+        if _has_own_state_dict(optimizer):
+            _add_numbered(found.opaque, OPTIMIZER_WHOLE, optimizer)
         elif is_a(optimizer, "CombinedOptimizer"):
             for _, each in optimizer.optimizers:
                 visit(each)
         elif inner:
             if not is_a(optimizer, "KeyedOptimizerWrapper"):
-                found.wrappers.append(optimizer)
+                _add_numbered(found.wrappers, OPTIMIZER_WRAPPER, optimizer)
             for each in inner:
                 visit(each)
-        elif optimizer.state is not optimizer.state:  # A view, which cannot be written to.
-            found.opaque.append(optimizer)
+        elif optimizer.state is not optimizer.state:  # It is made anew each time: a mere view.
+            _add_numbered(found.opaque, OPTIMIZER_WHOLE, optimizer)
         else:
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
@@ -77,3 +72,17 @@ def find_optimizers(given: Iterable[Any], parameters: Iterable[Tensor]) -> Optim
         for optimizer in getattr(parameter, "_in_backward_optimizers", ()):
             visit(optimizer)
     return found
+
+
+def _has_own_state_dict(optimizer: Any) -> bool:
+    return bool(
+        type(optimizer).state_dict.__qualname__ not in _STOCK_STATE_DICTS
+        or getattr(optimizer, "_optimizer_state_dict_pre_hooks", None)
+        or getattr(optimizer, "_optimizer_state_dict_post_hooks", None)
+    )
+
+
+def _add_numbered(optimizers: dict[str, Any], prefix: str, optimizer: Any) -> None:
+    name = type(optimizer).__name__
+    number = 1 + sum(type(other).__name__ == name for other in optimizers.values())
+    optimizers[f"{prefix}{name}#{number}"] = optimizer

@@ -1,104 +1,70 @@
-"""The optimizer state of one parameter, saved under the parameter's name.
+"""One parameter's state in a torch optimizer, saved under the parameter's name.
 
 Names, unlike positions in an optimizer, stay the same when a table moves to another kernel.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from deltastore.errors import MismatchError
-from deltastore.model.optimizers import Holder
-from deltastore.store.format.schema import FUSED_STATE_KEYS, Column
-from deltastore.store.format.tagged_json import Encoded
-from deltastore.store.read.dense import DenseState
-from deltastore.tables.tensors import (
-    Action,
+from deltastore.store.format import FUSED_STATE_KEYS, OPTIMIZER, OPTIMIZER_TENSOR, Column, Encoded
+from deltastore.store.read import DenseState
+from deltastore.tables import (
+    Holder,
+    StatePlan,
     encode_tensor,
     encode_value,
     is_dense_tensor,
+    load_options,
+    options_of,
     plan_copy,
-    revive,
+    stored_entry,
 )
 
-OPTIMIZER = "optimizer/"
-_TENSOR = "optimizer-tensor/"
 _VALUE = "@value"
-_COLUMNS = {
-    "sum": "momentum1",
-    "exp_avg": "momentum1",
-    "momentum_buffer": "momentum1",
-    "exp_avg_sq": "momentum2",
-}
-# Per kind of optimizer: each column's key in the state, and its rows' shape if not the weight's.
+# To take over a fused kernel's state. Per kind of optimizer and column: its key in torch's state,
+# and the shape of its rows if that is not the weight's.
 _FROM_FUSED: dict[str, dict[str, list[Any]]] = {
     "adagrad": {"momentum1": ["sum", None]},
     "rowwiseadagrad": {"momentum1": ["sum", [1]]},
     "adam": {"momentum1": ["exp_avg", None], "momentum2": ["exp_avg_sq", None]},
 }
-_RESERVED = ("weight", "ids", "deleted")
-# These choose an implementation for the device at hand, and are no part of the state.
-_NOT_OPTIONS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
-_RATES = ("lr", "initial_lr")
-
-
-@dataclass(frozen=True)
-class Plan:
-    """`moved` state comes from another kind of kernel. It yields to others in a shared group."""
-
-    apply: Action
-    moved: bool = False
-
-
-class OptimizerState(Protocol):
-    def capture(self, name: str) -> dict[str, Encoded]:
-        """Everything but the table's columns, as dense entries."""
-
-    def plan(self, name: str, dense: DenseState, columns: Mapping[str, Column]) -> Plan:
-        """Checks the stored state. Once applied, the table has exactly the stored `columns`."""
 
 
 @dataclass(frozen=True)
 class ParameterState:
-    """State in a torch optimizer. That of a `table` is in columns, where it has one row per id."""
+    """The state goes to three places.
+
+    - For a table, tensors with one row per id are its columns.
+    - Other tensors that are shaped like the parameter are entries of their own, because they may
+      be sharded as it is. So is the parameter itself, if it is not `in_model`.
+    - The rest is one entry, along with the group's options.
+    """
 
     holder: Holder
-    table: bool
-    outside: bool = False
-    """The model does not hold the parameter, so its value is saved here."""
+    is_table: bool
+    in_model: bool
 
     @property
     def kind(self) -> str:
         return type(self.holder.optimizer).__name__.lower()
 
-    def columns(self) -> dict[str, str]:
-        """Maps column names to keys of the state."""
-        shape, found = self.holder.parameter.shape, {}
-        for key, value in self._state().items() if self.table else ():
-            if is_dense_tensor(value) and value.shape in (shape, shape[:1], (shape[0], 1)):
-                name = _COLUMNS.get(key, key)
-                if isinstance(name, str) and name not in found and name not in _RESERVED:
-                    found[name] = key
-        return found
-
-    def tensors(self) -> dict[str, Tensor]:
-        state = self._state()
-        return {name: state[key] for name, key in self.columns().items()}
-
     def capture(self, name: str) -> dict[str, Encoded]:
-        state, shape = dict(self._state()), self.holder.parameter.shape
+        state, shape = dict(self.holder.state), self.holder.parameter.shape
         columns = {}
-        for column, key in self.columns().items():
-            value = state.pop(key)
-            columns[column] = [key, None if value.shape == shape else list(value.shape[1:])]
-        tensors = {
-            key: state.pop(key)
-            for key, value in list(state.items())
-            if isinstance(key, str) and shape and is_dense_tensor(value) and value.shape == shape
-        }
+        if self.is_table:
+            for column, key in self.holder.columns().items():
+                value = state.pop(key)
+                columns[column] = [key, None if value.shape == shape else list(value.shape[1:])]
+        tensors = {}
+        for key, value in list(state.items()):
+            if isinstance(key, str) and shape and is_dense_tensor(value) and value.shape == shape:
+                tensors[key] = state.pop(key)
         entry = {
             "kind": self.kind,
             "options": options_of(self.holder.group),
@@ -107,57 +73,51 @@ class ParameterState:
             "columns": columns,
             "shared": self._shared(),
         }
-        if self.outside:
+        if not self.in_model:
             tensors[_VALUE] = self.holder.parameter
         where = f"The optimizer state of {name!r}"
-        return {
-            OPTIMIZER + name: encode_value(entry, where),
-            **{f"{_TENSOR}{key}/{name}": encode_tensor(t, where) for key, t in tensors.items()},
-        }
+        entries = {OPTIMIZER + name: encode_value(entry, where)}
+        for key, tensor in tensors.items():
+            entries[_tensor_key(key, name)] = encode_tensor(tensor, where)
+        return entries
 
-    def plan(self, name: str, dense: DenseState, columns: Mapping[str, Column]) -> Plan:
-        entry = stored_entry(name, dense, self.kind)
-        parameter, optimizer, group = (
-            self.holder.parameter,
-            self.holder.optimizer,
-            self.holder.group,
-        )
-        moved = "kernel" in entry
-        if moved:
+    def plan(self, name: str, dense: DenseState, columns: Mapping[str, Column]) -> StatePlan:
+        entry, parameter = stored_entry(name, dense, self.kind), self.holder.parameter
+        converted = "kernel" in entry  # A fused kernel saved it.
+        if converted:
             entry = self._from_fused(name, entry, columns)
-        on_device = group.get("fused") or group.get("capturable")
-        state = {
-            key: value.to(parameter.device)
-            if isinstance(value, Tensor) and (value.ndim or on_device)
-            else value
-            for key, value in entry["state"].items()
-        }
+        state = {key: self._to_device(value) for key, value in entry["state"].items()}
         copies = []
         for key in entry["tensors"]:
-            stored = f"{_TENSOR}{key}/{name}"
-            state[key] = self._tensor(key, None, (dense.tensor_type(stored) or ("",))[0])
-            copies.append(plan_copy(dense, stored, state[key], f"{key} of {name!r}"))
-        if self.outside:
-            copies.append(plan_copy(dense, f"{_TENSOR}{_VALUE}/{name}", parameter, name))
-        for column, (key, shape) in entry["columns"].items():
-            state[key] = self._tensor(key, shape, columns[column].dtype)
+            dtype, _ = dense.tensor_type(_tensor_key(key, name)) or ("", ())
+            state[key] = self._tensor(key, None, dtype)
+            copies.append(
+                plan_copy(dense, _tensor_key(key, name), state[key], f"{key} of {name!r}")
+            )
+        if not self.in_model:
+            copies.append(plan_copy(dense, _tensor_key(_VALUE, name), parameter, name))
+        for column, (key, row_shape) in entry["columns"].items():
+            state[key] = self._tensor(key, row_shape, columns[column].dtype)
 
         def apply() -> None:
-            # TorchRec's wrappers hold on to these dicts, so they are changed in place.
-            if state:
-                own = optimizer.state.setdefault(parameter, {})
-                own.clear()
-                own.update(state)
-            else:
-                optimizer.state.pop(parameter, {}).clear()
-            for key in self._shared():
-                del optimizer.state[key]
-            optimizer.state.update(entry["shared"])
             for copy in copies:
                 copy()
-            load_options(group, entry["options"], moved)
+            load_options(self.holder.group, entry["options"], converted)
 
-        return Plan(apply, moved)
+        return StatePlan(apply, partial(self._install, state, entry["shared"]), converted)
+
+    def _install(self, state: Mapping[Any, Any], shared: Mapping[Any, Any]) -> None:
+        # TorchRec's wrappers hold on to these dicts, so they are changed in place.
+        optimizer, parameter = self.holder.optimizer, self.holder.parameter
+        if state:
+            own = optimizer.state.setdefault(parameter, {})
+            own.clear()
+            own.update(state)
+        else:
+            optimizer.state.pop(parameter, {}).clear()
+        for key in self._shared():
+            del optimizer.state[key]
+        optimizer.state.update(shared)
 
     def _from_fused(
         self, name: str, entry: dict[str, Any], columns: Mapping[str, Column]
@@ -171,48 +131,34 @@ class ParameterState:
         state = {"step": torch.tensor(float(entry["kernel"]["iter"]))} if keys else {}
         return {**entry, "state": state, "tensors": [], "columns": keys, "shared": {}}
 
-    def _tensor(self, key: str, row_shape: list[int] | None, dtype: str) -> Tensor:
+    def _to_device(self, value: Any) -> Any:
+        """As in torch's own loading, a step count stays on the CPU unless the group needs it."""
+        group = self.holder.group
+        if isinstance(value, Tensor) and (
+            value.ndim or group.get("fused") or group.get("capturable")
+        ):
+            return value.to(self.holder.parameter.device)
+        return value
+
+    def _tensor(self, key: str, row_shape: list[int] | None, dtype_name: str) -> Tensor:
         """The state's own tensor if it fits, and else a new one."""
-        parameter, own = self.holder.parameter.detach(), self._state().get(key)
+        parameter, own = self.holder.parameter.detach(), self.holder.state.get(key)
         shape = parameter.shape if row_shape is None else (len(parameter), *row_shape)
-        kind = getattr(torch, dtype)
-        if own is not None and is_dense_tensor(own) and (own.shape, own.dtype) == (shape, kind):
-            return own  # type: ignore[no-any-return]
+        dtype = getattr(torch, dtype_name)
+        if own is not None and is_dense_tensor(own) and (own.shape, own.dtype) == (shape, dtype):
+            return cast(Tensor, own)
         if row_shape is None:
-            return torch.empty_like(parameter, dtype=kind)
-        return torch.empty(shape, dtype=kind, device=parameter.device)
+            return torch.empty_like(parameter, dtype=dtype)
+        return torch.empty(shape, dtype=dtype, device=parameter.device)
 
     def _shared(self) -> dict[Any, Any]:
-        """State that belongs to no parameter goes with the optimizer's first."""
+        """State that belongs to no parameter is saved with the optimizer's first one."""
         optimizer = self.holder.optimizer
         first = next(p for group in optimizer.param_groups for p in group["params"])
-        state = optimizer.state.items() if first is self.holder.parameter else ()
-        return {key: value for key, value in state if not isinstance(key, Tensor)}
-
-    def _state(self) -> dict[Any, Any]:
-        state: dict[Any, Any] = self.holder.optimizer.state.get(self.holder.parameter, {})
-        return state
+        if first is not self.holder.parameter:
+            return {}
+        return {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
 
 
-def stored_entry(name: str, dense: DenseState, kind: str) -> dict[str, Any]:
-    entry: dict[str, Any] = dense.value(OPTIMIZER + name, revive)
-    if entry["kind"] != kind:
-        raise MismatchError(
-            f"{name!r} has the optimizer {kind} in the model, but {entry['kind']} in the store. "
-            "Use the same kind of optimizer."
-        )
-    return entry
-
-
-def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in group.items() if k not in _NOT_OPTIONS and not callable(v)}
-
-
-def load_options(group: dict[str, Any], options: Mapping[str, Any], moved: bool) -> None:
-    for key, value in options.items():
-        if moved and key not in _RATES:
-            continue
-        if isinstance(group.get(key), Tensor) and isinstance(value, Tensor):
-            group[key].copy_(value)
-        else:
-            group[key] = value
+def _tensor_key(key: str, parameter: str) -> str:
+    return f"{OPTIMIZER_TENSOR}{key}/{parameter}"

@@ -1,0 +1,21 @@
+"""A model into a version. `Saver.save` tells the whole of it, and is the place to start reading.
+
+Checkpointer and Publisher each own a `Saver`, and tell it only what to capture and which rows.
+"""
+
+from deltastore.saving.ranks import TIMEOUT, Ranks
+from deltastore.saving.saver import STAGING_BYTES, Saver, SaverOptions
+from deltastore.saving.selection import ChangedRows, Choice
+from deltastore.saving.turns import Observed, Turns
+
+__all__ = [
+    "STAGING_BYTES",
+    "TIMEOUT",
+    "ChangedRows",
+    "Choice",
+    "Observed",
+    "Ranks",
+    "Saver",
+    "SaverOptions",
+    "Turns",
+]

@@ -1,33 +1,21 @@
 """Copies a save's rows and dense state out of the model, within the staging budget."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from deltastore.loading.rows import span_in
-from deltastore.saving.staging import Staging, padded, rows_size
-from deltastore.storage.arrays import Encoding
-from deltastore.storage.dtypes import Array
-from deltastore.store.format.schema import Column, Table
-from deltastore.store.format.tagged_json import Encoded
-from deltastore.store.selection import Selection, shift
-from deltastore.store.write.layer_writer import LayerWriter, PartPlan, plan_part
-from deltastore.tables.shard import Shard
+from deltastore.saving.staging import Staging, aligned, staged_size
+from deltastore.storage import Array
+from deltastore.store import Selection, shift
+from deltastore.store.format import Column, Encoded
+from deltastore.store.write import Draft, LayerWriter, PartPlan
+from deltastore.tables import Shard, stored_span
 
 _WINDOW_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
-class Offer:
-    """A shard's changed rows. A `whole` table starts afresh, and a `new` shard was never saved."""
-
-    shard: Shard
-    ids: Selection
-    whole: bool
-    new: bool
-
-
-@dataclass(frozen=True)
-class Change:
+class PartToSave:
     """Rows of one shard that a save must write. `ids` are local to the shard."""
 
     shard: Shard
@@ -36,76 +24,76 @@ class Change:
     plan: PartPlan
 
     @staticmethod
-    def of(shard: Shard, ids: Selection, table: Table, encoding: Encoding, full: bool) -> "Change":
+    def of(shard: Shard, ids: Selection, draft: Draft) -> "PartToSave":
         region, columns = shard.region, shard.columns()
         if len(ids) == len(region.rows):
             ids = shard.existing() if region.keyed else range(len(ids))
-        spans = {name: span_in(region, columns[name], table.columns[name]) for name in columns}
-        plan = plan_part(
-            encoding,
-            region.table,
-            table,
-            len(ids),
-            ids=table.keyed or not full,
-            group=region.group,
-            spans=spans,
-        )
-        return Change(shard, ids, columns, plan)
+        stored = draft.tables[region.table].columns
+        spans = {name: stored_span(region, columns[name], stored[name]) for name in columns}
+        plan = draft.plan_part(region.table, len(ids), group=region.group, spans=spans)
+        return PartToSave(shard, ids, columns, plan)
 
     @property
     def size(self) -> int:
-        return rows_size(self.columns, len(self.ids))
+        return staged_size(self.columns, len(self.ids))
 
-    @property
-    def window(self) -> int:
-        """The size of one chunk of every column."""
-        return rows_size(self.columns, self.plan.part.chunk_rows)
+    def in_table(self, ids: Selection) -> Selection:
+        return shift(ids, self.shard.region.rows.start)
 
 
 @dataclass(frozen=True)
-class Staged:
-    """What is left to write. Unless `detached`, the dense state is still the model's own memory."""
+class Copy:
+    """What is left to write. If it `borrows_model`, the dense state is still the model's memory."""
 
     rows: list[tuple[PartPlan, Selection, dict[str, Array]]]
     dense: dict[str, Encoded]
-    detached: bool
+    borrows_model: bool
 
 
-def gather(
-    changes: Sequence[Change], dense: Mapping[str, Encoded], staging: Staging, writer: LayerWriter
-) -> Staged:
-    """Stages all if it fits the budget. Otherwise the rows are written now, while the caller waits.
+def copy_for_save(
+    parts: Sequence[PartToSave], dense: Mapping[str, Encoded], staging: Staging, writer: LayerWriter
+) -> Copy:
+    """Copies all if it fits the budget. Otherwise the rows are written now, while the caller waits.
 
-    Staging only some would hardly shorten the wait: filling fresh memory is nearly as slow.
+    Copying only some would hardly shorten the wait: filling fresh memory is nearly as slow.
     """
-    size = sum(padded(array.nbytes) for entry in dense.values() for array in entry.arrays)
-    detached = size <= staging.budget
-    if size + sum(change.size for change in changes) > staging.budget:
-        _stream(changes, staging, writer)
-        changes = []
-    staging.reserve(size * detached + sum(change.size for change in changes))
+    dense_size = sum(aligned(array.nbytes) for entry in dense.values() for array in entry.arrays)
+    rows_size = sum(part.size for part in parts)
+    if dense_size + rows_size > staging.budget:
+        for part in parts:
+            _write_now(part, staging, writer)
+        writer.drain()
+        parts, rows_size = [], 0
+    if dense_size > staging.budget:
+        return Copy([], dict(dense), borrows_model=True)
+
+    staging.reserve(dense_size + rows_size)
     rows = []
-    for change in sorted(changes, key=lambda change: -change.size):  # No thread gets a long tail.
-        values = staging.rows(change.columns, len(change.ids))
-        change.shard.read(change.ids, values)
-        rows.append((change.plan, shift(change.ids, change.shard.region.rows.start), values))
-    if detached:
-        dense = {k: Encoded(e.node, list(map(staging.copy, e.arrays))) for k, e in dense.items()}
-    return Staged(rows, dict(dense), detached)
+    # The largest first, so that no encoding thread is left with a long tail.
+    for part in sorted(parts, key=operator.attrgetter("size"), reverse=True):
+        values = staging.rows(part.columns, len(part.ids))
+        part.shard.read(part.ids, values)
+        rows.append((part.plan, part.in_table(part.ids), values))
+    copies = {
+        key: Encoded(entry.node, [staging.copy(array) for array in entry.arrays])
+        for key, entry in dense.items()
+    }
+    return Copy(rows, copies, borrows_model=False)
 
 
-def _stream(changes: Sequence[Change], staging: Staging, writer: LayerWriter) -> None:
-    for change in changes:
-        shard, ids = change.shard, change.ids
-        if (live := shard.view(ids)) is not None:
-            writer.append(change.plan, shift(ids, shard.region.rows.start), live)
-            continue
-        chunks = max(1, min(staging.budget, _WINDOW_BYTES) // change.window)
-        step = chunks * change.plan.part.chunk_rows
-        for start in range(0, len(ids), step):
-            writer.drain()
-            staging.reserve(chunks * change.window)
-            some = ids[start : start + step]
-            shard.read(some, values := staging.rows(change.columns, len(some)))
-            writer.append(change.plan, shift(some, shard.region.rows.start), values)
-    writer.drain()
+def _write_now(part: PartToSave, staging: Staging, writer: LayerWriter) -> None:
+    """Straight from the model's memory where that is possible, and else a window at a time."""
+    live = part.shard.view(part.ids)
+    if live is not None:
+        writer.append(part.plan, part.in_table(part.ids), live)
+        return
+    chunk_size = staged_size(part.columns, part.plan.chunk_rows)
+    chunks = max(1, min(staging.budget, _WINDOW_BYTES) // chunk_size)
+    step = chunks * part.plan.chunk_rows
+    for start in range(0, len(part.ids), step):
+        writer.drain()  # The buffer is about to be used again.
+        staging.reserve(chunks * chunk_size)
+        ids = part.ids[start : start + step]
+        values = staging.rows(part.columns, len(ids))
+        part.shard.read(ids, values)
+        writer.append(part.plan, part.in_table(ids), values)

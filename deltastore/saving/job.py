@@ -1,154 +1,171 @@
-"""One save on one rank, from the staged copy to the committed version."""
+"""One save on one rank, after it has been decided: copy, write, commit."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from deltastore.errors import DeltaStoreError, MismatchError
-from deltastore.model.live_model import weight_key
-from deltastore.model.parameter_state import OPTIMIZER
-from deltastore.model.training_state import RANDOM
-from deltastore.saving.copying import Staged
-from deltastore.saving.ranks import Ranks
+from deltastore.model import LiveModel
+from deltastore.saving.background import Background
+from deltastore.saving.copying import Copy, PartToSave, copy_for_save
+from deltastore.saving.decision import Baseline
+from deltastore.saving.maintenance import BackgroundMaintenance
+from deltastore.saving.ranks import Ranks, interrupted
+from deltastore.saving.replicas import RankReport, entries_to_write, merge_reports, varying_keys
+from deltastore.saving.selection import Choice, Selector
+from deltastore.saving.staging import Staging
 from deltastore.saving.tracked_model import TrackedModel
-from deltastore.storage.arrays import Encoding
-from deltastore.storage.folder import Folder
-from deltastore.store.format import tagged_json as tree
-from deltastore.store.format.records import Record
-from deltastore.store.format.schema import Table
-from deltastore.store.format.tagged_json import Encoded, Tagged
-from deltastore.store.read import dense
-from deltastore.store.read.layer import build_manifest, seal_layer
-from deltastore.store.read.pack import write_pack
-from deltastore.store.write.committer import Committer
-from deltastore.store.write.layer_writer import LayerWriter, Share
-from deltastore.tables.shard import Region
+from deltastore.saving.turns import Observed
+from deltastore.storage import Folder
+from deltastore.store import Version
+from deltastore.store.format import Encoded, Record
+from deltastore.store.write import Committer, Draft, Share, Transaction
+
+log = logging.getLogger("deltastore")
 
 
 @dataclass(frozen=True)
 class Intent:
-    """What all ranks agreed to write. `whole` names the tables that start afresh."""
+    """What the leader has decided, and all ranks will write."""
 
-    path: str
+    draft: Draft
     step: int
     extra: Any
-    full: bool
     restored_from: int | None
-    tables: Mapping[str, Table]
-    whole: frozenset[str]
 
 
 @dataclass(frozen=True)
-class _Offer:
-    """A rank's digests of its replicas, and the entries of tables that rank 0 may not hold."""
+class _Copied:
+    """The result of the copy. `report` is this rank's part of the first exchange."""
 
-    replicas: Mapping[Region, bytes]
-    entries: Mapping[str, Encoded]
+    copy: Copy
+    report: RankReport
+    choice: Choice
+    model: LiveModel
 
 
-class Save:
-    """`stage` runs in the training thread, and `finish` in the background whatever came of it."""
+class SaveJob:
+    """`copy` runs on the caller's thread, and the rest in the background.
+
+    The background work runs whatever came of the copy, because the other ranks wait to hear from
+    this one. The staging buffer is the job's until `join` has returned.
+    """
 
     def __init__(
         self,
         intent: Intent,
         folder: Folder,
-        encoding: Encoding,
-        model: TrackedModel,
         ranks: Ranks,
         committer: Committer,
+        maintenance: BackgroundMaintenance,
+        started: float,
     ) -> None:
-        self.intent, self.writer = intent, LayerWriter(folder, intent.path, encoding)
-        self._folder, self._encoding, self._model = folder, encoding, model
-        self._ranks, self._committer = ranks, committer
-        self._staged: Staged | Exception = DeltaStoreError("The save was interrupted. Save again.")
-        self._replicas: dict[Region, bytes] = {}
+        self._intent, self._ranks, self._committer = intent, ranks, committer
+        self._maintenance, self._started = maintenance, started
+        self._transaction = Transaction(folder, intent.draft, leader=ranks.is_leader)
+        self._copied: _Copied | Exception = interrupted()
+        self._stall: float | None = None
+        self._record: Record | None = None
+        self._background = Background(self._run)
+        self._blocking = Observed(self._background.join)
+        self.future = self._background.future
 
-    @property
-    def borrows(self) -> bool:
-        """Whether `finish` reads the model's own memory."""
-        return isinstance(self._staged, Staged) and not self._staged.detached
+    def copy(
+        self, model: TrackedModel, select: Selector, dense: Mapping[str, Encoded], staging: Staging
+    ) -> None:
+        """Takes the changed rows from the trackers, and copies them and the dense state.
 
-    def stage(self, gather: Callable[[], Staged]) -> None:
+        A failure is kept for the future to carry.
+        """
+        draft, writer = self._intent.draft, self._transaction.writer
         try:
-            staged = gather()
-            for shard, tracker in self._model.shards:
-                if shard.region in self._model.layout.writers:
-                    self._replicas[shard.region] = tracker.digest()
-            self._staged = staged
+            changes, deleted = model.take(draft.whole)
+            for region, ids in deleted.items():
+                writer.delete(region.table, ids, region.group)
+            choice = select(changes)
+            pairs = zip(changes, choice.ids, strict=True)
+            parts = [PartToSave.of(change.shard, ids, draft) for change, ids in pairs if len(ids)]
+            copy = copy_for_save(parts, dense, staging, writer)
+            self._copied = _Copied(copy, RankReport.of(model, copy.dense), choice, model.live)
         except Exception as error:
-            self._staged = error
+            self._copied = error
 
-    def finish(self) -> Record:
-        try:
-            with self.writer:
-                known = self._ranks.agree(self._offer, self._merge)
-                return self._ranks.agree(lambda: self._write(known), self._commit)
-        except BaseException:
-            if not self._ranks.rank:
-                self._committer.abandon(self.intent.path)
-            raise
+    def write_and_commit(self) -> None:
+        """Starts those steps. If they read the model's own memory, it also waits for them."""
+        if isinstance(self._copied, _Copied) and self._copied.copy.borrows_model:
+            self._blocking.run()
+        else:
+            self._stall = time.perf_counter() - self._started
+            self._background.start()
 
-    @property
-    def _own(self) -> Staged:
-        if isinstance(self._staged, Exception):
-            raise self._staged
-        return self._staged
+    def join(self) -> BaseException | None:
+        """Waits for the end, and returns the error if there was one."""
+        return self._background.join()
 
-    def _offer(self) -> _Offer:
-        entries = self._own.dense
-        own = [shard.region for shard, _ in self._model.shards if self._model.writes(shard)]
-        firsts = [region for region in own if not region.rows.start and not region.span[0]]
-        keys = [OPTIMIZER + weight_key(region.table) for region in firsts]
-        return _Offer(self._replicas, {key: entries[key] for key in keys if key in entries})
+    def mark_saved(self) -> None:
+        mark_saved = self._result_of_copy().choice.mark_saved
+        if mark_saved is not None:
+            mark_saved()
 
-    def _merge(self, offers: list[_Offer]) -> dict[str, bytes]:
-        """Completes rank 0's entries, and returns their digests so that nobody repeats them."""
-        first: dict[Region, tuple[int, bytes]] = {}
-        for rank, offer in enumerate(offers):
-            self._own.dense.update(offer.entries)
-            for region, digest in offer.replicas.items():
-                other, expected = first.setdefault(region, (rank, digest))
-                if digest != expected:
-                    raise MismatchError(
-                        f"Ranks {other} and {rank} hold different copies of table "
-                        f"{region.table!r}. Bring them in sync before saving: under 2D sharding, "
-                        "call sync(), and otherwise wrap the model in DistributedDataParallel."
-                    )
-        if len(offers) == 1:
-            return {}
-        return {key: dense.digest(entry) for key, entry in self._own.dense.items()}
+    def result_as_baseline(self) -> Baseline:
+        assert self._record is not None
+        return Baseline(self._record, self._intent.draft.tables)
 
-    def _write(self, known: Mapping[str, bytes]) -> tuple[Share, list[str]]:
-        with self.writer:  # No thread may still be writing once this rank has reported.
-            for plan, ids, values in self._own.rows:
-                self.writer.append(plan, ids, values)
-            entries = self._own.dense
-            if self._ranks.rank:
-                tables = {OPTIMIZER + weight_key(table) for table in self.intent.tables}
-                absent = tree.encode(Tagged(dense.ABSENT, None), "")
-                lacking = dict.fromkeys(sorted(known.keys() - entries.keys() - tables), absent)
-                entries = {k: e for k, e in entries.items() if dense.digest(e) != known.get(k)}
-                entries |= lacking
-            if entries:
-                write_pack(self.writer, self._ranks.rank, entries)
-            varying = [
-                key
-                for key, entry in entries.items()
-                if self._ranks.rank and key != RANDOM and tree.tag_of(entry.node) != dense.SHARDED
-            ]
-            return self.writer.finish(), varying
-
-    def _commit(self, reports: list[tuple[Share, list[str]]]) -> Record:
-        intent, shares = self.intent, [share for share, _ in reports]
-        varying = {key for _, keys in reports for key in keys}
-        manifest = build_manifest(
-            self._encoding.codec, intent.tables, intent.whole, shares, len(shares), varying
+    def _run(self) -> Version:
+        with self._transaction:
+            leader_has = self._ranks.agree(self._report, self._merge_reports)
+            record = self._ranks.agree(partial(self._write, leader_has), self._commit)
+        self._record = record
+        duration = time.perf_counter() - self._started
+        stall = duration if self._stall is None else self._stall
+        version = dataclasses.replace(record.version(), stall=stall, duration=duration)
+        log.info(
+            "Saved version %d at step %d: %s, %d rows, %d bytes, stall %.3f s, durable in %.3f s.",
+            *(version.number, version.step, version.kind, version.rows, version.bytes),
+            *(stall, duration),
         )
-        return self._committer.commit(
-            seal_layer(self._folder, intent.path, manifest, shares),
-            full=intent.full,
+        if self._ranks.is_leader:
+            self._maintenance.after_save(record)
+        return version
+
+    def _result_of_copy(self) -> _Copied:
+        if isinstance(self._copied, Exception):
+            raise self._copied
+        return self._copied
+
+    def _report(self) -> RankReport:
+        return self._result_of_copy().report
+
+    def _merge_reports(self, reports: list[RankReport]) -> dict[str, bytes]:
+        return merge_reports(reports, self._result_of_copy().copy.dense)
+
+    def _write(self, leader_has: Mapping[str, bytes]) -> Share:
+        copied, rank = self._result_of_copy(), self._ranks.rank
+        # No thread may still be writing once this rank has reported.
+        with contextlib.closing(self._transaction.writer) as writer:
+            for plan, ids, values in copied.copy.rows:
+                writer.append(plan, ids, values)
+            entries = copied.copy.dense
+            if not self._ranks.is_leader:
+                entries = entries_to_write(entries, leader_has, copied.model)
+                writer.varying += varying_keys(entries)
+            if entries:
+                writer.add_dense(rank, entries)
+            share = writer.finish()
+        if copied.copy.borrows_model and not self._blocking.is_running:
+            raise interrupted()  # The caller has left, and may have changed what we were reading.
+        return share
+
+    def _commit(self, shares: list[Share]) -> Record:
+        intent = self._intent
+        return self._transaction.commit(
+            self._committer,
             step=intent.step,
             extra=intent.extra,
             restored_from=intent.restored_from,
+            shares=shares,
         )

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from deltastore.errors import MismatchError
-from deltastore.store.format.schema import Column, Table
-from deltastore.tables.shard import Region
+from deltastore.store.format import Column, Span, Table
+from deltastore.tables import Region
 
 
 @dataclass(frozen=True)
 class LocalLayout:
+    """What one rank has. `placed` names those of its tables that other ranks need not know of."""
+
     tables: list[str]
+    placed: frozenset[str]
     shards: dict[Region, dict[str, Column]]
 
 
@@ -23,12 +26,15 @@ class Layout:
     writers: dict[Region, int]
 
 
-def merge(layouts: Sequence[LocalLayout]) -> Layout:
-    names = layouts[0].tables
+def merge_layouts(layouts: Sequence[LocalLayout]) -> Layout:
+    """`layouts` are by rank. Raises MismatchError unless they make up one model."""
+    names = list(dict.fromkeys(name for layout in layouts for name in layout.tables))
     shards: dict[str, dict[Region, dict[str, Column]]] = {name: {} for name in names}
     holders: dict[Region, list[int]] = {}
+    everywhere = set(layouts[0].tables) - layouts[0].placed
     for rank, layout in enumerate(layouts):
-        if odd := set(layout.tables) ^ set(names):
+        odd = (set(layout.tables) - layout.placed) ^ everywhere
+        if odd:
             raise _disagreement(f"whether there is a table {min(odd)!r} (ranks 0 and {rank})")
         for region, columns in layout.shards.items():
             if shards[region.table].setdefault(region, columns) != columns:
@@ -54,14 +60,15 @@ def _table(name: str, shards: dict[Region, dict[str, Column]]) -> Table:
         )
         for region, columns in shards.items()
     ]
-    if (other := next((table for table in tables if table != tables[0]), None)) is not None:
-        raise _disagreement(f"table {name!r}: {tables[0]}, or {other}")
+    for table in tables:
+        if table != tables[0]:
+            raise _disagreement(f"table {name!r}: {tables[0]}, or {table}")
     return tables[0]
 
 
 def _column_edges(name: str, regions: list[Region], rows: int, dim: int) -> tuple[int, ...]:
     """Also checks that the shards form a grid with no gap and no overlap."""
-    reached: dict[tuple[int, int], int] = {}
+    reached: dict[Span, int] = {}  # Per span: how far its rows go without a gap, or -1.
     for region in sorted(regions, key=lambda region: (region.span, region.rows.start)):
         fits = reached.get(region.span, 0) == region.rows.start
         reached[region.span] = region.rows.stop if fits else -1
@@ -72,6 +79,7 @@ def _column_edges(name: str, regions: list[Region], rows: int, dim: int) -> tupl
 
 
 def _widen(column: Column, region: Region, edges: tuple[int, ...]) -> Column:
+    """A shard's column as the whole table has it."""
     if not region.split:
         return column
     if column.bits:

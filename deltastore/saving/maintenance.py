@@ -1,84 +1,95 @@
-"""Compacts and prunes beside training, on rank 0, or hints that somebody should."""
+"""Compacts and prunes beside training, on the leader, or hints that somebody should."""
 
 import logging
 import threading
 
 from deltastore.errors import DeltaStoreError
 from deltastore.saving.background import Background
-from deltastore.storage.arrays import Encoding
-from deltastore.storage.folder import Folder
-from deltastore.store.format.records import Record
-from deltastore.store.maintenance.automatic import maintain
-from deltastore.store.maintenance.compaction import is_due
-from deltastore.store.maintenance.retention import Policy
-from deltastore.store.read.history import History
+from deltastore.storage import Folder
+from deltastore.store.format import Record
+from deltastore.store.maintenance import Retention, compact_and_prune, compaction_is_due
+from deltastore.store.read import History
 
 log = logging.getLogger("deltastore")
 
 _HINT_EVERY = 32
+_MOST_CACHED_RECORDS = 4096
 
 
 class _Cancelled(Exception):
     pass
 
 
-class Upkeep:
-    """Its failures are logged, and never fail a save: the next save brings another try."""
+class BackgroundMaintenance:
+    """One worker at a time makes a round after each save. Saves that come meanwhile share the next.
 
-    def __init__(self, folder: Folder, encoding: Encoding, keep_last: int | None) -> None:
-        self._folder, self._encoding, self._policy = folder, encoding, Policy(keep_last)
+    Its failures are logged, and never fail a save: the next save brings another try.
+    """
+
+    def __init__(self, folder: Folder, keep_last: int | None) -> None:
+        self._folder, self._retention = folder, Retention(keep_last)
         self._history: History | None = None
         self._lock = threading.Lock()
         self._worker: Background[None] | None = None
-        self._wanted = self._running = self._hinted = self._cancelled = False
+        self._round_is_due = self._worker_is_running = False
+        self._hinted = self._cancelled = False
 
     def after_save(self, record: Record) -> None:
-        looks = not self._hinted and (record.number - record.base + 1) % _HINT_EVERY == 0
-        if self._policy.keep_last is None and not looks:
+        chain_length = record.number - record.base + 1
+        may_hint = not self._hinted and chain_length % _HINT_EVERY == 0
+        if self._retention.keep_last is None and not may_hint:
             return
         with self._lock:
-            self._wanted = True
-            if not self._running:
-                self._running = True
-                previous, self._worker = self._worker, Background(self._run)
-                if previous is not None:
-                    previous.join()
+            self._round_is_due = True
+            if self._worker_is_running:
+                return
+            self._worker_is_running = True
+        if self._worker is not None:
+            self._worker.join()
+        self._worker = Background(self._work)
+        self._worker.start()
 
-    def finish(self, *, hurry: bool = False) -> None:
-        """Waits for the work under way. In a hurry, a compaction is given up."""
-        self._cancelled = hurry
+    def finish(self, *, cancel_compaction: bool = False) -> None:
+        """Waits for the work under way."""
+        self._cancelled = cancel_compaction
         if self._worker is not None:
             self._worker.join()
 
-    def _run(self) -> None:
-        while True:
-            with self._lock:
-                self._running, self._wanted = self._wanted and not self._cancelled, False
-                if not self._running:
-                    return
+    def _work(self) -> None:
+        while self._claim_round():
             try:
-                self._tend()
+                self._make_round()
             except _Cancelled:
                 pass
             except Exception as error:
-                known = isinstance(error, DeltaStoreError)
-                log.warning("Compacting or pruning failed: %s", error, exc_info=not known)
+                expected = isinstance(error, DeltaStoreError)
+                log.warning("Compacting or pruning failed: %s", error, exc_info=not expected)
 
-    def _tend(self) -> None:
+    def _claim_round(self) -> bool:
+        with self._lock:
+            self._worker_is_running = self._round_is_due and not self._cancelled
+            self._round_is_due = False
+            return self._worker_is_running
+
+    def _make_round(self) -> None:
         history = self._history = self._history or History.open(self._folder)
-        if history.cache is None or len(history.cache) > 4096:
+        if history.cache is None or len(history.cache) > _MOST_CACHED_RECORDS:
             history.cache = {}
-        if self._policy.keep_last is not None:
-            maintain(history, self._encoding, self._policy, self._check_cancelled)
-        elif (newest := history.newest()) and is_due(chain := history.chain(newest)):
-            self._hinted = len(chain) >= _HINT_EVERY
-            if self._hinted:
-                log.warning(
-                    "A restore from %s now reads %d layers. Pass keep_last=, or run "
-                    "`deltastore compact --watch`, to keep restores fast.",
-                    *(self._folder, len(chain)),
-                )
+        if self._retention.keep_last is not None:
+            compact_and_prune(history, self._retention, self._stop_if_cancelled)
+            return
+        newest = history.newest()
+        chain = history.chain(newest) if newest else []
+        if len(chain) >= _HINT_EVERY and compaction_is_due(chain):
+            self._hinted = True
+            log.warning(
+                "A restore from %s now reads %d layers. Pass keep_last=, or run "
+                "`deltastore compact --watch`, to keep restores fast.",
+                self._folder,
+                len(chain),
+            )
 
-    def _check_cancelled(self, done: int, total: int) -> None:
+    def _stop_if_cancelled(self, done: int, total: int) -> None:
+        """A compaction calls this to report its progress."""
         if self._cancelled:
             raise _Cancelled

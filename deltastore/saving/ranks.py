@@ -1,10 +1,11 @@
 """Agreement between ranks, on a gloo group that training never uses."""
 
+import contextlib
 import itertools
-import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -14,102 +15,142 @@ from deltastore.errors import CoordinationError, DeltaStoreError, InvalidInputEr
 T = TypeVar("T")
 R = TypeVar("R")
 
-_serial = itertools.count()
+TIMEOUT = 1800.0
+
+_group_numbers = itertools.count()
+
+
+class InterruptedEverywhereError(DeltaStoreError):
+    """`Ranks.agree` raises it only if every rank was interrupted, and else a plain error."""
+
+
+def interrupted() -> InterruptedEverywhereError:
+    return InterruptedEverywhereError("The save was interrupted. Save again.")
 
 
 class Ranks:
     """All ranks make one together, and then call it in the same order, one thread at a time.
 
-    The group is not registered with torch, so `destroy_process_group` leaves a pending save alone.
+    Rank 0 is the *leader*. A process that is not distributed is a leader with no other ranks.
     """
 
     def __init__(self, timeout: float) -> None:
-        if not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
-            raise InvalidInputError(
-                f"timeout must be a positive number of seconds, not {timeout!r}."
-            )
         distributed = dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if distributed else 0
         self.size = dist.get_world_size() if distributed else 1
-        self._timeout = timeout
-        self._group: Any = None
-        if self.size > 1:
-            store = dist.distributed_c10d._get_default_store()
-            store = dist.PrefixStore(f"deltastore/{next(_serial)}", store)
-            try:
-                self._group = dist.ProcessGroupGloo(
-                    store, self.rank, self.size, timedelta(seconds=timeout)
+        usable = isinstance(timeout, int | float) and 0 < timeout < 1e9
+        self._timeout = timeout if usable else TIMEOUT
+        self._group = self._connect() if self.size > 1 else None
+        self._why_disconnected = (
+            f"Lost contact with the other ranks: one died, was interrupted, or did not answer "
+            f"within {self._timeout:g} s. Restart the job. It resumes from the newest version."
+        )
+        with self.all_or_none():
+            if not usable:
+                raise InvalidInputError(
+                    f"timeout must be a positive number of seconds, not {timeout!r}."
                 )
-            except RuntimeError as error:
-                raise CoordinationError(
-                    f"Not all {self.size} ranks attached within {timeout:g} s. Make the same "
-                    "deltastore calls on every rank."
-                ) from error
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
 
     def agree(self, local: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
-        """Runs `local` everywhere, then `decide` on rank 0 with the results, and shares its answer.
+        """Runs `local` everywhere, then `decide` on the leader with the results, by rank.
 
-        If either fails anywhere, every rank raises the same error.
+        Every rank gets what `decide` returned. If either fails anywhere, all raise the same error.
         """
         own = _attempt(local, f"Rank {self.rank}: " if self.size > 1 else "")
-        if self.rank:
-            self._send(0, own)
-            answer = self._receive(0)
-        else:
-            results = [own, *(self._receive(rank) for rank in range(1, self.size))]
-            failure = next((r for r in results if isinstance(r, DeltaStoreError)), None)
-            answer = failure or _attempt(lambda: decide(results), "")
-            for rank in range(1, self.size):
-                self._send(rank, answer)
+        results = self._gather(own)
+        answer: Any = None
+        if self.is_leader:
+            answer = _first_failure(results) or _attempt(partial(decide, results), "")
+        answer = self._broadcast(answer)
         if isinstance(answer, DeltaStoreError):
             raise answer
-        return answer  # type: ignore[no-any-return]
+        return cast(R, answer)
 
-    def check(self, local: Callable[[], object]) -> None:
-        """Runs `local` everywhere. If it fails anywhere, every rank raises the same error."""
+    @contextlib.contextmanager
+    def all_or_none(self) -> Iterator[None]:
+        """If the block fails on any rank, every rank raises the same error."""
+        failure = None
+        try:
+            yield
+        except Exception as error:
+            failure = error
 
-        def quietly() -> None:
-            local()
+        def report() -> None:
+            if failure is not None:
+                raise failure
 
-        self.agree(quietly, lambda _: None)
+        self.agree(report, len)
+
+    @contextlib.contextmanager
+    def hang_up_if_interrupted(self) -> Iterator[None]:
+        """For a block with exchanges in it. After Ctrl-C there, this rank is out of step."""
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit):
+            self._why_disconnected = (
+                "A call was interrupted while the ranks were talking. On every rank, call close() "
+                "and attach again. Then restore(), or pass start_over=True to save as it is."
+            )
+            self.close()
+            raise
 
     def any(self, flag: bool) -> bool:
-        if self.size == 1:
-            return flag
-        total = torch.tensor([int(flag)])
-        self._wait(lambda group: group.allreduce([total]), "a rank")
+        total = torch.tensor([int(flag)], device="cpu")
+        self._collective(dist.all_reduce, total)
         return bool(total)
 
     def close(self) -> None:
+        """Hangs up, which tells the ranks that wait for this one at once."""
         self._group = None
 
-    def _send(self, rank: int, message: Any) -> None:
-        data = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
-        self._wait(lambda group: group.send([torch.tensor([len(data)])], rank, 0), f"rank {rank}")
-        self._wait(lambda group: group.send([data], rank, 0), f"rank {rank}")
+    def _gather(self, own: Any) -> list[Any]:
+        results = [own] * self.size
+        self._collective(dist.gather_object, own, results if self.is_leader else None, group_dst=0)
+        return results
 
-    def _receive(self, rank: int) -> Any:
-        size = torch.zeros(1, dtype=torch.int64)
-        self._wait(lambda group: group.recv([size], rank, 0), f"rank {rank}")
-        data = torch.empty(int(size), dtype=torch.uint8)
-        self._wait(lambda group: group.recv([data], rank, 0), f"rank {rank}")
-        return pickle.loads(data.numpy().data)
+    def _broadcast(self, answer: Any) -> Any:
+        box = [answer]
+        self._collective(dist.broadcast_object_list, box, group_src=0)
+        return answer if self.is_leader else box[0]
 
-    def _wait(self, start: Callable[[Any], Any], peer: str) -> None:
-        try:
-            if self._group is not None:
-                start(self._group).wait()
+    def _collective(self, collective: Callable[..., object], *args: Any, **options: Any) -> None:
+        if self.size == 1:
+            return
+        if self._group is not None:
+            # torch's own error is dropped, because its traceback would keep the connections open.
+            with contextlib.suppress(RuntimeError, ValueError):
+                collective(*args, group=self._group, **options)
                 return
-        except RuntimeError:
-            pass
-        self.close()  # Hanging up tells the ranks that wait for this one at once.
-        raise CoordinationError(
-            f"Lost contact with {peer}: some rank died, or did not answer within "
-            f"{self._timeout:g} s. Restart the job. It resumes from the newest version."
+        self.close()
+        raise CoordinationError(self._why_disconnected)
+
+    def _connect(self) -> dist.ProcessGroup:
+        """Unlike `new_group`'s, this group outlives `destroy_process_group`, as a save may."""
+        prefix = f"deltastore/{next(_group_numbers)}"
+        store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        timeout = timedelta(seconds=self._timeout)
+        try:
+            backend = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+        except RuntimeError as error:
+            raise CoordinationError(
+                f"Not all {self.size} ranks attached within {self._timeout:g} s. Make the same "
+                "deltastore calls on every rank."
+            ) from error
+        group, gloo = (
+            dist.ProcessGroup(store, self.rank, self.size),
+            dist.ProcessGroup.BackendType.GLOO,
         )
+        group._set_default_backend(gloo)
+        group._register_backend(torch.device("cpu"), gloo, backend)
+        return group
 
 
-def _attempt(action: Callable[[], T], origin: str) -> Any:
+def _attempt(action: Callable[[], T], origin: str) -> T | DeltaStoreError:
+    """Returns an error instead of raising it, as one that other ranks can unpickle."""
     try:
         return action()
     except DeltaStoreError as error:
@@ -120,3 +161,11 @@ def _attempt(action: Callable[[], T], origin: str) -> Any:
         wrapped = DeltaStoreError(f"{origin}{type(error).__name__}: {error}")
         wrapped.__cause__ = error
         return wrapped
+
+
+def _first_failure(results: Sequence[object]) -> DeltaStoreError | None:
+    failure = next((each for each in results if isinstance(each, DeltaStoreError)), None)
+    everywhere = all(isinstance(each, InterruptedEverywhereError) for each in results)
+    if isinstance(failure, InterruptedEverywhereError) and not everywhere:
+        return DeltaStoreError(str(failure))
+    return failure

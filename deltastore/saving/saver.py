@@ -1,250 +1,282 @@
 """Saves a tracked model again and again, each time relative to the last version."""
 
-import contextlib
-import dataclasses
-import functools
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, TypeVar
 
 from torch import nn
 
-from deltastore.errors import (
-    ConflictError,
-    DeltaStoreError,
-    InvalidInputError,
-    MismatchError,
-    UnsupportedError,
-)
-from deltastore.loading.rows import differing_rows
-from deltastore.saving.background import Background
-from deltastore.saving.copying import Change, Offer, gather
-from deltastore.saving.job import Intent, Save
-from deltastore.saving.maintenance import Upkeep
-from deltastore.saving.ranks import Ranks
+from deltastore.errors import ConflictError, InvalidInputError, MismatchError, NoStoreError, noting
+from deltastore.loading import Resume, options_to_resume, plan_load
+from deltastore.model import LiveModel
+from deltastore.saving.auditing import count_missed_rows, mark_missed_rows
+from deltastore.saving.decision import Baseline, decide
+from deltastore.saving.job import Intent, SaveJob
+from deltastore.saving.maintenance import BackgroundMaintenance
+from deltastore.saving.ranks import InterruptedEverywhereError, Ranks
+from deltastore.saving.selection import ChangedRows, Choice, Selector, select_all
 from deltastore.saving.staging import Staging
+from deltastore.saving.state import Call, Phase, State
 from deltastore.saving.tracked_model import TrackedModel
-from deltastore.storage.arrays import Encoding
-from deltastore.storage.folder import Folder
-from deltastore.store.arguments import to_integer
-from deltastore.store.format.records import Kind, Record
-from deltastore.store.format.schema import Table
-from deltastore.store.format.tagged_json import Encoded
-from deltastore.store.read.history import History
-from deltastore.store.read.snapshot import Snapshot
-from deltastore.store.selection import Selection
-from deltastore.store.version import Version, encode_extra
-from deltastore.store.write.committer import Committer
-from deltastore.tables.shard import Shard
+from deltastore.saving.turns import Turns
+from deltastore.storage import Encoding, Folder
+from deltastore.store import Version, to_integer
+from deltastore.store.format import Encoded, Kind, Record, encode_extra
+from deltastore.store.read import History, Snapshot
+from deltastore.store.write import Committer, Draft, LostStoreError
+from deltastore.tables import Shard
 
 log = logging.getLogger("deltastore")
 
+T = TypeVar("T")
+
 STAGING_BYTES = 1 << 30
-TIMEOUT = 1800.0
 
 
 @dataclass(frozen=True)
-class Baseline:
-    """The version that the model equalled when its trackers were last settled."""
+class SaverOptions:
+    """With `may_append`, versions in the store are no obstacle to a first save.
 
-    record: Record
-    tables: Mapping[str, Table]
+    `view` turns each shard into what is saved of it.
+    """
+
+    folder: Folder
+    kind: Kind
+    encoding: Encoding
+    staging_bytes: int
+    keep_last: int | None
+    may_append: bool
+    view: Callable[[Shard], Shard] | None = None
 
 
-class Chooser(Protocol):
-    """Decides which rows to write, in place of all that have changed."""
-
-    def check(self, shard: Shard) -> None: ...
-
-    def choose(self, offers: Sequence[Offer]) -> list[Selection]: ...
-
-    def settle(self) -> None: ...
+@dataclass(frozen=True)
+class _Request:
+    step: int
+    extra: Any
+    full: bool
 
 
 class Saver:
-    """What a Checkpointer and a Publisher have in common. Only rank 0 uses `committer`.
+    """Owns the trackers, the staging buffer, the committer, and the one `State` of them all.
 
-    With `may_append`, versions that exist are no obstacle to a first save. `view` turns each shard
-    into what is saved of it.
+    Every rank makes the same calls. Making a saver talks to no other rank, and `attach` does.
+    Only the leader's committer is ever used.
     """
 
     def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Any,
-        folder: Folder,
-        kind: Kind,
-        encoding: Encoding,
-        *,
-        staging_bytes: int,
-        timeout: float,
-        keep_last: int | None,
-        may_append: bool,
-        view: Callable[[Shard], Shard] = lambda shard: shard,
-        chooser: Chooser | None = None,
+        self, model: nn.Module, optimizer: Any, ranks: Ranks, options: SaverOptions
     ) -> None:
-        self.folder, self._encoding = folder, encoding
-        self.staging = Staging(staging_bytes)
-        self._upkeep = Upkeep(folder, encoding, keep_last)
-        self.ranks = Ranks(timeout)
-        self.model = TrackedModel(model, optimizer, self.ranks, view)
-        self.committer = Committer(folder, kind)
-        self.baseline: Baseline | None = None
-        self._kind, self._may_append, self._chooser = kind, may_append, chooser
-        self._pending: Background[Version] | None = None
-        self._begun = self._closed = False
+        self._ranks, self._options, self._folder = ranks, options, options.folder
+        self._model = TrackedModel(model, optimizer, ranks, options.view)
+        self._staging = Staging(options.staging_bytes)
+        self._maintenance = BackgroundMaintenance(options.folder, options.keep_last)
+        self._committer = Committer(options.folder, options.kind)
+        self._turns = Turns()
+        self._state = State()
+
+    def attach(self, check_shard: Callable[[Shard], None] | None = None) -> None:
+        """Hooks the model. `check_shard` may refuse one by raising."""
         try:
-            self.ranks.agree(lambda: str(folder), self._check_store)
-            self.model.survey()
-            if chooser is not None:
-                self.ranks.check(lambda: [*map(chooser.check, (s for s, _ in self.model.shards))])
+            self._ranks.agree(partial(str, self._folder), self._check_store)
+            self._model.refresh()
+            with self._ranks.all_or_none():
+                if check_shard is not None:
+                    for shard, _ in self._model.shards:
+                        check_shard(shard)
         except BaseException:
             self.close()
             raise
 
     def save(
-        self, step: int, extra: Any, full: bool, capture: Callable[[], dict[str, Encoded]]
+        self,
+        step: int,
+        extra: Any,
+        capture: Callable[[LiveModel], dict[str, Encoded]],
+        *,
+        full: bool = False,
+        select: Selector | None = None,
     ) -> Future[Version]:
+        """`capture` gives the dense state, and `select` picks among the changed rows."""
         started = time.perf_counter()
-        self.check_open()
-        self.wait()
-        self.model.survey()
-        dense: dict[str, Encoded] = {}
 
-        def propose() -> tuple[int, Any, bool]:
-            dense.update(capture())
-            return to_integer(step, "step"), encode_extra(extra), bool(full)
+        def save() -> Future[Version]:
+            with self._ranks.hang_up_if_interrupted():
+                self._model.refresh()
+                intent, dense = self._decide(step, extra, full, capture)  # Step 1.
+                job = SaveJob(
+                    intent, self._folder, self._ranks, self._committer, self._maintenance, started
+                )
+                self._state = State(Phase.SAVING, self._state.baseline, job)
+            try:
+                job.copy(self._model, select or self._select_all, dense, self._staging)  # Step 2.
+            finally:  # The other ranks are waiting to hear from this one, whatever has happened.
+                job.write_and_commit()  # Steps 3 and 4, in the background.
+            return job.future
 
-        intent = self.ranks.agree(propose, self._decide)
-        save = Save(intent, self.folder, self._encoding, self.model, self.ranks, self.committer)
-        try:
-            save.stage(lambda: gather(self._changes(save), dense, self.staging, save.writer))
-        finally:  # The other ranks are waiting to hear, whatever has happened.
-            stall = time.perf_counter() - started
-            self._pending = pending = Background(lambda: self._finish(save, started, stall))
-        if save.borrows:
-            pending.future.exception()
-        return pending.future
+        return self._call("save", save)
+
+    def restore(
+        self, version: int | None, step: int | None, state: Mapping[str, Any]
+    ) -> Version | None:
+        """Loads a version, and makes it the baseline. Returns None if the store has none."""
+
+        @self._ranks.hang_up_if_interrupted()
+        def restore() -> Version | None:
+            # The saver takes this committer over only if the restore succeeds.
+            committer = Committer(self._folder, self._options.kind)
+            record = self._ranks.agree(lambda: (version, step), partial(self._resolve, committer))
+            if record is None:
+                return None
+            self._model.refresh()
+            resume = Resume(state, self._model.layout.tables, self._ranks.rank, self._ranks.size)
+            with self._ranks.all_or_none():
+                snapshot = Snapshot.open(History.open(self._folder), record)
+                options = options_to_resume(snapshot, resume)
+                plan = plan_load(snapshot, self._model.live, options)
+            self._state = State(Phase.PARTLY_LOADED, self._state.baseline)
+            note = "The model is partly loaded: restore a sound version."
+            with noting(note), self._ranks.all_or_none():
+                plan.apply(on_rows_loaded=self._model.reset)
+            self._committer = committer
+            baseline = Baseline(record, snapshot.tables if options.exact else {})
+            self._state = State(Phase.IN_STEP, baseline)
+            return record.version()
+
+        return self._call("restore", restore)
+
+    def audit(self) -> dict[str, int]:
+        """Compares the model with the baseline, and marks the rows that tracking has missed."""
+
+        @self._ranks.hang_up_if_interrupted()
+        def audit() -> dict[str, int]:
+            if self._state.baseline is None:
+                return {}
+            self._model.refresh()
+            find = partial(mark_missed_rows, self._model, self._open_baseline)
+            return self._ranks.agree(find, count_missed_rows)
+
+        return self._call("audit", audit)
+
+    def mark_dirty(self, table: str, ids: Any) -> None:
+        self.check("mark_dirty")
+        self._model.mark_dirty(table, ids)
+
+    def check(self, call: Call) -> None:
+        self._state.check(call)
 
     def wait(self) -> None:
         """Waits for the pending save, and raises its error if it has one."""
-        if self._pending is None:
+        self._turns.take(self._finish_pending)
+
+    def close(self, *, cancel_compaction: bool = False) -> None:
+        def close() -> None:
+            if self._state.job is not None:
+                self._state.job.join()  # If this is interrupted, the saver stays open.
+            try:
+                self._finish_pending()
+            finally:
+                self._state = State(Phase.CLOSED)
+                self._model.close()
+                self._staging.release()
+                self._ranks.close()
+                self._maintenance.finish(cancel_compaction=cancel_compaction)
+
+        self._turns.take(close)
+
+    def _call(self, call: Call, action: Callable[[], T]) -> T:
+        """Runs an action once the pending save has ended, if the state allows it."""
+
+        def run() -> T:
+            self._finish_pending()
+            self._state.check(call)
+            try:
+                return action()
+            except LostStoreError as error:
+                self._state = self._state.after_failure(error)
+                raise
+
+        return self._turns.take(run)
+
+    def _finish_pending(self) -> None:
+        """Leaves the phase SAVING. Each step can be repeated, in case of an interrupt."""
+        job = self._state.job
+        if job is None:
             return
-        error = self._pending.join()
-        self._pending = None
-        if error is not None:
+        error = job.join()
+        if error is None:
+            self._model.mark_saved()
+            job.mark_saved()
+            self._state = State(Phase.IN_STEP, job.result_as_baseline())
+            return
+        self._state = self._state.after_failure(error)
+        if not isinstance(error, InterruptedEverywhereError):  # Every caller has seen that.
             raise error
-        for _, tracker in self.model.shards:
-            tracker.settle()
-        if self._chooser is not None:
-            self._chooser.settle()
 
-    def close(self, *, hurry: bool = False) -> None:
-        try:
-            self.wait()
-        finally:
-            self._closed = True
-            self.model.close()
-            self.staging.release()
-            self.ranks.close()
-            self._upkeep.finish(hurry=hurry)
+    def _decide(
+        self, step: int, extra: Any, full: bool, capture: Callable[[LiveModel], dict[str, Encoded]]
+    ) -> tuple[Intent, dict[str, Encoded]]:
+        """Every rank checks its arguments and its dense state, and the leader decides."""
+        dense: dict[str, Encoded] = {}
 
-    def check_open(self) -> None:
-        if self._closed:
-            raise DeltaStoreError("It is closed. Attach a new one to the model.")
+        def request() -> _Request:
+            dense.update(capture(self._model.live))
+            return _Request(to_integer(step, "step"), encode_extra(extra), bool(full))
 
-    def stored(self) -> Snapshot:
-        assert self.baseline is not None
-        return Snapshot.open(History.open(self.folder), self.baseline.record)
+        return self._ranks.agree(request, self._decide_as_leader), dense
+
+    def _decide_as_leader(self, requests: list[_Request]) -> Intent:
+        first, committer, baseline = requests[0], self._committer, self._state.baseline
+        for rank, request in enumerate(requests):
+            if request.step != first.step:
+                raise MismatchError(
+                    f"Rank 0 is saving step {first.step}, and rank {rank} step {request.step}. "
+                    "Save at the same step on every rank."
+                )
+        if baseline is None and not committer.has_begun:
+            committer.sync()
+            if committer.parent is not None and not self._options.may_append:
+                raise ConflictError(
+                    f"{self._folder} already has versions, up to step {committer.parent.step}. "
+                    "Call restore() first to go on from them, or pass start_over=True."
+                )
+        path, tables = committer.next_layer_path(), self._model.layout.tables
+        decision = decide(
+            baseline,
+            committer.parent,
+            tables,
+            force_full=any(request.full for request in requests),
+            continues_stream=self._options.kind == "published",
+        )
+        encoding, ranks = self._options.encoding, self._ranks.size
+        draft = Draft(path, encoding, tables, decision.whole, decision.full, ranks)
+        return Intent(draft, first.step, first.extra, decision.restored_from)
+
+    def _select_all(self, changes: Sequence[ChangedRows]) -> Choice:
+        return select_all(changes, self._open_baseline)
+
+    def _open_baseline(self) -> Snapshot:
+        assert self._state.baseline is not None
+        return Snapshot.open(History.open(self._folder), self._state.baseline.record)
 
     def _check_store(self, urls: list[str]) -> None:
         if len(set(urls)) > 1:
             raise InvalidInputError(f"The ranks name different stores: {sorted(set(urls))[:4]}.")
-        History.find(self.folder)
+        History.find(self._folder)  # Raises if something else is there.
 
-    def _decide(self, proposals: list[tuple[int, Any, bool]]) -> Intent:
-        step, extra, _ = proposals[0]
-        for rank, (other, _, _) in enumerate(proposals):
-            if other != step:
-                raise MismatchError(
-                    f"Rank 0 is saving step {step}, and rank {rank} step {other}. "
-                    "Save at the same step on every rank."
-                )
-        baseline, tables = self.baseline, self.model.layout.tables
-        if baseline is None and not self._begun:
-            self.committer.sync()
-            if self.committer.parent is not None and not self._may_append:
-                raise ConflictError(
-                    f"{self.folder} already has versions, up to step {self.committer.parent.step}. "
-                    "Call restore() first to go on from them, or pass start_over=True."
-                )
-        path = self.committer.begin()
-        self._begun = True
-        parent = self.committer.parent
-        follows = baseline is not None and baseline.record == parent
-        full = not follows or any(full for _, _, full in proposals)
-        before = baseline.tables if baseline and not full else {}
-        restored_from = None if follows or not parent else baseline.record.number if baseline else 0
-        if self._kind == "published" and restored_from == 0:  # A restart abandons nothing.
-            restored_from = None
-        whole = frozenset(name for name, table in tables.items() if before.get(name) != table)
-        return Intent(
-            path, step, extra, full or bool(tables and not before), restored_from, tables, whole
-        )
-
-    def _changes(self, save: Save) -> list[Change]:
-        intent, offers = save.intent, []
-        for (shard, tracker), ids in zip(self.model.shards, self.model.take(), strict=True):
-            region = shard.region
-            if not self.model.writes(shard):
-                continue
-            whole = region.table in intent.whole
-            offers.append(
-                Offer(shard, range(len(region.rows)) if whole else ids, whole, tracker.new)
+    def _resolve(
+        self, committer: Committer, wanted: list[tuple[int | None, int | None]]
+    ) -> Record | None:
+        if any(each != wanted[0] for each in wanted):
+            raise InvalidInputError(
+                "The ranks ask to restore different versions. Name the same one."
             )
-            if not whole:
-                gone = tracker.deleted + region.rows.start
-                save.writer.delete(region.table, intent.tables[region.table], gone, region.group)
-        self.model.log_notes()
-        chosen = self._chooser.choose(offers) if self._chooser else self._choose_all(offers)
-        return [
-            Change.of(
-                offer.shard,
-                ids,
-                intent.tables[offer.shard.region.table],
-                self._encoding,
-                intent.full,
-            )
-            for offer, ids in zip(offers, chosen, strict=True)
-            if len(ids)
-        ]
-
-    def _choose_all(self, offers: Sequence[Offer]) -> list[Selection]:
-        chosen, stored = [offer.ids for offer in offers], functools.cache(self.stored)
-        for at, offer in enumerate(offers):
-            if offer.new and not offer.whole:
-                if offer.shard.region.keyed:
-                    table = offer.shard.region.table
-                    raise UnsupportedError(f"Table {table!r} was rebuilt. Call save(full=True).")
-                # A reshard rebuilt it, and it has trained unseen since. Only the store can tell.
-                with contextlib.suppress(DeltaStoreError):
-                    chosen[at] = differing_rows(stored(), offer.shard)
-        return chosen
-
-    def _finish(self, save: Save, started: float, stall: float) -> Version:
-        record = save.finish()
-        self.baseline = Baseline(record, save.intent.tables)
-        duration = time.perf_counter() - started
-        stall = duration if save.borrows else stall
-        version = dataclasses.replace(record.version(), stall=stall, duration=duration)
-        log.info(
-            "Saved version %d at step %d: %s, %d rows, %d bytes, stall %.3f s, durable in %.3f s.",
-            *(version.number, version.step, version.kind, version.rows, version.bytes),
-            *(stall, duration),
-        )
-        if not self.ranks.rank:
-            self._upkeep.after_save(record)
-        return version
+        history = committer.sync()
+        if wanted[0] == (None, None):
+            return committer.parent
+        if history is None:
+            raise NoStoreError(f"There is no store at {self._folder}. Check the URL.")
+        return history.resolve(*wanted[0])

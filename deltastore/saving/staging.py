@@ -7,19 +7,19 @@ import numpy as np
 import torch
 
 from deltastore.errors import InvalidInputError
-from deltastore.storage.dtypes import Array, numpy_dtype
-from deltastore.store.arguments import to_integer
-from deltastore.store.format.schema import Column
+from deltastore.storage import Array, numpy_dtype
+from deltastore.store import to_integer
+from deltastore.store.format import Column
 
 _ALIGNMENT = 64
 
 
-def padded(size: int) -> int:
+def aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
 
 
-def rows_size(columns: Mapping[str, Column], rows: int) -> int:
-    return sum(padded(rows * column.row_bytes) for column in columns.values())
+def staged_size(columns: Mapping[str, Column], rows: int) -> int:
+    return sum(aligned(rows * column.row_bytes) for column in columns.values())
 
 
 class Staging:
@@ -35,9 +35,10 @@ class Staging:
     def reserve(self, size: int) -> None:
         """Makes room for `size` bytes, and ends the life of every array handed out before."""
         self._used = 0
-        if not size <= len(self._buffer) <= max(4 * size, 16 << 20):
+        far_too_large = len(self._buffer) > max(4 * size, 16 << 20)
+        if len(self._buffer) < size or far_too_large:
             self.release()
-            size = max(size, min(size + size // 4, self.budget))
+            size = max(size, min(size + size // 4, self.budget))  # The next may be a little larger.
             if torch.cuda.is_initialized():
                 self._buffer = torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
             else:
@@ -45,7 +46,7 @@ class Staging:
 
     def array(self, dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> Array:
         start, size = self._used, math.prod(shape) * dtype.itemsize
-        self._used += padded(size)
+        self._used += aligned(size)
         return self._buffer[start : start + size].view(dtype).reshape(shape)
 
     def rows(self, columns: Mapping[str, Column], rows: int) -> dict[str, Array]:

@@ -1,75 +1,69 @@
 """A model with a tracker on each shard, kept current as the model is rebuilt."""
 
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from deltastore.errors import InvalidInputError, NotFoundError
-from deltastore.model.live_model import LiveModel
-from deltastore.saving.layout import Layout, LocalLayout, merge
+from deltastore.model import LiveModel, discover
+from deltastore.saving.layout import Layout, LocalLayout, merge_layouts
 from deltastore.saving.ranks import Ranks
-from deltastore.storage.parallel import thread_pool
-from deltastore.store.arguments import to_ids
-from deltastore.store.selection import Selection, between
-from deltastore.tables.shard import Region, Shard
-from deltastore.trackers.tracker import Tracker
+from deltastore.saving.selection import ChangedRows
+from deltastore.storage import Ids, thread_pool
+from deltastore.store import Selection, between, to_ids
+from deltastore.tables import Region, Shard
+from deltastore.trackers import Tracker
 
 log = logging.getLogger("deltastore")
 
 
 class TrackedModel:
+    """After `refresh`, `live` is the model, `shards` this rank's, and `layout` that of all ranks.
+
+    A shard keeps its tracker for as long as its `identity` stays the same.
+    """
+
+    live: LiveModel
+
     def __init__(
-        self, model: nn.Module, optimizer: Any, ranks: Ranks, view: Callable[[Shard], Shard]
+        self, model: nn.Module, optimizer: Any, ranks: Ranks, view: Callable[[Shard], Shard] | None
     ) -> None:
         given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
         self._optimizers = [each for each in given if each is not None]
         self._model, self._ranks, self._view = model, ranks, view
         self._trackers: dict[tuple[Region, Hashable], Tracker] = {}
-        self._agreed: LocalLayout | None = None
-        self._noted: set[tuple[str, str]] = set()
-        self._live: LiveModel | None = None
+        self._local = LocalLayout([], frozenset(), {})
+        self._merged: LocalLayout | None = None
+        self._warned: set[tuple[str, str]] = set()
         self.shards: list[tuple[Shard, Tracker]] = []
         self.layout = Layout({}, {})
 
-    @property
-    def live(self) -> LiveModel:
-        assert self._live is not None
-        return self._live
-
-    def survey(self) -> None:
-        """Looks at the model again. All ranks call it together."""
-        local = LocalLayout([], {})
-
-        def look() -> bool:
-            nonlocal local
-            self._live = LiveModel(self._model, self._optimizers, self._live)
-            self._live.flush()
-            shards = [self._view(shard) for shard in self._live.shards]
-            local = LocalLayout(self._live.tables, {s.region: s.columns() for s in shards})
-            self._attach(shards)
-            return local != self._agreed
-
-        if self._ranks.agree(look, any):
-            self._agreed = None
-            self.layout = self._ranks.agree(lambda: local, merge)
-            self._agreed = local
+    def refresh(self) -> None:
+        """Walks the model again. All ranks call it together."""
+        if self._ranks.agree(self._discover, any):
+            self._merged = None
+            self.layout = self._ranks.agree(lambda: self._local, merge_layouts)
+            self._merged = self._local
         for shard, tracker in self.shards:
             if shard.region in self.layout.writers:
-                tracker.compare("several ranks train copies of them")
+                tracker.use_comparing("several ranks train copies of them")
 
     def writes(self, shard: Shard) -> bool:
+        """Of the ranks that hold a shard, one writes it."""
         return self.layout.writers.get(shard.region, self._ranks.rank) == self._ranks.rank
 
     def mark_dirty(self, table: str, ids: Any) -> None:
+        """`ids` are those of the whole table, or None for all."""
         if table not in self.layout.tables:
-            raise NotFoundError(f"The model has no table {table!r}. It has {self.live.tables}.")
+            raise NotFoundError(
+                f"The model has no table {table!r}. It has {list(self.layout.tables)}."
+            )
         rows = self.layout.tables[table].rows
         if ids is not None:
-            ids = np.unique(to_ids(ids.cpu() if isinstance(ids, torch.Tensor) else ids, "ids"))
+            ids = np.unique(to_ids(ids.cpu() if isinstance(ids, Tensor) else ids, "ids"))
             if len(ids) and rows is not None and not 0 <= ids[0] <= ids[-1] < rows:
                 raise InvalidInputError(f"Table {table!r} has only the ids 0 to {rows - 1}.")
         for shard, tracker in self.shards:
@@ -77,40 +71,73 @@ class TrackedModel:
                 own = shard.region.rows
                 tracker.mark(None if ids is None else ids[between(ids, own[0], own[-1])] - own[0])
 
-    def take(self) -> list[Selection]:
-        """The changed rows of each shard."""
-        long = [tracker for _, tracker in self.shards if tracker.scans_long]
-        with thread_pool(local=True) as pool:
-            scans = {tracker: pool.submit(tracker.take) for tracker in long}
-            rest = {tracker: tracker.take() for _, tracker in self.shards if tracker not in scans}
-        return [scans[t].result() if t in scans else rest[t] for _, t in self.shards]
+    def take(self, whole: Collection[str]) -> tuple[list[ChangedRows], dict[Region, Ids]]:
+        """For each shard that this rank writes: the changed rows, and the ids that are gone.
+
+        The tables in `whole` count as changed throughout.
+        """
+        changes, deleted = [], {}
+        for (shard, tracker), ids in zip(self.shards, self._take_from_trackers(), strict=True):
+            region = shard.region
+            if not self.writes(shard):
+                continue
+            if region.table in whole:
+                ids = range(len(region.rows))
+            else:
+                deleted[region] = tracker.deleted + region.rows.start
+            changes.append(ChangedRows(shard, ids, region.table in whole, tracker.never_saved))
+        self._log_warnings()
+        return changes, deleted
+
+    def mark_saved(self) -> None:
+        for _, tracker in self.shards:
+            tracker.mark_saved()
 
     def reset(self) -> None:
-        """Says that the model now equals a stored version."""
+        """Says that the tables now equal a stored version."""
         for _, tracker in self.shards:
             tracker.reset()
 
-    def log_notes(self) -> None:
-        """Says, once per table and reason, why saves cost more than they could."""
-        news: dict[str, list[str]] = {}
-        for shard, tracker in self.shards:
-            note = (tracker.note or "", shard.region.table)
-            if tracker.note and self.writes(shard) and note not in self._noted:
-                self._noted.add(note)
-                news.setdefault(tracker.note, []).append(shard.region.table)
-        for reason, tables in news.items():
-            log.warning("The tables %s %s.", tables, reason)
-
     def close(self) -> None:
         self._attach([])
+
+    def _discover(self) -> bool:
+        """Returns whether this rank's tables have changed shape since the layouts were merged."""
+        live = self.live = discover(self._model, self._optimizers, getattr(self, "live", None))
+        live.flush()
+        shards = list(map(self._view, live.shards)) if self._view else live.shards
+        placed = frozenset(name for name in live.tables if live.placed_part(name) is not None)
+        self._local = LocalLayout(live.tables, placed, {s.region: s.columns() for s in shards})
+        self._attach(shards)
+        return self._local != self._merged
 
     def _attach(self, shards: Sequence[Shard]) -> None:
         keys = [(shard.region, shard.identity()) for shard in shards]
         for key in self._trackers.keys() - set(keys):
             self._trackers.pop(key).close()
+        attached = []
         for key, shard in zip(keys, shards, strict=True):
             if key not in self._trackers:
                 self._trackers[key] = shard.track()
-        self.shards = [
-            (shard, self._trackers[key]) for key, shard in zip(keys, shards, strict=True)
-        ]
+            attached.append((shard, self._trackers[key]))
+        self.shards = attached
+
+    def _take_from_trackers(self) -> list[Selection]:
+        """Large masks are searched on threads meanwhile. Those threads change nothing."""
+        trackers = [tracker for _, tracker in self.shards]
+        with thread_pool(local=True) as pool:
+            searches = {t: pool.submit(t.large_mask.marked) for t in trackers if t.large_mask}
+            taken = {tracker: tracker.take() for tracker in trackers if tracker not in searches}
+            taken |= {tracker: tracker.take(found.result()) for tracker, found in searches.items()}
+        return [taken[tracker] for tracker in trackers]
+
+    def _log_warnings(self) -> None:
+        """Says, once per table and reason, why saves cost more than they could."""
+        news: dict[str, list[str]] = {}
+        for shard, tracker in self.shards:
+            table, warning = shard.region.table, tracker.warning
+            if warning and self.writes(shard) and (table, warning) not in self._warned:
+                self._warned.add((table, warning))
+                news.setdefault(warning, []).append(table)
+        for warning, tables in news.items():
+            log.warning("The tables %s %s.", tables, warning)

@@ -4,27 +4,28 @@ import logging
 import threading
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 from torch import nn
 
-from deltastore.errors import ConflictError, DeltaStoreError, InvalidInputError
-from deltastore.loading.options import Wishes
-from deltastore.loading.prefetch import Updater
-from deltastore.model.live_model import LiveModel
+from deltastore.errors import ConflictError, DeltaStoreError, InvalidInputError, noting
+from deltastore.loading import LoadOptions, LoadPlan
+from deltastore.model import discover
+from deltastore.saving import Turns
 from deltastore.serving.shared_lock import SharedLock
-from deltastore.storage.folder import Folder, Url
-from deltastore.store.arguments import to_integer
-from deltastore.store.format.records import Record
-from deltastore.store.read.history import History
-from deltastore.store.version import Version
+from deltastore.serving.update import plan_update
+from deltastore.storage import Folder, Url
+from deltastore.store import Version, to_integer
+from deltastore.store.format import Record
+from deltastore.store.read import History
 
 log = logging.getLogger("deltastore")
 
 
 @dataclass
 class _Pin:
-    """Resolved once, and then kept even if the version is pruned."""
+    """The version asked for. Its `record` is found once, and kept even if it is pruned."""
 
     version: int | None
     step: int | None
@@ -65,13 +66,19 @@ class Follower:
             raise InvalidInputError(f"interval must be a positive number, not {interval!r}.")
         budget = None if staging_bytes is None else to_integer(staging_bytes, "staging_bytes")
         self._folder = Folder(url, storage_options)
-        self._model, self._live, self._budget = model, LiveModel(model), budget
-        self._wishes = Wishes(tables, rename or {}, bool(dense))
-        self._lock, self._refreshing = SharedLock(), threading.Lock()
+        self._model, self._live, self._budget = model, discover(model), budget
+        self._options = LoadOptions(
+            advice="Pass tables=, rename= or dense=False.",
+            tables=tables,
+            rename=rename or {},
+            dense="all" if dense else "none",
+            skip_unused=True,
+        )
+        self._lock, self._refreshes = SharedLock(), Turns()
         self._history: History | None = None
         self._current: Record | None = None
         self._newest: Record | None = None
-        self._waiting = False
+        self._said_waiting = False
         self.pin(version, step=step)
         self._stopped = threading.Event()
         self._poller = threading.Thread(
@@ -100,10 +107,11 @@ class Follower:
     def lag(self) -> int:
         """How many versions the model is behind, as of the last look at the store."""
         current, newest = self._current, self._newest
-        same = current and newest and current.store == newest.store
-        return max(
-            0, (newest.number if newest else 0) - (current.number if current and same else 0)
-        )
+        if newest is None:
+            return 0
+        if current is None or current.store != newest.store:
+            return newest.number
+        return max(0, newest.number - current.number)
 
     def pin(self, version: int | None = None, *, step: int | None = None) -> None:
         """Makes refreshes go to that version and stay there. With no argument, to the newest."""
@@ -117,30 +125,7 @@ class Follower:
         If it raises, the model still holds `version`, whole.
         """
         self._lock._check_not_held()
-        with self._refreshing:
-            target = self._look()
-            if self._history is None or target is None or target == self._current:
-                return None
-            with self._lock._exclusive():  # The model's tensors may have been replaced.
-                self._live = LiveModel(self._model, previous=self._live)
-            try:
-                apply = Updater(self._live, self._wishes, self._budget).prepare(
-                    self._history, self._current, target
-                )
-            except MemoryError:
-                raise DeltaStoreError(
-                    "A full reload does not fit in memory. Set staging_bytes=."
-                ) from None
-            with self._lock._exclusive():
-                self._current = None
-                try:
-                    apply()
-                except DeltaStoreError as error:
-                    error.args = (f"{error} The model is partly loaded until a refresh succeeds.",)
-                    raise
-                self._current = target
-        log.info("Serving version %d, of step %d.", target.number, target.step)
-        return target.version()
+        return self._refreshes.take(self._refresh)
 
     def close(self) -> None:
         """Stops refreshing in the background."""
@@ -149,7 +134,48 @@ class Follower:
         if self._poller.is_alive():
             self._poller.join()
 
-    def _look(self) -> Record | None:
+    def _refresh(self) -> Version | None:
+        target = self._find_target()
+        if self._history is None or target is None or target == self._current:
+            return None
+        self._lock._run_alone(self._rediscover)  # The model's tensors may have been replaced.
+        try:
+            plan = plan_update(
+                self._history, self._current, target, self._live, self._options, self._budget
+            )
+        except MemoryError:
+            raise DeltaStoreError(
+                "A full reload does not fit in memory. Set staging_bytes=."
+            ) from None
+        self._lock._run_alone(partial(self._apply, plan, target))
+        log.info("Serving version %d, of step %d.", target.number, target.step)
+        return target.version()
+
+    def _rediscover(self) -> None:
+        self._live = discover(self._model, previous=self._live)
+
+    def _apply(self, plan: LoadPlan, target: Record) -> None:
+        self._current = None
+        with noting("The model is partly loaded until a refresh succeeds."):
+            plan.apply()
+        self._current = target
+
+    def _find_target(self) -> Record | None:
+        """The version to serve: the pinned one, or the newest. None if there is none yet."""
+        self._look_at_store()
+        if self._history is None or self._newest is None:
+            if not self._said_waiting:
+                log.warning("Waiting for a first version at %s.", self._folder)
+            self._said_waiting = True
+            return None
+        self._said_waiting, pin = False, self._pin
+        if (pin.version, pin.step) == (None, None):
+            return self._newest
+        if pin.record is None or pin.record.store != self._newest.store:
+            pin.record = self._history.resolve(pin.version, pin.step)
+        return pin.record
+
+    def _look_at_store(self) -> None:
         try:
             if self._history is not None:
                 self._newest = self._history.newest(self._newest)
@@ -158,19 +184,9 @@ class Follower:
         except ConflictError:
             log.warning("The store at %s is gone. A new one will be loaded in full.", self._folder)
             self._history = self._newest = None
-        if self._history is None and (history := History.find(self._folder)):
-            self._history, self._newest = history, history.newest()
-        if self._history is None or self._newest is None:
-            if not self._waiting:
-                log.warning("Waiting for a first version at %s.", self._folder)
-            self._waiting = True
-            return None
-        self._waiting, pin = False, self._pin
-        if (pin.version, pin.step) == (None, None):
-            return self._newest
-        if pin.record is None or pin.record.store != self._newest.store:
-            pin.record = self._history.resolve(pin.version, pin.step)
-        return pin.record
+        if self._history is None:
+            history = History.find(self._folder)
+            self._history, self._newest = history, history.newest() if history else None
 
     def _poll(self, interval: float) -> None:
         while True:

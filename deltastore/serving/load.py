@@ -7,16 +7,13 @@ from typing import Any
 
 from torch import nn
 
-from deltastore.errors import DeltaStoreError
-from deltastore.loading.options import Wishes
-from deltastore.loading.planner import match, refusal
-from deltastore.loading.rows import load_shards
-from deltastore.model.live_model import LiveModel
-from deltastore.storage.folder import Folder, Url
-from deltastore.store.read.history import History
-from deltastore.store.read.snapshot import Snapshot
-from deltastore.store.version import Version
-from deltastore.tables.shard import BOOKKEEPING
+from deltastore.errors import noting
+from deltastore.loading import LoadOptions, plan_load
+from deltastore.model import discover
+from deltastore.storage import Folder, Url
+from deltastore.store import Version
+from deltastore.store.format import BOOKKEEPING
+from deltastore.store.read import History, Snapshot
 
 log = logging.getLogger("deltastore")
 
@@ -42,22 +39,21 @@ def load(
         rename: Maps name prefixes in the store to prefixes in the model.
         strict: If False, what does not match is skipped, and listed in the result's `skipped`.
     """
-    wishes = Wishes(tables, rename or {}, True if tables is None else None, BOOKKEEPING)
-    live = LiveModel(model)
-    live.flush()
+    options = LoadOptions(
+        advice="Pass tables= or rename=, or strict=False to skip these.",
+        tables=tables,
+        rename=rename or {},
+        dense="all" if tables is None else "renamed",
+        columns=BOOKKEEPING,
+        skip_unfit=not strict,
+        skip_unused=not strict,
+    )
+    live = discover(model)
     history = History.open(Folder(url, storage_options))
-    snapshot = Snapshot.open(history, history.resolve(version, step))
-    matching = match(snapshot, live, wishes)
-    skipped = matching.unused | matching.unfit
-    if skipped and strict:
-        raise refusal(skipped, "Pass tables= or rename=, or strict=False to skip these.")
-    for name, reason in skipped.items():
+    record = history.resolve(version, step)
+    plan = plan_load(Snapshot.open(history, record), live, options)
+    for name, reason in plan.skipped.items():
         log.warning("Skipped %r: it %s.", name, reason)
-    try:
-        for action in matching.actions:
-            action()
-        load_shards(snapshot, matching.bindings)
-    except DeltaStoreError as error:
-        error.args = (f"{error} The model is partly loaded.",)
-        raise
-    return dataclasses.replace(snapshot.record.version(), skipped=skipped)
+    with noting("The model is partly loaded."):
+        plan.apply()
+    return dataclasses.replace(record.version(), skipped=plan.skipped)

@@ -4,18 +4,19 @@ from collections.abc import Hashable, Mapping
 
 from torch import Tensor
 
-from deltastore.loading.rows import WINDOW_BYTES, empty_rows
-from deltastore.storage.dtypes import Array
-from deltastore.store.format.quantization import encode_as
-from deltastore.store.format.schema import IDENTITIES, WEIGHT, Column
-from deltastore.store.selection import Selection
-from deltastore.tables.shard import Shard
-from deltastore.trackers.tracker import Tracker
+from deltastore.storage import Array
+from deltastore.store import Selection
+from deltastore.store.format import IDENTITIES, WEIGHT, Column, encode_as
+from deltastore.tables import Shard
+from deltastore.trackers import Tracker
 
 PRECISIONS = ("fp32", "fp16", "int8", "int4")
+_WINDOW_BYTES = 64 << 20
 
 
 class PublishedShard(Shard):
+    """Shows the saver only some columns of its `source`, and converts weights as they are read."""
+
     def __init__(self, precision: str, source: Shard) -> None:
         super().__init__(source.region)
         self.source = source
@@ -44,14 +45,15 @@ class PublishedShard(Shard):
 
     def view(self, ids: Selection) -> dict[str, Array] | None:
         live = self.source.view(ids) if self._own == self._columns else None
-        return live and {name: live[name] for name in self._columns}
+        return None if live is None else {name: live[name] for name in self._columns}
 
     def read(self, ids: Selection, out: Mapping[str, Array]) -> None:
         if self._own == self._columns or WEIGHT not in out:
             return self.source.read(ids, out)
         self.source.read(ids, {name: array for name, array in out.items() if name != WEIGHT})
-        step = max(1, WINDOW_BYTES // self._own[WEIGHT].row_bytes)
+        step = max(1, _WINDOW_BYTES // self._own[WEIGHT].row_bytes)
         for start in range(0, len(ids), step):
             some = ids[start : start + step]
-            self.source.read(some, exact := empty_rows({WEIGHT: self._own[WEIGHT]}, len(some)))
-            out[WEIGHT][start : start + step] = encode_as(exact[WEIGHT], self._columns[WEIGHT])
+            exact = self._own[WEIGHT].empty(len(some))
+            self.source.read(some, {WEIGHT: exact})
+            out[WEIGHT][start : start + step] = encode_as(exact, self._columns[WEIGHT])

@@ -8,17 +8,13 @@ from typing import Any, Literal, Self
 from torch import nn
 
 from deltastore.errors import InvalidInputError
-from deltastore.loading.dense import capture_model
-from deltastore.saving.saver import STAGING_BYTES, TIMEOUT, Saver
+from deltastore.model import LiveModel, capture_model
+from deltastore.saving import STAGING_BYTES, TIMEOUT, Ranks, Saver, SaverOptions
 from deltastore.serving.published import PRECISIONS, PublishedShard
-from deltastore.serving.ranking import RANKINGS, Priorities
-from deltastore.storage.arrays import Encoding
-from deltastore.storage.codecs import Codec
-from deltastore.storage.folder import Folder, Url
-from deltastore.store.format.schema import IDENTITIES, WEIGHT
-from deltastore.store.format.tagged_json import Encoded, Tagged
-from deltastore.store.read.dense import MODEL
-from deltastore.store.version import Version
+from deltastore.serving.ranking import RANKINGS, Ranking
+from deltastore.storage import Codec, Encoding, Folder, Url
+from deltastore.store import Version
+from deltastore.store.format import IDENTITIES, MODEL, WEIGHT, Encoded, Tagged
 
 
 class Publisher:
@@ -51,28 +47,21 @@ class Publisher:
         chunk_bytes: int = Encoding.chunk_bytes,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        for name, value, known in (
-            ("precision", precision, PRECISIONS),
-            ("rank_by", rank_by, RANKINGS),
-        ):
-            if value not in known and (name, value) != ("rank_by", None):
-                raise InvalidInputError(f"{name} must be one of {list(known)}, not {value!r}.")
-        if not isinstance(fraction, int | float) or not 0 < fraction <= 1:
-            raise InvalidInputError(f"fraction must be above 0 and at most 1, not {fraction!r}.")
-        self._priorities = Priorities(fraction, rank_by) if fraction < 1 else None
-        self._saver = Saver(
-            model,
-            optimizer,
-            Folder(url, storage_options),
-            "published",
-            Encoding(codec, chunk_bytes),
-            staging_bytes=staging_bytes,
-            timeout=timeout,
-            keep_last=keep_last,
-            may_append=True,
-            view=partial(PublishedShard, precision),
-            chooser=self._priorities,
-        )
+        ranks = Ranks(timeout)
+        with ranks.all_or_none():
+            _check_options(precision, fraction, rank_by)
+            self._ranking = Ranking(fraction, rank_by) if fraction < 1 else None
+            options = SaverOptions(
+                Folder(url, storage_options),
+                "published",
+                Encoding(codec, chunk_bytes),
+                staging_bytes,
+                keep_last,
+                may_append=True,
+                view=partial(PublishedShard, precision),
+            )
+            self._saver = Saver(model, optimizer, ranks, options)
+        self._saver.attach(self._ranking.check if self._ranking else None)
 
     def __enter__(self) -> Self:
         return self
@@ -82,14 +71,12 @@ class Publisher:
 
     def publish(self, step: int, *, extra: Any = None, flush: bool = False) -> Future[Version]:
         """Like `Checkpointer.save`. `flush` sends every row that is waiting."""
-        if self._priorities is not None:
-            self._priorities.flush = bool(flush)
-        return self._saver.save(step, extra, False, self._capture)
+        select = partial(self._ranking.select, flush=bool(flush)) if self._ranking else None
+        return self._saver.save(step, extra, _capture, select=select)
 
     def mark_dirty(self, table: str, ids: Any = None) -> None:
         """Says that rows, by default all, were written in a way that tracking cannot see."""
-        self._saver.check_open()
-        self._saver.model.mark_dirty(table, ids)
+        self._saver.mark_dirty(table, ids)
 
     def wait(self) -> None:
         """Returns once the pending publish is durable, or raises its error."""
@@ -99,10 +86,22 @@ class Publisher:
         """Waits for the pending publish, and removes the hooks. Rows that wait are not sent."""
         self._saver.close()
 
-    def _capture(self) -> dict[str, Encoded]:
-        live = self._saver.model.live
-        entries = capture_model(live)
-        for key, value in live.dense.items():
-            if isinstance(value, Tagged) and value.value[1] not in (WEIGHT, IDENTITIES, None):
+
+def _check_options(precision: str, fraction: float, rank_by: str | None) -> None:
+    if precision not in PRECISIONS:
+        raise InvalidInputError(f"precision must be one of {list(PRECISIONS)}, not {precision!r}.")
+    if rank_by is not None and rank_by not in RANKINGS:
+        raise InvalidInputError(f"rank_by must be one of {list(RANKINGS)}, not {rank_by!r}.")
+    if not isinstance(fraction, int | float) or not 0 < fraction <= 1:
+        raise InvalidInputError(f"fraction must be above 0 and at most 1, not {fraction!r}.")
+
+
+def _capture(model: LiveModel) -> dict[str, Encoded]:
+    """The model's dense state, less the keys that point to a column which is not published."""
+    entries = capture_model(model)
+    for key, value in model.dense.items():
+        if isinstance(value, Tagged):
+            _, column = value.value
+            if column not in (WEIGHT, IDENTITIES, None):
                 del entries[MODEL + key]
-        return entries
+    return entries

@@ -1,21 +1,20 @@
 """Chooses the rows that matter most to followers, and remembers those that must wait."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import cast
 
 import numpy as np
 
 from deltastore.errors import UnsupportedError
-from deltastore.loading.rows import empty_rows
-from deltastore.saving.copying import Offer
+from deltastore.saving import ChangedRows, Choice
 from deltastore.serving.published import PublishedShard
-from deltastore.storage.dtypes import Array, Ids, as_bytes
-from deltastore.store.format.quantization import dequantize
-from deltastore.store.format.schema import IDENTITIES, WEIGHT
-from deltastore.store.selection import Selection, as_ids
-from deltastore.tables.shard import Region, Shard
+from deltastore.storage import Array, Ids, rows_differ
+from deltastore.store import Selection, as_ids, merge_sorted
+from deltastore.store.format import IDENTITIES, WEIGHT, Column, dequantize, empty_rows
+from deltastore.tables import Region, Shard
 
 RANKINGS = ("weight_change", "momentum", "momentum_diff")
 _MOMENTUM = "momentum1"
@@ -23,9 +22,12 @@ _FOR_THE_OLDEST = 16  # One part in so many of the budget, so that no row waits 
 _ROWS_AT_ONCE = 1 << 16
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Backlog:
-    """One shard's pending rows. `sent` has what ranking needs of every row's last publish."""
+    """One shard's rows that wait: their `ids`, their `scores`, and the publish they wait `since`.
+
+    `sent` has, for every row of the shard, what ranking needs to know of its last publish.
+    """
 
     sent: dict[str, Array]
     ids: Ids = field(default_factory=lambda: np.empty(0, np.int64))
@@ -36,122 +38,128 @@ class _Backlog:
         return _Backlog(self.sent, self.ids[~gone], self.scores[~gone], self.since[~gone])
 
 
-class Priorities:
-    """Nothing that `choose` decides is remembered before `settle`, so a failure forgets no row."""
+@dataclass(frozen=True)
+class _Outcome:
+    """A shard's `ids` to send. Once they are, `values` go into `sent`, and `backlog` is left."""
+
+    ids: Selection
+    values: dict[str, Array]
+    backlog: _Backlog
+
+
+class Ranking:
+    """Nothing that `select` decides is remembered before it is saved, so a failure loses no row."""
 
     def __init__(self, fraction: float, rank_by: str | None) -> None:
         self._fraction, self._rank_by = fraction, rank_by or "momentum_diff"
-        self._free = rank_by is None
+        self._is_default = rank_by is None
         self._backlogs: dict[Region, _Backlog] = {}
-        self._decided: dict[Region, tuple[_Backlog, Selection, dict[str, Array]]] = {}
         self._credit: dict[Region, float] = {}
-        self._turn = 0
-        self.flush = False
+        self._publishes = 0
 
     def check(self, shard: Shard) -> None:
-        source, table = cast(PublishedShard, shard).source, shard.region.table
+        """Refuses a shard that cannot be ranked. The default ranking gives way instead."""
+        table = shard.region.table
         if shard.region.keyed:
             raise UnsupportedError(f"Table {table!r} is keyed, so it needs fraction=1.")
-        if self._rank_by != "weight_change" and _MOMENTUM not in source.columns():
-            if self._free:
-                self._rank_by = "weight_change"
-                return
+        if self._rank_by == "weight_change" or _MOMENTUM in _source(shard).columns():
+            return
+        if not self._is_default:
             raise UnsupportedError(
                 f"rank_by={self._rank_by!r} needs momentum, and table {table!r} has none. Pass "
                 "optimizer= once it has stepped, or rank by 'weight_change'."
             )
+        self._rank_by = "weight_change"
 
-    def choose(self, offers: Sequence[Offer]) -> list[Selection]:
-        self._decided = {}
-        groups: dict[Region | None, list[Offer]] = {}
-        for offer in offers:
-            region = offer.shard.region
-            if offer.whole or offer.new or region not in self._backlogs:
+    def select(self, changes: Sequence[ChangedRows], *, flush: bool) -> Choice:
+        """With `flush`, every row that waits is sent."""
+        outcomes: dict[Region, _Outcome] = {}
+        # Shards compete for one budget. Column shards would take each other's, so each goes alone.
+        rivals: dict[Region | None, list[ChangedRows]] = {}
+        for change in changes:
+            region = change.shard.region
+            if change.whole or change.never_saved or region not in self._backlogs:
                 everything = range(len(region.rows))
-                self._decided[region] = (
-                    _Backlog(self._remembered(offer.shard, everything)),
-                    everything,
-                    {},
-                )
-            else:  # Shards of one row must not take each other's share, so split ones go alone.
-                groups.setdefault(region if region.split else None, []).append(offer)
-        for group in groups.values():
-            self._choose_among(group)
-        return [self._decided[offer.shard.region][1] for offer in offers]
+                sent = self._to_remember(change.shard, everything)
+                outcomes[region] = _Outcome(everything, {}, _Backlog(sent))
+            else:
+                rivals.setdefault(region if region.split else None, []).append(change)
+        for group in rivals.values():
+            outcomes |= self._select_among(group, flush)
+        ids = [outcomes[change.shard.region].ids for change in changes]
+        return Choice(ids, partial(self._mark_saved, outcomes, self._publishes + 1))
 
-    def settle(self) -> None:
-        for backlog, ids, values in self._decided.values():
-            for name, array in values.items():
-                backlog.sent[name][ids] = array
-        self._backlogs = {region: backlog for region, (backlog, _, _) in self._decided.items()}
-        self._decided = {}
-        self._turn += 1
+    def _mark_saved(self, outcomes: Mapping[Region, _Outcome], publishes: int) -> None:
+        for outcome in outcomes.values():
+            for name, values in outcome.values.items():
+                outcome.backlog.sent[name][outcome.ids] = values
+        self._backlogs = {region: outcome.backlog for region, outcome in outcomes.items()}
+        self._publishes = publishes
 
-    def _choose_among(self, offers: Sequence[Offer]) -> None:
-        scored = [self._score(offer.shard, as_ids(offer.ids)) for offer in offers]
-        scores, since = (
-            np.concatenate([getattr(b, n) for b, _ in scored]) for n in ("scores", "since")
-        )
-        share, key = (
-            self._fraction * sum(len(offer.ids) for offer in offers),
-            offers[0].shard.region,
-        )
+    def _select_among(self, changes: Sequence[ChangedRows], flush: bool) -> dict[Region, _Outcome]:
+        scored = [self._score(change.shard, as_ids(change.ids)) for change in changes]
+        scores = np.concatenate([backlog.scores for backlog, _ in scored])
+        since = np.concatenate([backlog.since for backlog, _ in scored])
+        budget = self._budget(changes)
+        chosen = np.full(len(scores), flush or budget >= len(scores))
+        if budget and not chosen.all():
+            oldest = (budget + self._publishes % _FOR_THE_OLDEST) // _FOR_THE_OLDEST
+            best = budget - oldest
+            chosen[np.argpartition(-scores, best)[:best]] = True
+            rest = np.flatnonzero(~chosen)
+            longest_waiting_first = np.lexsort((-scores[rest], since[rest]))
+            chosen[rest[longest_waiting_first[:oldest]]] = True
+        outcomes, start = {}, 0
+        for change, (backlog, reassigned) in zip(changes, scored, strict=True):
+            own = chosen[start : start + len(backlog.ids)]
+            start += len(own)
+            ids = merge_sorted([backlog.ids[own], reassigned])
+            values = self._to_remember(change.shard, ids)
+            outcomes[change.shard.region] = _Outcome(ids, values, backlog.without(own))
+        return outcomes
+
+    def _budget(self, changes: Sequence[ChangedRows]) -> int:
+        share = self._fraction * sum(len(change.ids) for change in changes)
         if share < 1:  # Too few rows for even one, so the shares add up until there is one.
+            key = changes[0].shard.region
             share += self._credit.get(key, 0)
             self._credit[key] = share % 1
-        budget = math.floor(share)
-        chosen = np.full(len(scores), self.flush or budget >= len(scores))
-        if budget and not chosen.all():
-            oldest = (budget + self._turn % _FOR_THE_OLDEST) // _FOR_THE_OLDEST
-            chosen[np.argpartition(-scores, budget - oldest)[: budget - oldest]] = True
-            rest = np.flatnonzero(~chosen)
-            chosen[rest[np.lexsort((-scores[rest], since[rest]))[:oldest]]] = True
-        ends = np.cumsum([len(backlog.ids) for backlog, _ in scored])
-        for offer, (backlog, forced), some in zip(
-            offers, scored, np.split(chosen, ends[:-1]), strict=True
-        ):
-            ids = np.union1d(backlog.ids[some], forced)
-            self._decided[offer.shard.region] = (
-                backlog.without(some),
-                ids,
-                self._remembered(offer.shard, ids),
-            )
+        return math.floor(share)
 
     def _score(self, shard: Shard, touched: Ids) -> tuple[_Backlog, Ids]:
-        """The backlog with the touched rows ranked anew, and those whose identity has changed."""
+        """The backlog with the touched rows ranked anew, and the slots that have a new raw id.
+
+        Those slots are always sent, so they are not in the backlog.
+        """
         old = self._backlogs[shard.region]
         scores = np.empty(len(touched), np.float32)
-        forced, needless = np.zeros((2, len(touched)), np.bool_)
+        reassigned, unchanged = np.zeros((2, len(touched)), np.bool_)
         for start in range(0, len(touched), _ROWS_AT_ONCE):
             at = slice(start, start + _ROWS_AT_ONCE)
-            now = self._remembered(shard, touched[at])
+            now = self._to_remember(shard, touched[at])
             before = {name: array[touched[at]] for name, array in old.sent.items()}
             if IDENTITIES in now:
-                forced[at] = _differs(now[IDENTITIES], before[IDENTITIES])
+                reassigned[at] = rows_differ(now[IDENTITIES], before[IDENTITIES])
             with np.errstate(all="ignore"):
                 if self._rank_by == "weight_change":
-                    needless[at] = ~_differs(now[WEIGHT], before[WEIGHT])
-                    a, b = (
-                        dequantize(x[WEIGHT], shard.columns()[WEIGHT]).astype(np.float32)
-                        for x in (now, before)
-                    )
-                    scores[at] = np.linalg.norm(a - b, axis=1)
+                    unchanged[at] = ~rows_differ(now[WEIGHT], before[WEIGHT])
+                    scores[at] = _distance(now[WEIGHT], before[WEIGHT], shard.columns()[WEIGHT])
                 elif self._rank_by == "momentum":
                     scores[at] = _momentum(shard, touched[at])
                 else:
                     scores[at] = np.abs(now[_MOMENTUM] - before[_MOMENTUM])
-        ids = np.union1d(old.ids, touched)
-        new = _Backlog(
-            old.sent, ids, np.empty(len(ids), np.float32), np.full(len(ids), self._turn, np.int32)
-        )
+        ids = merge_sorted([old.ids, touched])
+        since = np.full(len(ids), self._publishes, np.int32)
+        new = _Backlog(old.sent, ids, np.empty(len(ids), np.float32), since)
         waiting, fresh = ids.searchsorted(old.ids), ids.searchsorted(touched)
         new.scores[waiting], new.since[waiting] = old.scores, old.since
         new.scores[fresh] = np.where(np.isnan(scores), np.inf, scores)
         gone = np.zeros(len(ids), np.bool_)
-        gone[fresh] = forced | needless
-        return new.without(gone), touched[forced]
+        gone[fresh] = reassigned | unchanged
+        return new.without(gone), touched[reassigned]
 
-    def _remembered(self, shard: Shard, ids: Selection) -> dict[str, Array]:
+    def _to_remember(self, shard: Shard, ids: Selection) -> dict[str, Array]:
+        """What `sent` would hold for those rows, if they were sent now."""
         names = [IDENTITIES, WEIGHT] if self._rank_by == "weight_change" else [IDENTITIES]
         values = empty_rows({n: c for n, c in shard.columns().items() if n in names}, len(ids))
         shard.read(ids, values)
@@ -160,15 +168,21 @@ class Priorities:
         return values
 
 
+def _source(shard: Shard) -> Shard:
+    return cast(PublishedShard, shard).source
+
+
+def _distance(first: Array, second: Array, column: Column) -> Array:
+    a, b = (dequantize(values, column).astype(np.float32) for values in (first, second))
+    return np.asarray(np.linalg.norm(a - b, axis=1))
+
+
 def _momentum(shard: Shard, ids: Selection) -> Array:
     """One number per row: the mean size of its first optimizer state."""
-    source, found = cast(PublishedShard, shard).source, np.empty(len(ids), np.float32)
+    source, found = _source(shard), np.empty(len(ids), np.float32)
     for start in range(0, len(ids), _ROWS_AT_ONCE):
         some = ids[start : start + _ROWS_AT_ONCE]
-        source.read(some, values := empty_rows({_MOMENTUM: source.columns()[_MOMENTUM]}, len(some)))
-        found[start : start + len(some)] = np.abs(values[_MOMENTUM]).reshape(len(some), -1).mean(1)
+        momentum = source.columns()[_MOMENTUM].empty(len(some))
+        source.read(some, {_MOMENTUM: momentum})
+        found[start : start + len(some)] = np.abs(momentum).reshape(len(some), -1).mean(1)
     return found
-
-
-def _differs(first: Array, second: Array) -> Array:
-    return np.asarray((as_bytes(first) != as_bytes(second)).reshape(len(first), -1).any(1))

@@ -1,49 +1,84 @@
 """A lock that many requests hold at once, and an update holds alone."""
 
-import contextlib
+import queue
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 
 from deltastore.errors import InvalidInputError
+from deltastore.saving import Observed
 
 
 class SharedLock:
-    """`with lock:` shares it, and may nest. A waiting update goes before new requests."""
+    """What `Follower.lock` is. `with lock:` shares it, and may nest.
+
+    A waiting update goes before new requests. The update's side takes no mutex, so that Ctrl-C
+    in the middle of a refresh cannot leave requests locked out.
+    """
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._holders: Counter[int] = Counter()
-        self._updating = False
+        self._mutex = threading.Lock()  # Among requests.
+        self._holders: Counter[int] = Counter()  # By thread.
+        self._update: Observed[None] | None = None
+        self._left = queue.SimpleQueue[None]()  # Wakes the update.
+        self._ended = queue.SimpleQueue[None]()  # Wakes the requests.
 
     def __enter__(self) -> None:
         thread = threading.get_ident()
-        with self._changed:
-            self._changed.wait_for(lambda: thread in self._holders or not self._updating)
-            self._holders[thread] += 1
+        while True:
+            # Each side announces itself before it looks for the other, so at least one sees it.
+            with self._mutex:
+                self._holders[thread] += 1
+                nested = self._holders[thread] > 1
+            if nested or not self._is_updating():
+                return
+            self.__exit__()
+            self._wait_for_update()
 
     def __exit__(self, *_: object) -> None:
-        with self._changed:
+        with self._mutex:
             # Frameworks may leave on another thread than they entered on. The total is what counts.
             thread = threading.get_ident()
-            self._holders -= Counter(
-                [thread if thread in self._holders else next(iter(self._holders))]
-            )
-            self._changed.notify_all()
+            if thread not in self._holders:
+                thread = next(iter(self._holders))
+            self._holders[thread] -= 1
+            if not self._holders[thread]:
+                del self._holders[thread]
+        if self._is_updating():
+            self._left.put(None)
 
     def _check_not_held(self) -> None:
         if threading.get_ident() in self._holders:
             raise InvalidInputError("This would wait for ever inside `with follower.lock`.")
 
-    @contextlib.contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        """For one updater at a time."""
+    def _run_alone(self, action: Callable[[], None]) -> None:
+        """Runs an action while no request holds the lock. For one updater at a time."""
+
+        def update() -> None:
+            while self._holders:
+                _wait_briefly(self._left)
+            action()
+
+        self._left, self._ended = queue.SimpleQueue(), queue.SimpleQueue()
+        self._update = Observed(update)
         try:
-            with self._changed:
-                self._updating = True
-                self._changed.wait_for(lambda: not self._holders)
-            yield
+            self._update.run()
         finally:
-            with self._changed:
-                self._updating = False
-                self._changed.notify_all()
+            self._ended.put(None)
+
+    def _is_updating(self) -> bool:
+        return self._update is not None and self._update.is_running
+
+    def _wait_for_update(self) -> None:
+        ended = self._ended
+        if self._is_updating() and _wait_briefly(ended):
+            ended.put(None)  # For the next request that waits.
+
+
+def _wait_briefly(signals: "queue.SimpleQueue[None]") -> bool:
+    """The caller looks again in any case, so a signal that was lost costs only a moment."""
+    try:
+        signals.get(timeout=0.05)
+    except queue.Empty:
+        return False
+    return True

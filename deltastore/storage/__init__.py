@@ -1,1 +1,63 @@
-"""Bytes: filesystems and their quirks, Zarr arrays, codecs. Never imports torch."""
+"""Bytes: filesystems and their quirks, Zarr arrays, codecs and thread pools. Never imports torch.
+
+`Folder` is the only way to a filesystem, and `ZarrArray` the only way to an array's chunks.
+Nothing here knows what a version or a table is.
+"""
+
+from deltastore.storage.arrays import (
+    MAX_CHUNK_BYTES,
+    Encoding,
+    Stamp,
+    ZarrArray,
+    group_metadata,
+    stamp_of,
+)
+from deltastore.storage.backend import TEMPORARY, target_of, temporary_name
+from deltastore.storage.codecs import Codec
+from deltastore.storage.drivers import release_of
+from deltastore.storage.dtypes import (
+    DTYPE_NAMES,
+    Array,
+    Ids,
+    as_bytes,
+    ceil_div,
+    in_native_order,
+    is_float,
+    numpy_dtype,
+    rows_differ,
+    stored_name,
+)
+from deltastore.storage.folder import Folder, Url
+from deltastore.storage.names import path_segment
+from deltastore.storage.parallel import in_order, map_in_threads, run_all, thread_pool
+
+__all__ = [
+    "DTYPE_NAMES",
+    "MAX_CHUNK_BYTES",
+    "TEMPORARY",
+    "Array",
+    "Codec",
+    "Encoding",
+    "Folder",
+    "Ids",
+    "Stamp",
+    "Url",
+    "ZarrArray",
+    "as_bytes",
+    "ceil_div",
+    "group_metadata",
+    "in_native_order",
+    "in_order",
+    "is_float",
+    "map_in_threads",
+    "numpy_dtype",
+    "path_segment",
+    "release_of",
+    "rows_differ",
+    "run_all",
+    "stamp_of",
+    "stored_name",
+    "target_of",
+    "temporary_name",
+    "thread_pool",
+]

@@ -16,7 +16,7 @@ import numpy as np
 from deltastore.errors import InvalidInputError
 from deltastore.storage import codecs
 from deltastore.storage.codecs import Codec
-from deltastore.storage.dtypes import Array, as_bytes, numpy_dtype, stored_name
+from deltastore.storage.dtypes import Array, as_bytes, ceil_div, numpy_dtype, stored_name
 from deltastore.storage.folder import Folder
 
 Stamp = tuple[int, int]
@@ -45,11 +45,14 @@ class Encoding:
     def chunk_rows(self, rows: int, row_bytes: int) -> int:
         """Splits evenly, because Zarr pads the last chunk to the size of the others."""
         most = max(1, self.chunk_bytes // max(1, row_bytes))
-        return -(-rows // -(-rows // most)) if rows else 1
+        chunks = ceil_div(rows, most)
+        return ceil_div(rows, chunks) if rows else 1
 
 
 @dataclass(frozen=True)
 class ZarrArray:
+    """Describes one array, and reads and writes its chunks. It holds no data."""
+
     path: str
     dtype: str
     shape: tuple[int, ...]
@@ -69,9 +72,9 @@ class ZarrArray:
         return f"{self.path}/zarr.json"
 
     def chunk_path(self, index: int) -> str:
-        return ".".join(
-            [f"{self.path}/c", *[str(index), *"0" * len(self.shape)][: len(self.shape)]]
-        )
+        if not self.shape:
+            return f"{self.path}/c"
+        return f"{self.path}/c.{index}" + ".0" * (len(self.shape) - 1)
 
     def metadata(self, attributes: dict[str, Any] | None = None) -> bytes:
         stored = stored_name(self.dtype)

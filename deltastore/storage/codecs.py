@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 import zstandard
 
-from deltastore.storage.dtypes import Bytes
+from deltastore.storage.dtypes import Bytes, ceil_div
 
 Codec = Literal["zstd", "lz4", "none"]
 
@@ -28,9 +28,10 @@ def encode(raw: Bytes, codec: Codec, typesize: int) -> list[bytes]:
     """In pieces, because joining them would take fresh memory for each chunk."""
     if codec == "none":
         return [raw.tobytes()]
-    in_planes = codec == "zstd" and typesize == 4 and len(raw) in _SIZES_FOR_PLANES
-    if in_planes and sum(map(len, frame := _encode_planes(raw))) < len(raw):
-        return frame
+    if codec == "zstd" and typesize == 4 and len(raw) in _SIZES_FOR_PLANES:
+        frame = _encode_planes(raw)
+        if sum(map(len, frame)) < len(raw):
+            return frame
     from numcodecs import blosc
 
     return [blosc.compress(raw, codec.encode(), 1, SHUFFLES[codec][1], BLOCK_BYTES, typesize)]
@@ -38,9 +39,12 @@ def encode(raw: Bytes, codec: Codec, typesize: int) -> list[bytes]:
 
 def holds(data: memoryview, codec: Codec, size: int) -> bool:
     """Whether `data` decodes to `size` bytes. Ask first: Blosc trusts the sizes in its header."""
-    if codec == "none" or len(data) < _HEADER.size:
-        return codec == "none" and len(data) == size
-    return _HEADER.unpack_from(data)[4::2] == (size, len(data))
+    if codec == "none":
+        return len(data) == size
+    if len(data) < _HEADER.size:
+        return False
+    *_, decoded_size, _, frame_size = _HEADER.unpack_from(data)
+    return (decoded_size, frame_size) == (size, len(data))
 
 
 def decode(data: memoryview, codec: Codec, out: Bytes) -> None:
@@ -60,7 +64,8 @@ def _encode_planes(raw: Bytes) -> list[bytes]:
     own encoder cannot be told so, and spends most of its time, and its readers', on matches by
     chance. Without those a frame is smaller, and about twice as fast to read.
     """
-    block = len(raw) // 4 // -(-len(raw) // BLOCK_BYTES) * 4
+    elements, count = len(raw) // 4, ceil_div(len(raw), BLOCK_BYTES)
+    block = elements // count * 4
     compress = zstandard.ZstdCompressor(compression_params=_FEW_MATCHES).compress
     blocks, scratch = [], np.empty(block, np.uint8)
     for start in range(0, len(raw), block):
@@ -68,7 +73,7 @@ def _encode_planes(raw: Bytes) -> list[bytes]:
         # A short last block is one stream, by Blosc's rule.
         for stream in planes if planes.size == block else [planes.ravel()]:
             packed: bytes | memoryview = compress(stream.data)
-            if len(packed) > 0.97 * len(stream):  # One of the stream's own size is the stream.
+            if len(packed) > 0.97 * len(stream):  # Blosc takes one of full size as uncompressed.
                 packed = stream.data
             pieces += [struct.pack("<i", len(packed)), packed]
         blocks.append(b"".join(pieces))

@@ -36,5 +36,6 @@ def check_release(filesystem: type) -> None:
     """Raises ImportError if the class comes from a release that is too old."""
     for package in {base.__module__.partition(".")[0] for base in filesystem.__mro__} & {*_OLDEST}:
         version = getattr(sys.modules[package], "__version__", "")
-        if (release := release_of(version)) and (0, 0) < release < _OLDEST[package]:
+        release = release_of(version)
+        if release is not None and (0, 0) < release < _OLDEST[package]:
             raise ImportError(f"{package} {version} is too old to keep a second writer out")

@@ -16,7 +16,7 @@ _NATIVE = {
 }
 # Zarr has none of these, so their bits are stored as unsigned integers.
 _AS_BITS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
-NAMES = frozenset(_NATIVE | set(_AS_BITS))
+DTYPE_NAMES = frozenset(_NATIVE | set(_AS_BITS))
 
 
 @functools.cache
@@ -30,6 +30,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def stored_name(name: str) -> str:
+    """The dtype that Zarr is told."""
     return _AS_BITS.get(name, name)
 
 
@@ -42,5 +43,16 @@ def as_bytes(array: Array) -> Bytes:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def native(array: Array) -> Array:
+def rows_differ(first: Array, second: Array) -> Array:
+    """For each row, whether any bit differs. Unlike `!=`, it takes a NaN as equal to itself."""
+    if not first.size:
+        return np.zeros(len(first), np.bool_)
+    return np.asarray((as_bytes(first) != as_bytes(second)).reshape(len(first), -1).any(1))
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def in_native_order(array: Array) -> Array:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

@@ -35,7 +35,8 @@ class Folder:
             raise InvalidInputError(f"Expected a URL or a path, but got {url!r}.")
         text = re.sub(r"^(file|local)://", "", text)
         self._remote = "://" in text
-        if not self._remote and (protocol := re.match(r"([a-z][a-z0-9]+):/", text)):
+        protocol = re.match(r"([a-z][a-z0-9]+):/", text)
+        if protocol and not self._remote:
             raise InvalidInputError(
                 f"A URL starts with {protocol[1]}:// and this has one slash, as pathlib leaves it. "
                 "Pass it as a string. For a local folder of that name, put ./ in front."

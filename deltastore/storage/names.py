@@ -8,7 +8,7 @@ _LONGEST = 200
 
 
 @functools.lru_cache(maxsize=4096)
-def segment(name: str) -> str:
+def path_segment(name: str) -> str:
     """Distinct names give distinct segments, and none starts with `@`, `.` or `__`."""
     text = quote(name, safe="")
     if text.startswith((".", "__")) or text == "zarr.json":

@@ -36,7 +36,7 @@ def in_order(
             future.cancel()
 
 
-def stream(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
+def map_in_threads(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
     """Maps on threads, in order. No call is still running once the generator is closed."""
     with thread_pool() as pool:
         yield from in_order(pool, function, items, THREADS)
@@ -46,4 +46,4 @@ def run_all(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     items = list(items)
     if len(items) == 1:
         return [function(items[0])]
-    return list(stream(function, items))
+    return list(map_in_threads(function, items))

@@ -1,1 +1,47 @@
-"""Versions, layers, reading, compaction, retention and checks. Never imports torch."""
+"""A store of versions, and the values that go in and out of it. Never imports torch.
+
+`DeltaStore` is the store as users see it. The work is done in four packages, each of which
+imports only from those before it: `format`, `read`, `write` and `maintenance`.
+"""
+
+from deltastore.store.arguments import check_name, to_ids, to_integer
+from deltastore.store.delta_store import DeltaStore
+from deltastore.store.maintenance import Problem, Pruned, Report
+from deltastore.store.progress import Progress
+from deltastore.store.read import ColumnInfo, TableInfo, Turnover
+from deltastore.store.rows import Rows
+from deltastore.store.selection import (
+    Selection,
+    as_ids,
+    assign,
+    between,
+    common_ids,
+    merge_sorted,
+    shift,
+    union,
+)
+from deltastore.store.version import Version
+
+__all__ = [
+    "ColumnInfo",
+    "DeltaStore",
+    "Problem",
+    "Progress",
+    "Pruned",
+    "Report",
+    "Rows",
+    "Selection",
+    "TableInfo",
+    "Turnover",
+    "Version",
+    "as_ids",
+    "assign",
+    "between",
+    "check_name",
+    "common_ids",
+    "merge_sorted",
+    "shift",
+    "to_ids",
+    "to_integer",
+    "union",
+]

@@ -1,5 +1,6 @@
 """Checks what users hand in, and names the argument that is wrong."""
 
+import contextlib
 import operator
 from typing import Any
 
@@ -7,15 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from deltastore.errors import InvalidInputError
-from deltastore.storage.dtypes import Array, Ids
+from deltastore.storage import Array, Ids
 
 
 def to_integer(value: Any, what: str) -> int:
-    try:
-        if not isinstance(value, bool) and abs(number := operator.index(value)) < 1 << 63:
+    with contextlib.suppress(TypeError):
+        number = operator.index(value)
+        if not isinstance(value, bool) and abs(number) < 1 << 63:
             return number
-    except TypeError:
-        pass
     raise InvalidInputError(f"{what} must be a 64-bit integer, not {value!r}.")
 
 

@@ -4,41 +4,59 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from deltastore.errors import InvalidInputError
-from deltastore.storage.arrays import Encoding
-from deltastore.storage.codecs import Codec
-from deltastore.storage.folder import Folder, Url
+from deltastore.storage import Codec, Encoding, Folder, Url
 from deltastore.store.arguments import to_ids, to_integer
-from deltastore.store.maintenance import compaction, pruning, verification
-from deltastore.store.maintenance.pruning import Pruned
-from deltastore.store.maintenance.retention import Policy
-from deltastore.store.maintenance.verification import Report
+from deltastore.store.maintenance import (
+    Pruned,
+    Report,
+    Retention,
+    compact_version,
+    prune_store,
+    verify_store,
+)
 from deltastore.store.progress import Progress
-from deltastore.store.read.differences import net_changes
-from deltastore.store.read.history import History
-from deltastore.store.read.layer import Layer
-from deltastore.store.read.raw_ids import Turnover, read_raw, turnover
-from deltastore.store.read.snapshot import Snapshot
-from deltastore.store.read.table_info import TableInfo, describe
+from deltastore.store.read import (
+    History,
+    Snapshot,
+    TableInfo,
+    Turnover,
+    describe_table,
+    net_changes,
+    read_raw,
+    tables_of,
+    turnover,
+)
 from deltastore.store.rows import Rows
 from deltastore.store.version import Version
-from deltastore.store.write.committer import Committer
-from deltastore.store.write.row_commit import commit_rows
+from deltastore.store.write import Committer, commit_rows
 
 _BATCH_BYTES = 64 << 20
+
+
+class _DefaultCodec(str):
+    """Tells a `codec` that was left out from the same value given on purpose."""
+
+
+class _DefaultSize(int):
+    """The same for `chunk_bytes`."""
+
+
+_CODEC = cast(Codec, _DefaultCodec(Encoding.codec))
+_CHUNK_BYTES = _DefaultSize(Encoding.chunk_bytes)
 
 
 class DeltaStore:
     """The versions under one URL. Thread-safe, and needs no torch.
 
     Making one touches nothing: the first `commit` creates the store. `codec` and `chunk_bytes`
-    apply to what this object writes. Wherever a method takes `version` and `step`, the default is
-    the newest version.
+    apply to what this object writes. If they are left out, `compact` keeps those of the version.
+    Wherever a method takes `version` and `step`, the default is the newest version.
     """
 
     def __init__(
@@ -46,11 +64,16 @@ class DeltaStore:
         url: Url,
         *,
         storage_options: Mapping[str, Any] | None = None,
-        codec: Codec = Encoding.codec,
-        chunk_bytes: int = Encoding.chunk_bytes,
+        codec: Codec = _CODEC,
+        chunk_bytes: int = _CHUNK_BYTES,
     ) -> None:
         self._folder = Folder(url, storage_options)
-        self._encoding = Encoding(codec, chunk_bytes)
+        self._codec = None if codec is _CODEC else codec
+        self._chunk_bytes = None if chunk_bytes is _CHUNK_BYTES else chunk_bytes
+        self._encoding = Encoding(
+            Encoding.codec if codec is _CODEC else codec,
+            Encoding.chunk_bytes if chunk_bytes is _CHUNK_BYTES else chunk_bytes,
+        )
         self._history: History | None = None
         self._committer: Committer | None = None
         self._commit_lock = threading.Lock()
@@ -67,8 +90,8 @@ class DeltaStore:
     ) -> dict[str, TableInfo]:
         """Each table's size and columns, by name."""
         history = self._open()
-        tables = Layer.last_of(history, history.resolve(version, step)).tables
-        return {name: describe(table) for name, table in tables.items()}
+        tables = tables_of(history, history.resolve(version, step))
+        return {name: describe_table(table) for name, table in tables.items()}
 
     def read(
         self,
@@ -164,7 +187,9 @@ class DeltaStore:
         """
         history = self._open()
         record = history.resolve(version, step)
-        compaction.compact(history, record, self._encoding, progress, executor)
+        compact_version(
+            history, record, progress, executor, codec=self._codec, chunk_bytes=self._chunk_bytes
+        )
         return record.version()
 
     def prune(
@@ -179,11 +204,11 @@ class DeltaStore:
 
         The newest version always stays. With no option, all do, and only debris goes.
         """
-        return pruning.prune(self._open(), Policy(keep_last, keep_every, keep_within), dry_run)
+        return prune_store(self._open(), Retention(keep_last, keep_every, keep_within), dry_run)
 
     def verify(self, *, quick: bool = False, progress: Progress | None = None) -> Report:
         """Checks every byte, or if `quick` only sizes. Damage is reported, and not raised."""
-        return verification.verify(self._open(), quick, progress)
+        return verify_store(self._open(), quick, progress)
 
     def _open(self) -> History:
         if self._history is None:

@@ -6,10 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from deltastore.errors import InvalidInputError
-from deltastore.storage import dtypes
-from deltastore.storage.dtypes import Array, Ids
+from deltastore.storage import DTYPE_NAMES, Array, Ids, in_native_order
 from deltastore.store.arguments import check_name, to_array, to_ids
-from deltastore.store.format.manifest import DELETED, IDS
+from deltastore.store.format import DELETED, IDS
 
 
 class Rows:
@@ -50,7 +49,8 @@ def sorted_rows(table: str, rows: Rows) -> Rows:
         ids, from_end = np.unique(ids[::-1], return_index=True)
         columns = {name: values[len(rows) - 1 - from_end] for name, values in columns.items()}
     deleted = np.unique(rows.deleted)
-    if len(deleted) and len(both := np.intersect1d(ids, deleted, assume_unique=True)):
+    both = np.intersect1d(ids, deleted, assume_unique=True) if len(deleted) else deleted
+    if len(both):
         raise InvalidInputError(
             f"Id {both[0]} of table {table!r} is both written and deleted. Do one or the other."
         )
@@ -61,8 +61,8 @@ def _to_column(name: str, values: ArrayLike, rows: int) -> Array:
     check_name(name, "column")
     if name in (IDS, DELETED):
         raise InvalidInputError(f"The column name {name!r} is reserved. Choose another.")
-    array = dtypes.native(to_array(values, f"Column {name!r}"))
-    if array.dtype.name not in dtypes.NAMES:
+    array = in_native_order(to_array(values, f"Column {name!r}"))
+    if array.dtype.name not in DTYPE_NAMES:
         raise InvalidInputError(f"Column {name!r} has dtype {array.dtype}. Use a numeric one.")
     if array.shape[:1] != (rows,) or 0 in array.shape[1:]:
         raise InvalidInputError(

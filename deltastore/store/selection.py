@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from deltastore.storage.dtypes import Array, Ids
+from deltastore.storage import Array, Ids
 
 Selection = range | Ids
+"""Ids of rows."""
 Positions = slice | Ids
+"""An index into an array that has one row per id of some selection."""
 
 
 def as_ids(rows: Selection) -> Ids:
@@ -30,10 +32,10 @@ def union(first: Selection, second: Selection) -> Selection:
     for outer, inner in ((first, second), (second, first)):
         if isinstance(outer, range) and outer[0] <= inner[0] and inner[-1] <= outer[-1]:
             return outer
-    return merged([as_ids(first), as_ids(second)])
+    return merge_sorted([as_ids(first), as_ids(second)])
 
 
-def merged(arrays: Sequence[Ids]) -> Ids:
+def merge_sorted(arrays: Sequence[Ids]) -> Ids:
     """The union of sorted arrays. A stable sort finds their runs, which `np.unique` does not."""
     ids = np.concatenate([np.empty(0, np.int64), *arrays])
     if not (ids[1:] > ids[:-1]).all():
@@ -51,7 +53,7 @@ def between(rows: Selection, first: int, last: int) -> slice:
     return slice(int(rows.searchsorted(first)), int(rows.searchsorted(last, "right")))
 
 
-def match(have: Selection, want: Selection) -> tuple[Positions, Positions, int]:
+def common_ids(have: Selection, want: Selection) -> tuple[Positions, Positions, int]:
     """Finds the common ids: their positions in `have`, their positions in `want`, their count."""
     if isinstance(want, range):
         inside = between(have, want.start, want.stop - 1)
@@ -59,7 +61,7 @@ def match(have: Selection, want: Selection) -> tuple[Positions, Positions, int]:
         at = slice(found.start, found.stop) if isinstance(found, range) else found
         return inside, at, len(found)
     if isinstance(have, range):
-        at_want, at_have, count = match(want, have)
+        at_want, at_have, count = common_ids(want, have)
         return at_have, at_want, count
     window = between(want, int(have[0]), int(have[-1]))
     if window.stop - window.start == len(have) and np.array_equal(want[window], have):
@@ -70,7 +72,7 @@ def match(have: Selection, want: Selection) -> tuple[Positions, Positions, int]:
 
 
 def assign(out: Array, at: Positions, values: Array) -> None:
-    """`values` has the dtype of `out`, and a row per position."""
+    """Does `out[at] = values`, faster. `values` has the dtype of `out`, and a row per position."""
     if out.ndim == 2 and out.size and out.strides[1] == values.strides[1] == out.itemsize:
         row = np.dtype((np.void, out.shape[1] * out.itemsize))  # One move per row is 3x faster.
         out, values = out.view(np.uint8).view(row)[:, 0], values.view(np.uint8).view(row)[:, 0]

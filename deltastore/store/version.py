@@ -1,16 +1,8 @@
-"""A version as users see it, and the `extra` that they attach to it."""
+"""A version as users see it."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
-
-import msgspec
-import numpy as np
-
-from deltastore.errors import InvalidInputError, UnsupportedError
-from deltastore.store.format import tagged_json as tree
-
-MAX_EXTRA_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -34,21 +26,3 @@ class Version:
     stall: float | None = field(default=None, compare=False)
     duration: float | None = field(default=None, compare=False)
     skipped: dict[str, str] = field(default_factory=dict, compare=False)
-
-
-def encode_extra(extra: Any) -> Any:
-    def plain(value: Any) -> Any:
-        if isinstance(value, np.generic):
-            return value.item()
-        if hasattr(value, "shape"):
-            raise UnsupportedError("extra must be JSON. Call .item() or .tolist() on tensors.")
-        return value
-
-    node = tree.encode(extra, "extra", plain).node
-    try:
-        size = len(msgspec.json.encode(node))
-    except UnicodeEncodeError:
-        raise InvalidInputError("extra holds a string that is not valid Unicode.") from None
-    if size > MAX_EXTRA_BYTES:
-        raise InvalidInputError(f"extra takes {size:,} bytes, above 1 MiB. Pass it in state=.")
-    return node

@@ -5,11 +5,12 @@ from typing import Any, cast
 
 
 def is_a(value: object, *names: str) -> bool:
-    return not _lineage(cast(Any, type(value))).isdisjoint(names)
+    """Like `isinstance`, for classes of torch, TorchRec and FBGEMM given by name."""
+    return not _base_names(cast(Any, type(value))).isdisjoint(names)
 
 
 @functools.lru_cache(maxsize=1024)
-def _lineage(kind: type) -> frozenset[str]:
+def _base_names(kind: type) -> frozenset[str]:
     return frozenset(
         base.__name__
         for base in kind.__mro__

@@ -1,23 +1,50 @@
-"""Tables whose weight is a parameter that a torch optimizer steps."""
+"""Tables whose weight is a parameter that a torch optimizer steps: `nn.Embedding` and its kin."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 
 from torch import Tensor, nn
 
 from deltastore.errors import UnsupportedError
-from deltastore.model.optimizers import Holder
-from deltastore.model.parameter_state import ParameterState
-from deltastore.store.format.schema import WEIGHT
+from deltastore.store.format import WEIGHT
+from deltastore.tables.kind import Inventory, Site, TableKind
+from deltastore.tables.optimizer_state import Holder
 from deltastore.tables.shard import Region, Shard
 from deltastore.tables.tensors import is_sharded, local_pieces
-from deltastore.trackers.steps import track_steps
-from deltastore.trackers.tracker import Tracker
+from deltastore.trackers import Tracker, track_steps
+
+
+class PlainTables(TableKind):
+    def matches(self, module: nn.Module) -> bool:
+        # A parametrized or pruned weight is computed from others, which are dense state.
+        return (
+            isinstance(module, nn.Embedding | nn.EmbeddingBag)
+            and module._parameters.get(WEIGHT) is not None
+            and module.weight.ndim == 2
+            and module.weight.shape[1] > 0
+        )
+
+    def add_tables(self, site: Site, found: Inventory) -> None:
+        weight: Tensor = site.module.weight
+        if found.dense.get(site.prefix + WEIGHT) is not weight:
+            return  # A hook has changed the `state_dict`, so whatever it holds is dense state.
+        if not found.add_table(site.name, weight):
+            return
+        pieces = local_pieces(weight, site.name)
+        if len(pieces) > 1:
+            raise UnsupportedError(
+                f"Table {site.name!r} has several pieces on one rank. Use TorchRec."
+            )
+        reason = _reason_to_compare(site.module, found)
+        for (top, left), piece in pieces:
+            rows, span = range(top, top + len(piece)), (left, left + piece.shape[1])
+            region = Region(site.name, len(weight), weight.shape[1], rows, span)
+            found.shards.append(ParameterShard(region, weight, found.holders_of(weight), reason))
 
 
 class ParameterShard(Shard):
-    """`first` is the shard's first row in this rank's part of the parameter.
+    """`first_row` is where the shard starts in this rank's part of the parameter.
 
-    `doubt` says why a sparse gradient would not show every change, if it would not.
+    `reason_to_compare` says why a sparse gradient would not show every change, if it would not.
     """
 
     def __init__(
@@ -25,76 +52,59 @@ class ParameterShard(Shard):
         region: Region,
         parameter: Tensor,
         holders: Sequence[Holder],
-        doubt: str | None,
-        first: int = 0,
+        reason_to_compare: str | None,
+        first_row: int = 0,
     ) -> None:
         super().__init__(region)
-        self._parameter, self._holders, self._doubt = parameter, holders, doubt
-        self._rows = slice(first, first + len(region.rows))
+        self._parameter, self._holders = parameter, holders
+        self._reason_to_compare = reason_to_compare
+        self._rows = slice(first_row, first_row + len(region.rows))
 
     def tensors(self) -> dict[str, Tensor]:
-        state = ParameterState(self._holders[0], True).tensors() if self._holders else {}
-        tensors = {}
-        for name, tensor in {WEIGHT: self._parameter, **state}.items():
-            local = local_pieces(tensor, self.region.table)[0][1][self._rows]
-            row_wise = name != WEIGHT and local.shape[1:] == (1,)  # Fused kernels keep it flat.
-            tensors[name] = local[:, 0] if row_wise else local
+        tensors = {WEIGHT: self._local_rows(self._parameter)}
+        for holder in self._holders[:1]:  # The state of any further optimizer is dense state.
+            for name, key in holder.columns().items():
+                state = self._local_rows(holder.state[key])
+                row_wise = state.shape[1:] == (1,)
+                tensors[name] = state[:, 0] if row_wise else state  # As fused kernels keep it.
         return tensors
 
     def identity(self) -> Hashable:
         optimizers = tuple(id(holder.optimizer) for holder in self._holders)
-        return id(self._parameter), self._parameter.device, optimizers, self._doubt
+        return id(self._parameter), self._parameter.device, optimizers, self._reason_to_compare
 
     def hook(self, tracker: Tracker) -> None:
-        if self._doubt:
-            tracker.compare(self._doubt)
+        if self._reason_to_compare:
+            tracker.use_comparing(self._reason_to_compare)
         elif len(self._holders) != 1:
-            tracker.compare("optimizer= does not hold exactly one optimizer for them")
+            tracker.use_comparing("optimizer= does not hold exactly one optimizer for them")
         else:
             track_steps(tracker, self._parameter, self._holders[0].optimizer)
 
-
-def is_table(module: nn.Module) -> bool:
-    """A parametrized or pruned weight is computed from others, which are dense state."""
-    return (
-        isinstance(module, nn.Embedding | nn.EmbeddingBag)
-        and module._parameters.get(WEIGHT) is not None
-        and module.weight.ndim == 2
-        and module.weight.shape[1] > 0
-    )
+    def _local_rows(self, tensor: Tensor) -> Tensor:
+        _, local = local_pieces(tensor, self.region.table)[0]
+        if self._parameter.ndim == 1:  # FBGEMM's dense kernel keeps its rows in one flat tensor.
+            local = local.view(-1, self.region.span[1] - self.region.span[0])
+        return local[self._rows]
 
 
-def plain_shards(
-    name: str, module: nn.Embedding | nn.EmbeddingBag, holders: Sequence[Holder], shared: bool
-) -> list[Shard]:
-    """`shared` says that some other tensor of the model lies in the weight's memory."""
+def _reason_to_compare(module: nn.Embedding | nn.EmbeddingBag, found: Inventory) -> str | None:
     weight = module.weight
-    rows, dim = weight.shape
-    doubt = None
     if not module.sparse:
-        doubt = "their gradients are dense (sparse=False)"
-    elif module.max_norm is not None:
-        doubt = "max_norm rewrites rows during forward"
-    elif shared or is_sharded(weight) or (weight.is_cpu and weight.is_shared()):
-        doubt = "their memory is shared"
-    pieces = local_pieces(weight, name)
-    if len(pieces) > 1:
-        raise UnsupportedError(f"Table {name!r} has several pieces on one rank. Use TorchRec.")
-    return [
-        ParameterShard(
-            Region(name, rows, dim, range(top, top + len(piece)), (left, left + piece.shape[1])),
-            weight,
-            holders,
-            doubt,
-        )
-        for (top, left), piece in pieces
-    ]
+        return "their gradients are dense (sparse=False)"
+    if module.max_norm is not None:
+        return "max_norm rewrites rows during forward"
+    others = (other for other, _ in found.parameters.values() if other is not weight)
+    if (
+        is_sharded(weight)
+        or (weight.is_cpu and weight.is_shared())
+        or _address(weight) in map(_address, others)
+    ):
+        return "their memory is shared"
+    return None
 
 
-def shares_memory(weight: Tensor, others: Iterable[object]) -> bool:
-    def address(tensor: object) -> int | None:
-        if not isinstance(tensor, Tensor) or type(tensor) not in (Tensor, nn.Parameter):
-            return None
-        return None if tensor.is_sparse else tensor.untyped_storage().data_ptr()
-
-    return any(other is not weight and address(other) == address(weight) for other in others)
+def _address(tensor: object) -> int | None:
+    if not isinstance(tensor, Tensor) or type(tensor) not in (Tensor, nn.Parameter):
+        return None
+    return None if tensor.is_sparse else tensor.untyped_storage().data_ptr()

@@ -1,5 +1,6 @@
-"""The interface that every kind of table stands behind."""
+"""The interface through which rows are read, written and tracked, in any kind of table."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -7,14 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from deltastore.storage.dtypes import Array
-from deltastore.store.format.schema import IDENTITIES, Column, Slots, Span
-from deltastore.store.selection import Selection, assign
+from deltastore.storage import Array
+from deltastore.store import Selection, assign
+from deltastore.store.format import Column, Slots, Span, byte_span
 from deltastore.tables.tensors import check_readable, dtype_name, to_numpy, to_torch
-from deltastore.trackers.tracker import Tracker
-
-BOOKKEEPING = (IDENTITIES, "metadata", "runtime_meta", "counts", "last_access_iter")
-"""The columns that say whose a row is, and when to evict it."""
+from deltastore.trackers import Tracker
 
 _DEVICE_PIECE_BYTES = 64 << 20
 
@@ -23,7 +21,8 @@ _DEVICE_PIECE_BYTES = 64 << 20
 class Region:
     """Where a shard lies in its table, which has `table_rows` rows of `dim` weights.
 
-    In a keyed table those are the possible ids, of which only some have a row.
+    In a keyed table, `table_rows` counts the possible ids, of which only some have a row. `span`
+    is the shard's range of the weight's columns.
     """
 
     table: str
@@ -40,7 +39,13 @@ class Region:
 
     @property
     def split(self) -> bool:
+        """Whether the shard has only some of each row's weights."""
         return self.span != (0, self.dim)
+
+    @property
+    def is_first(self) -> bool:
+        """Whether it holds the table's first weight. Exactly one of a table's regions does."""
+        return self.rows.start == 0 and self.span[0] == 0
 
     @property
     def group(self) -> str:
@@ -50,13 +55,33 @@ class Region:
         return f"{self.rows.start}_{self.span[0]}"
 
 
+def stored_span(region: Region, local: Column, stored: Column) -> Span | None:
+    """Which part of a stored column belongs to a shard that has it as `local`. None for all."""
+    if stored.bits:
+        same_codes = region.split and local.bits == stored.bits
+        return byte_span(stored, region.span) if same_codes else None
+    if local.shape and not local.bits:
+        return region.span if region.split else None
+    if stored.splits and not needs_resplit(region, local, stored):
+        position = stored.splits.index(region.span[0])  # Row-wise state: one value per shard.
+        return position, position + 1
+    return None
+
+
+def needs_resplit(region: Region, local: Column, stored: Column) -> bool:
+    """Whether row-wise optimizer state was saved under another column split."""
+    edges = stored.splits or (0, region.dim)
+    return not local.shape and region.span not in itertools.pairwise(edges)
+
+
 class Shard(ABC):
     """A rectangle of one table that lives on this rank. Its ids count from its own first row.
 
-    A kind of table whose rows are in tensors need only give `tensors`, `identity` and `hook`.
+    A kind of table whose rows are in tensors need only give `tensors` and `identity`. It is then
+    compared at each save, until it also gives `hook`.
     """
 
-    drifting: tuple[str, ...] = ()
+    self_changing: tuple[str, ...] = ()
     """Columns that their backend changes by itself. They are saved only along with their row."""
 
     def __init__(self, region: Region) -> None:
@@ -71,13 +96,16 @@ class Shard(ABC):
         """Changes when the model is rebuilt in a way that the hooks would not survive."""
 
     def hook(self, tracker: Tracker) -> None:
-        """Calls `tracker.follow`, if hooks can see every change."""
-        tracker.compare("nothing is known of what changes them")
+        """Installs hooks and calls `tracker.use_marks`, if hooks can see every change."""
+        tracker.use_comparing("nothing is known of what changes them")
 
     def track(self) -> Tracker:
-        tracker = Tracker(len(self.region.rows), lambda: list(self.tensors().values()))
+        tracker = Tracker(len(self.region.rows), self.tensor_list)
         self.hook(tracker)
         return tracker
+
+    def tensor_list(self) -> list[Tensor]:
+        return list(self.tensors().values())
 
     def columns(self) -> dict[str, Column]:
         """As this shard has them: a column shard's are narrower than the table's."""
@@ -93,7 +121,7 @@ class Shard(ABC):
     def flush(self) -> None:  # noqa: B027
         """Makes reads see everything that training has written."""
 
-    def written(self) -> None:
+    def after_writes(self) -> None:
         """Makes training, and other trackers, see what `write` and `view` have changed."""
         for tensor in self.tensors().values():
             if not tensor.is_inference():
@@ -119,9 +147,8 @@ class Shard(ABC):
 
 def scatter(tensor: Tensor, ids: Selection, values: Array) -> None:
     if tensor.is_cpu:
-        assign(
-            to_numpy(tensor), slice(ids.start, ids.stop) if isinstance(ids, range) else ids, values
-        )
+        positions = slice(ids.start, ids.stop) if isinstance(ids, range) else ids
+        assign(to_numpy(tensor), positions, values)
         return
     with torch.inference_mode(tensor.is_inference()):
         if isinstance(ids, range):

@@ -1,6 +1,7 @@
 """Between torch tensors, sharded or not, and what a store holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,9 @@ import torch
 from torch import Tensor
 
 from deltastore.errors import MismatchError, UnsupportedError
-from deltastore.storage import dtypes
-from deltastore.storage.dtypes import Array, is_float
-from deltastore.store.format import tagged_json as tree
-from deltastore.store.format.tagged_json import Encoded, Tagged
-from deltastore.store.read.dense import TENSOR, DenseState, encode_pieces
+from deltastore.storage import DTYPE_NAMES, Array, is_float, numpy_dtype, stored_name
+from deltastore.store.format import TENSOR, Encoded, Tagged, encode_pieces, encode_tagged
+from deltastore.store.read import DenseState
 from deltastore.tables.classes import is_a
 
 Action = Callable[[], object]
@@ -27,15 +26,16 @@ def to_numpy(tensor: Tensor) -> Array:
     """Shares memory with a CPU tensor."""
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     name = dtype_name(tensor)
-    if (stored := dtypes.stored_name(name)) == name:
+    stored = stored_name(name)
+    if stored == name:
         return tensor.numpy()
-    return tensor.view(getattr(torch, stored)).numpy().view(dtypes.numpy_dtype(name))
+    return tensor.view(getattr(torch, stored)).numpy().view(numpy_dtype(name))
 
 
 def to_torch(array: Array) -> Tensor:
     """Shares memory with the array."""
     name, array = array.dtype.name, array if array.flags.writeable else array.copy()
-    return torch.from_numpy(array.view(dtypes.stored_name(name))).view(getattr(torch, name))
+    return torch.from_numpy(array.view(stored_name(name))).view(getattr(torch, name))
 
 
 def is_sharded(value: Any) -> bool:
@@ -71,7 +71,7 @@ def local_pieces(tensor: Any, name: str) -> list[tuple[tuple[int, ...], Tensor]]
 def check_readable(tensor: Tensor, name: str) -> None:
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         raise UnsupportedError(f"{name} has no values yet. Materialise or shard the model first.")
-    if dtype_name(tensor) not in dtypes.NAMES:
+    if dtype_name(tensor) not in DTYPE_NAMES:
         raise UnsupportedError(f"{name} has dtype {tensor.dtype}, which cannot be stored.")
     if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise UnsupportedError(f"The memory of {name} is stashed away. Bring it back first.")
@@ -95,7 +95,7 @@ def encode_value(value: Any, where: str) -> Encoded:
         check_readable(value, f"A tensor in {where}")
         return Tagged(TENSOR, to_numpy(value))
 
-    return tree.encode(value, where, convert)
+    return encode_tagged(value, where, convert)
 
 
 def encode_tensor(value: Any, where: str) -> Encoded:
@@ -103,16 +103,20 @@ def encode_tensor(value: Any, where: str) -> Encoded:
     if not is_sharded(value):
         return encode_value(value, where)
     pieces = [(offsets, to_numpy(piece)) for offsets, piece in local_pieces(value, where)]
-    if is_a(value, "DTensor"):
-        position = zip(value.placements, value.device_mesh.get_coordinate() or (), strict=False)
-        if type(value._local_tensor) is Tensor and any(
-            p.is_replicate() and at for p, at in position
-        ):
-            pieces = []
-    return encode_pieces(dtype_name(value), value.size(), pieces)
+    return encode_pieces(
+        dtype_name(value), value.size(), [] if _is_later_replica(value) else pieces
+    )
+
+
+def _is_later_replica(tensor: Any) -> bool:
+    if not is_a(tensor, "DTensor") or type(tensor._local_tensor) is not Tensor:
+        return False
+    coordinates = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
+    return any(placement.is_replicate() and index > 0 for placement, index in coordinates)
 
 
 def revive(tag: str, value: Any) -> Any:
+    """Rebuilds the torch values that `encode_value` tagged."""
     if tag == TENSOR:
         return to_torch(np.array(value))
     match tag:
@@ -122,20 +126,36 @@ def revive(tag: str, value: Any) -> Any:
             return torch.Size(value)
         case "device":
             return torch.device(value)
-        case "dtype" if isinstance(dtype := vars(torch)[value.removeprefix("torch.")], torch.dtype):
-            return dtype
+        case "dtype":
+            dtype = vars(torch)[value.removeprefix("torch.")]
+            if isinstance(dtype, torch.dtype):
+                return dtype
     return Tagged(tag, value)
+
+
+def tensor_mismatch(dense: DenseState, key: str, live: Any, *, cast: bool = False) -> str | None:
+    """Why a stored tensor does not fit `live`, if it does not. With `cast`, any floats do."""
+    stored, dtype, shape = dense.tensor_type(key), dtype_name(live), tuple(live.size())
+    if stored is None:
+        return f"is {dtype}{list(shape)} in the model, but no tensor in the store"
+    stored_dtype, stored_shape = stored
+    castable = cast and is_float(stored_dtype) and is_float(dtype)
+    if stored_shape == shape and (stored_dtype == dtype or castable):
+        return None
+    return (
+        f"is {dtype}{list(shape)} in the model, but {stored_dtype}{list(stored_shape)} in the store"
+    )
 
 
 def plan_copy(dense: DenseState, key: str, live: Any, name: str, *, cast: bool = False) -> Action:
     """Checks and fetches a stored tensor, to be written over this rank's pieces of `live`."""
-    stored, own = dense.tensor_type(key), (dtype_name(live), tuple(live.size()))
-    floats = stored is not None and stored[1] == own[1] and is_float(stored[0]) and is_float(own[0])
-    if stored != own and not (cast and floats):
-        was = f"{stored[0]}{list(stored[1])}" if stored else "no tensor"
-        raise MismatchError(
-            f"{name} is {own[0]}{list(own[1])} in the model, but {was} in the store. "
-            "Build the model as it was saved."
-        )
+    mismatch = tensor_mismatch(dense, key, live, cast=cast)
+    if mismatch:
+        raise MismatchError(f"{name} {mismatch}. Build the model as it was saved.")
     pieces = [(piece, dense.region(key, at, piece.shape)) for at, piece in local_pieces(live, name)]
-    return lambda: [piece.copy_(to_torch(values)) for piece, values in pieces]
+    return partial(copy_pieces, pieces)
+
+
+def copy_pieces(pieces: Iterable[tuple[Tensor, Array]]) -> None:
+    for piece, values in pieces:
+        piece.copy_(to_torch(values))

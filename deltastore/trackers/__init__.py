@@ -1,1 +1,21 @@
-"""Which rows changed. Knows tensors and hooks, and nothing of models or stores."""
+"""Which rows changed. Knows tensors and hooks, and nothing of models or stores.
+
+Each shard has one `Tracker`. A kind of table sets its hooks up with `listen` or `Hook`.
+"""
+
+from deltastore.trackers.change_log import ChangeLog, LogTracker
+from deltastore.trackers.hook import Hook, listen
+from deltastore.trackers.mask import Mask
+from deltastore.trackers.steps import track_steps
+from deltastore.trackers.tracker import Tracker, write_counters
+
+__all__ = [
+    "ChangeLog",
+    "Hook",
+    "LogTracker",
+    "Mask",
+    "Tracker",
+    "listen",
+    "track_steps",
+    "write_counters",
+]

@@ -1,4 +1,4 @@
-"""The changed ids of a table too large for a mask, each with its last value where known."""
+"""Tracks a table that is too large for a mask, by logging the ids that change."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,68 +6,78 @@ import numpy as np
 from torch import Tensor
 
 from deltastore.errors import UnsupportedError
-from deltastore.storage.dtypes import Array, Ids
-from deltastore.store.selection import Selection, as_ids, match, union
-from deltastore.trackers.tracker import Tracker, signature
+from deltastore.storage import Array, Ids
+from deltastore.store import Selection, as_ids, common_ids, merge_sorted, union
+from deltastore.trackers.tracker import Tracker, write_counters
 
 _NONE: Ids = np.empty(0, np.int64)
 
 
-class Touches:
-    """The last word on an id counts. Past `budget` bytes, values are let go and ids are kept."""
+class ChangeLog:
+    """Maps each changed id to its newest captured value, if its last change came with one.
+
+    Past `budget` bytes, the values are dropped and only the ids are kept.
+    """
 
     def __init__(self, budget: int) -> None:
         self._budget = budget
-        self._log: list[tuple[Ids, Array | None]] = []
-        self._bytes = self._floor = 0
-        self._taken: tuple[Ids, Array] | None = None
+        self._entries: list[tuple[Ids, Array | None]] = []
+        self._bytes = 0
+        self._merged_id_bytes = 0  # These cannot be dropped, so the budget comes on top of them.
+        self._collected: tuple[Ids, Array] | None = None
 
     def add(self, ids: Ids, values: Array | None = None) -> None:
         if len(ids):
-            self._taken = None
-            self._log.append((ids, values))
+            self._collected = None
+            self._entries.append((ids, values))
             self._bytes += ids.nbytes + (0 if values is None else values.nbytes)
-            if self._bytes > self._floor + self._budget:
+            if self._bytes > self._merged_id_bytes + self._budget:
                 self._merge()
 
-    def drain(self) -> Ids:
-        """Empties the log. Its values serve `fill` until the next touch or `forget`."""
-        if not self._log:
-            return _NONE
+    def collect(self, note: Callable[[Ids], None]) -> None:
+        """Hands the sorted ids to `note`, and only then empties the log.
+
+        Their values serve `fill` until the next `add` or `drop_values`.
+        """
+        if not self._entries:
+            return
         self._merge()
-        (unknown, _), (known, values) = self._log
-        self._log, self._bytes, self._floor = [], 0, 0
-        self._taken = None if values is None else (known, values)
-        return np.union1d(unknown, known)
+        (without_value, _), (with_value, values) = self._entries
+        note(merge_sorted([without_value, with_value]))
+        self._collected = None if values is None else (with_value, values)
+        self._entries, self._bytes, self._merged_id_bytes = [], 0, 0
 
     def fill(self, ids: Ids, rows: Array, found: Array) -> None:
-        """Writes the known values of those sorted ids that are not yet `found`."""
-        if self._taken is not None and len(wanted := np.flatnonzero(~found)):
-            source, at, _ = match(self._taken[0], ids[wanted])
-            rows[wanted[at]] = self._taken[1][source]
+        """Writes the collected values of those sorted ids that are not yet `found`."""
+        wanted = np.flatnonzero(~found)
+        if self._collected is not None and len(wanted):
+            known, values = self._collected
+            source, at, _ = common_ids(known, ids[wanted])
+            rows[wanted[at]] = values[source]
             found[wanted[at]] = True
 
-    def forget(self) -> None:
-        self._taken = None
+    def drop_values(self) -> None:
+        self._collected = None
 
     def _merge(self) -> None:
-        ids = np.concatenate([some for some, _ in self._log])
-        entries = np.repeat(np.arange(len(self._log)), [len(some) for some, _ in self._log])
+        """Leaves two entries: the ids whose last change had no value, and the rest."""
+        ids = np.concatenate([some for some, _ in self._entries])
+        has_value = np.concatenate([np.full(len(i), v is not None) for i, v in self._entries])
         unique, from_end = np.unique(ids[::-1], return_index=True)
         last = len(ids) - 1 - from_end
-        known = np.array([values is not None for _, values in self._log])[entries[last]]
-        arrays = [values for _, values in self._log if values is not None]
+        known = has_value[last]
+        arrays = [values for _, values in self._entries if values is not None]
         merged = None
         if known.any() and known.sum() * arrays[0][0].nbytes <= self._budget // 2:
-            has_value = np.concatenate([np.full(len(i), v is not None) for i, v in self._log])
-            merged = np.concatenate(arrays)[np.cumsum(has_value)[last[known]] - 1]
-        self._log = [(unique[~known], None), (unique[known], merged)]
-        self._floor = unique.nbytes
-        self._bytes = self._floor + (0 if merged is None else merged.nbytes)
+            position_among_values = np.cumsum(has_value) - 1
+            merged = np.concatenate(arrays)[position_among_values[last[known]]]
+        self._entries = [(unique[~known], None), (unique[known], merged)]
+        self._merged_id_bytes = unique.nbytes
+        self._bytes = unique.nbytes + (0 if merged is None else merged.nbytes)
 
 
-class TouchTracker(Tracker):
-    """Follows `touches`. `keys` lists the ids that exist, and is given for a table that evicts.
+class LogTracker(Tracker):
+    """Learns of changes from a `ChangeLog`. For a table that evicts, `keys` lists its ids.
 
     No backend reports evictions, so they are found by comparing the keys with those last saved.
     """
@@ -75,42 +85,45 @@ class TouchTracker(Tracker):
     def __init__(
         self,
         rows: int,
-        touches: Touches,
+        changes: ChangeLog,
         keys: Callable[[], Ids] | None,
         tensors: Callable[[], Sequence[Tensor]],
     ) -> None:
         super().__init__(rows, tensors)
-        self._touches, self._keys = touches, keys
+        self._log, self._keys = changes, keys
         self._saved_keys = self._taken_keys = _NONE
 
-    def compare(self, why: str) -> None:
-        raise UnsupportedError(f"SSD tables cannot be tracked where {why}.")
+    def use_comparing(self, reason: str) -> None:
+        raise UnsupportedError(f"SSD tables cannot be tracked where {reason}.")
 
     def mark(self, ids: Selection | None = None) -> None:
-        self._touches.forget()
+        """Someone else wrote those rows, so their captured values are stale."""
         if ids is None:
-            self._touches.drain()
-            self._touches.forget()
             super().mark()
+            self._log.collect(super().mark)
         else:
-            self._touches.add(as_ids(ids))
+            self._log.add(as_ids(ids))
+        self._log.drop_values()
 
-    def changed(self) -> Selection:
-        if signature(self._tensors()) != self._signature:
+    def changed(self, marked: Ids | None = None) -> Selection:
+        if write_counters(self._tensors()) != self._write_counters:
             self.mark()
             self.accept_writes()
-        self._changed = union(self._changed, self._touches.drain())
+        self._log.collect(super().mark)
         return union(self._taken, self._changed)
 
-    def take(self) -> Selection:
+    def take(self, marked: Ids | None = None) -> Selection:
         ids = super().take()
         if self._keys is None:
             return ids
         keys = self._taken_keys = self._keys()
         self.deleted = np.setdiff1d(self._saved_keys, keys, assume_unique=True)
-        return keys[match(ids, keys)[1]] if len(ids) and len(keys) else _NONE
+        if not len(ids) or not len(keys):
+            return _NONE
+        _, still_there, _ = common_ids(ids, keys)
+        return keys[still_there]
 
-    def settle(self) -> None:
-        super().settle()
-        self._touches.forget()
+    def mark_saved(self) -> None:
+        super().mark_saved()
+        self._log.drop_values()
         self._saved_keys = self._taken_keys

@@ -4,150 +4,147 @@ import hashlib
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from deltastore.storage.dtypes import Ids
-from deltastore.store.selection import Selection, union
+from deltastore.storage import Ids
+from deltastore.store import Selection, union
 from deltastore.trackers.fingerprints import fingerprints
-
-WRITTEN_FROM_OUTSIDE = "were written outside of training, so they are saved whole this time"
+from deltastore.trackers.mask import Mask, true_positions
 
 
 class Tracker:
-    """Learns of changes from a mask that hooks set, or else by comparing fingerprints.
+    """Learns of changes from marks that hooks set, or else by comparing fingerprints.
 
-    Rows stay changed until `settle` says that they are saved, so a failed save loses none. Ids
-    are local to the shard. A new tracker knows nothing, and so holds every row.
+    A save calls `take`, and once it is durable `mark_saved`. Rows count as changed until then, so
+    a failed save loses none. A new tracker knows nothing, and counts every row as changed.
+
+    Ids are local to the shard. `tensors` returns the shard's live columns.
     """
 
     def __init__(self, rows: int, tensors: Callable[[], Sequence[Tensor]]) -> None:
         self._rows, self._tensors = rows, tensors
-        self._mask: Tensor | None = None
-        self._prints: Tensor | None = None
-        self._watching = False
-        self._signature = signature(tensors())
+        self._mask: Mask | None = None
+        self._fingerprints: Tensor | None = None
+        self._compare_until_marked = False
+        self._write_counters = write_counters(tensors())
         self._changed: Selection = range(rows)
         self._taken: Selection = range(0)
         self._closers: list[Callable[[], None]] = []
-        self.new = True
+        self.never_saved = True
         self.deleted: Ids = np.empty(0, np.int64)
         """The rows of a keyed table that had gone by the last `take`."""
-        self.note: str | None = None
-        """Why saves of this shard cost more than they could, as the end of a sentence."""
+        self.warning: str | None = None
+        """Why saves cost more than they could. It completes the sentence "The tables ..."."""
 
-    @property
-    def scans_long(self) -> bool:
-        """Whether `take` is worth a thread of its own, and safe on one."""
-        return self._mask is not None and self._mask.is_cpu and self._rows > 1 << 20
+    # A kind of table calls these to set the tracker up.
 
-    def follow(self, mask: Tensor, close: Callable[[], None]) -> None:
-        """Trusts `mask`, one bool per row, to see every write that training makes."""
+    def use_marks(self, mask: Mask) -> None:
+        """Trusts that hooks will mark every row that training writes."""
         self._mask = mask
-        self.on_close(close)
 
-    def on_close(self, close: Callable[[], None]) -> None:
-        self._closers.append(close)
-
-    def compare(self, why: str) -> None:
+    def use_comparing(self, reason: str) -> None:
         """Stops trusting hooks, for good."""
-        if self._mask is not None or self.note is None:
+        if self._mask is not None or self.warning is None:
             self._mask = None
-            self.note = f"are compared row by row at each save, because {why}"
+            self.warning = f"are compared row by row at each save, because {reason}"
 
-    def watch(self) -> None:
-        """Compares too, until the mask has seen a write: one may be due that it cannot see."""
-        self._watching = True
+    def compare_until_marked(self) -> None:
+        """For a kernel that has run before our hooks were attached.
+
+        Such a forward may still get its backward, which the hooks would miss. So fingerprints are
+        compared as well, until the first marked write.
+        """
+        self._compare_until_marked = True
+
+    def on_close(self, remove_hook: Callable[[], None]) -> None:
+        self._closers.append(remove_hook)
+
+    # Hooks call these during training.
 
     def mark(self, ids: Selection | None = None) -> None:
+        """Counts those rows as changed, by default all."""
         self._changed = union(self._changed, range(self._rows) if ids is None else ids)
 
     def mark_on_device(self, ids: Tensor) -> None:
-        """For hooks in the training step. As in indexing, -1 is the last row."""
+        """Like `mark`, without making the host wait for the device."""
         if self._mask is not None:
-            ids = ids.to(self._mask.device, torch.int64).reshape(-1)
-            self._mask.index_fill_(0, ids.clamp(-1, self._rows - 1), True)
+            self._mask.mark(ids)
 
     def notice_writes(self) -> None:
         """Marks every row if torch has written to the tensors since `accept_writes`."""
-        if self._mask is not None and signature(self._tensors()) != self._signature:
+        if self._mask is not None and write_counters(self._tensors()) != self._write_counters:
             self.mark()
-            self.note = WRITTEN_FROM_OUTSIDE
+            self.warning = "were written outside of training, so they are saved whole this time"
             self.accept_writes()
 
     def accept_writes(self) -> None:
-        self._signature = signature(self._tensors())
+        """Says that torch's writes so far are accounted for."""
+        self._write_counters = write_counters(self._tensors())
 
-    def changed(self) -> Selection:
-        """Every row that is not known to be saved."""
+    # The saver calls these.
+
+    @property
+    def large_mask(self) -> Mask | None:
+        """The mask, if finding its marks is worth a thread of its own, and safe on one."""
+        large = self._mask is not None and self._mask.flags.is_cpu and self._rows > 1 << 20
+        return self._mask if large else None
+
+    def changed(self, marked: Ids | None = None) -> Selection:
+        """Every row not known to be saved. `marked` is `large_mask.marked()`, if at hand."""
         if self._mask is None:
-            self._compare_all()
+            self._compare_fingerprints()
         else:
             self.notice_writes()
-            self._drain(self._mask)
+            self._collect(self._mask, self._mask.marked() if marked is None else marked)
         return union(self._taken, self._changed)
 
-    def take(self) -> Selection:
+    def take(self, marked: Ids | None = None) -> Selection:
         """Like `changed`, for a save that is about to read those rows."""
-        self._taken = self.changed()
+        self._taken = self.changed(marked)
         self._changed = range(0)
         return self._taken
 
-    def settle(self) -> None:
-        """Says that the rows taken last are saved."""
-        self._taken, self.new = range(0), False
+    def mark_saved(self) -> None:
+        """Says that the rows taken last are durable. Calling it again changes nothing."""
+        self._taken, self.never_saved = range(0), False
 
     def reset(self) -> None:
         """Says that the shard now equals the stored version."""
         self.accept_writes()
         self.take()
-        self.settle()
+        self.mark_saved()
 
     def digest(self) -> bytes:
         """Of the whole shard as it was at `take`. Only for a tracker that compares."""
-        assert self._prints is not None
-        return hashlib.sha256(self._prints.cpu().numpy().data).digest()
+        assert self._fingerprints is not None
+        return hashlib.sha256(self._fingerprints.cpu().numpy().data).digest()
 
     def close(self) -> None:
         while self._closers:
-            self._closers.pop()()
+            self._closers[-1]()
+            self._closers.pop()
 
-    def _drain(self, mask: Tensor) -> None:
-        marked = _positions(mask)
-        # Before the first comparison every row counts as changed, so a mark makes it needless.
-        if self._watching and (self._prints is not None or not len(marked)):
-            self._compare_all()
+    def _collect(self, mask: Mask, marked: Ids) -> None:
+        """Moves marks out of the mask. They are noted before they are cleared, so none is lost."""
+        # With no fingerprints yet every row counts as changed, so a first mark ends the comparing.
+        if self._compare_until_marked and (self._fingerprints is not None or not len(marked)):
+            self._compare_fingerprints()
         if len(marked):
             self.mark(marked)
-            self._watching, self._prints = False, None
-            _clear(mask, marked)
+            self._compare_until_marked, self._fingerprints = False, None
+            mask.clear(marked)
 
-    def _compare_all(self) -> None:
-        prints = fingerprints(self._tensors())
-        self.mark(None if self._prints is None else _positions(prints != self._prints))
-        self._prints = prints
+    def _compare_fingerprints(self) -> None:
+        before, now = self._fingerprints, fingerprints(self._tensors())
+        self.mark(None if before is None else true_positions(now != before))
+        self._fingerprints = now
 
 
-def signature(tensors: Iterable[Tensor]) -> list[object]:
+def write_counters(tensors: Iterable[Tensor]) -> list[object]:
     """Changes with each of torch's own writes. Fused kernels and `.data` leave it alone."""
     # An address would not do: new memory is often handed out where the old was.
     return [
         (StorageWeakRef(t.untyped_storage()), t.data_ptr(), 0 if t.is_inference() else t._version)
         for t in tensors
     ]
-
-
-def _clear(mask: Tensor, marked: Ids) -> None:
-    if not mask.is_cpu:
-        mask.zero_()
-    elif len(marked) * 128 < len(mask):
-        mask.numpy()[marked] = False
-    else:
-        mask.numpy().fill(False)
-
-
-def _positions(mask: Tensor) -> Ids:
-    if mask.is_cpu:
-        return np.flatnonzero(mask.numpy())  # Twice as fast as torch.
-    return torch.nonzero(mask).view(-1).cpu().numpy()

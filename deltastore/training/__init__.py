@@ -1,1 +1,6 @@
-"""Checkpointing a model while it trains, on one rank or many."""
+"""What a training script uses: `Checkpointer`, and `Batches` for its loader's position."""
+
+from deltastore.training.batches import Batches
+from deltastore.training.checkpointer import Checkpointer
+
+__all__ = ["Batches", "Checkpointer"]

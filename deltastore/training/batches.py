@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from deltastore.errors import InvalidInputError
-from deltastore.model.generators import get_generators, set_generators
+from deltastore.model import get_generators, set_generators
 
 T = TypeVar("T")
 log = logging.getLogger("deltastore")

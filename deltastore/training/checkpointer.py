@@ -2,23 +2,16 @@
 
 from collections.abc import Mapping
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, Self
 
 from torch import nn
 
-from deltastore.errors import DeltaStoreError, InvalidInputError, NoStoreError
-from deltastore.loading.resume import Restore, plan_restore
-from deltastore.model import training_state as dense_state
-from deltastore.saving import auditing
-from deltastore.saving.saver import STAGING_BYTES, TIMEOUT, Baseline, Saver
-from deltastore.storage.arrays import Encoding
-from deltastore.storage.codecs import Codec
-from deltastore.storage.folder import Folder, Url
-from deltastore.store.format.records import Record
-from deltastore.store.read.history import History
-from deltastore.store.read.snapshot import Snapshot
-from deltastore.store.version import Version
-from deltastore.store.write.committer import Committer
+from deltastore.errors import InvalidInputError
+from deltastore.model import capture_training_state, checked_state
+from deltastore.saving import STAGING_BYTES, TIMEOUT, Ranks, Saver, SaverOptions
+from deltastore.storage import Codec, Encoding, Folder, Url
+from deltastore.store import Version
 from deltastore.training.preemption import Preemption
 
 
@@ -56,25 +49,17 @@ class Checkpointer:
         chunk_bytes: int = Encoding.chunk_bytes,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._state = dense_state.checked_state(state)
         self._preemption: Preemption | None = None
-        self._partly_loaded = self._stopping = False
-        self._saver = Saver(
-            model,
-            optimizer,
-            Folder(url, storage_options),
-            "checkpoints",
-            Encoding(codec, chunk_bytes),
-            staging_bytes=staging_bytes,
-            timeout=timeout,
-            keep_last=keep_last,
-            may_append=start_over,
-        )
-        self._folder, self._ranks, self._model = (
-            self._saver.folder,
-            self._saver.ranks,
-            self._saver.model,
-        )
+        self._stopping = False
+        ranks = Ranks(timeout)
+        with ranks.all_or_none():
+            self._state = checked_state(state)
+            folder, encoding = Folder(url, storage_options), Encoding(codec, chunk_bytes)
+            options = SaverOptions(
+                folder, "checkpoints", encoding, staging_bytes, keep_last, may_append=start_over
+            )
+            self._saver = Saver(model, optimizer, ranks, options)
+        self._saver.attach()
         try:
             self._preemption = Preemption(timeout) if handle_signals else None
         except BaseException:
@@ -93,79 +78,33 @@ class Checkpointer:
         The future resolves once the version is durable. If it fails, its rows go into the next
         save, and the next `save`, `wait` or `close` raises the error once instead of saving.
         """
-        self._saver.check_open()
-        if self._partly_loaded:
-            raise DeltaStoreError(
-                "The model is partly loaded, because a restore failed midway. "
-                "Restore a sound version before saving."
-            )
-        return self._saver.save(
-            step, extra, full, lambda: dense_state.capture(self._model.live, self._state)
-        )
+        capture = partial(capture_training_state, state=self._state)
+        return self._saver.save(step, extra, capture, full=full)
 
     def restore(self, version: int | None = None, *, step: int | None = None) -> Version | None:
         """Loads a version in place, by default the newest. Returns None if there is none yet.
 
         Restoring an older version is a rollback: saving goes on from there.
         """
-        self._saver.check_open()
-        self._saver.wait()
-        committer = self._saver.committer.successor()
-        record = self._ranks.agree(
-            lambda: (version, step), lambda wishes: _choose(committer, self._folder, wishes)
-        )
-        if record is None:
-            return None
-        self._model.survey()
-        plan = Restore([], {})
-
-        def make_plan() -> None:
-            nonlocal plan
-            snapshot = Snapshot.open(History.open(self._folder), record)
-            plan = snapshot.retrying(
-                lambda: plan_restore(snapshot, self._model.live, self._state, self._ranks)
-            )
-
-        self._ranks.check(make_plan)
-        self._partly_loaded = True
-        try:
-            self._ranks.check(lambda: [action() for action in plan.actions])
-        except DeltaStoreError as error:
-            error.args = (f"{error} The model is partly loaded: restore a sound version.",)
-            raise
-        self._model.survey()
-        self._ranks.check(self._model.reset)
-        self._saver.committer = committer
-        self._saver.baseline = Baseline(record, plan.tables)
-        self._partly_loaded = False
-        return record.version()
+        return self._saver.restore(version, step, self._state)
 
     def mark_dirty(self, table: str, ids: Any = None) -> None:
         """Says that rows, by default all, were written in a way that tracking cannot see.
 
         `ids` are those of the whole table. Each rank notes the ones that it holds.
         """
-        self._saver.check_open()
-        self._model.mark_dirty(table, ids)
+        self._saver.mark_dirty(table, ids)
 
     def audit(self) -> dict[str, int]:
         """Counts, per table, the rows that changed untracked. The next save includes them.
 
         It reads the whole of the last version, so it costs as much as a restore.
         """
-        self._saver.check_open()
-        self._saver.wait()
-        if self._saver.baseline is None:
-            return {}
-        self._model.survey()
-        return self._ranks.agree(
-            lambda: auditing.mark_missed_rows(self._model, self._saver.stored()),
-            auditing.count_missed_rows,
-        )
+        return self._saver.audit()
 
     def stop_requested(self) -> bool:
         """True on all ranks at once, after any has had SIGTERM. All call it at the same steps."""
-        self._saver.check_open()
+        self._saver.check("stop_requested")
         if self._preemption is None:
             raise InvalidInputError("stop_requested() needs Checkpointer(handle_signals=True).")
         self._stopping = self._preemption.requested()
@@ -181,20 +120,7 @@ class Checkpointer:
         It waits for a background compaction too, unless a stop was requested.
         """
         try:
-            self._saver.close(hurry=self._stopping)
+            self._saver.close(cancel_compaction=self._stopping)
         finally:
             if self._preemption is not None:
                 self._preemption.close()
-
-
-def _choose(
-    committer: Committer, folder: Folder, wishes: list[tuple[int | None, int | None]]
-) -> Record | None:
-    if any(wish != wishes[0] for wish in wishes):
-        raise InvalidInputError("The ranks ask to restore different versions. Name the same one.")
-    history = committer.sync()
-    if wishes[0] == (None, None):
-        return committer.parent
-    if history is None:
-        raise NoStoreError(f"There is no store at {folder}. Check the URL.")
-    return history.resolve(*wishes[0])

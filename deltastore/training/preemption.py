@@ -6,7 +6,7 @@ import threading
 from types import FrameType
 
 from deltastore.errors import InvalidInputError
-from deltastore.saving.ranks import Ranks
+from deltastore.saving import Ranks
 
 
 class Preemption:

@@ -1,20 +1,26 @@
-"""A program written against a release keeps working. Lines of api.txt may be added, never lost.
+"""A program written against a release keeps working.
 
-A signature may gain optional arguments. After such a change, write the file again:
+`api/` has one list per release, of its names, signatures and flags. Those lists never change, and
+each must be a subset of what the package offers today. To start the list of a new release:
 
-    python -m tests.promises.test_api > tests/promises/api.txt
+    python -m tests.promises.test_api > tests/promises/api/0.2.txt
 """
 
 import dataclasses
+import hashlib
 import inspect
 import json
+import re
 from pathlib import Path
+
+import pytest
 
 import deltastore
 from deltastore.cli import build_parser, main
 from tests.support.needs import needs_torchrec
 from tests.support.stores import small_store
 
+RELEASES = Path(__file__).with_name("api")
 PROTOCOLS = ("__init__", "__enter__", "__exit__", "__iter__", "__next__", "__len__", "__bool__")
 
 
@@ -36,9 +42,6 @@ def members(name, kind):
 
 
 def python_names():
-    from deltastore.store.maintenance import pruning, verification
-    from deltastore.store.read import raw_ids, table_info
-
     for name in sorted([*deltastore.__all__, "TrackerStore"]):
         value = getattr(deltastore, name)
         if not isinstance(value, type):
@@ -50,12 +53,12 @@ def python_names():
     for made in (deltastore.Rows([], {}), deltastore.DamagedStoreError("")):
         yield from (f"{type(made).__name__}.{key}" for key in vars(made))
     for call, kind in {
-        "DeltaStore.prune()": pruning.Pruned,
-        "DeltaStore.tables()[name]": table_info.TableInfo,
-        "DeltaStore.tables()[name].columns[name]": table_info.ColumnInfo,
-        "DeltaStore.turnover()": raw_ids.Turnover,
-        "DeltaStore.verify()": verification.Report,
-        "DeltaStore.verify().problems[n]": verification.Problem,
+        "DeltaStore.prune()": deltastore.Pruned,
+        "DeltaStore.tables()[name]": deltastore.TableInfo,
+        "DeltaStore.tables()[name].columns[name]": deltastore.ColumnInfo,
+        "DeltaStore.turnover()": deltastore.Turnover,
+        "DeltaStore.verify()": deltastore.Report,
+        "DeltaStore.verify().problems[n]": deltastore.Problem,
     }.items():
         yield from members(call, kind)
 
@@ -76,9 +79,58 @@ def surface():
     return [*python_names(), *flags("deltastore", build_parser())]
 
 
+def parameters(line):
+    """A callable's name, its positional parameters and its keyword-only ones, or else None."""
+    found = re.fullmatch(r"([\w.]+)\((.*)\)", line)
+    if found is None:
+        return None
+    positional, _, keywords = found[2].partition("*, ")
+    return found[1], *(
+        [each for each in part.split(", ") if each] for part in (positional, keywords)
+    )
+
+
+def still_offered(promised, today):
+    """A signature may have gained parameters with defaults, after the others."""
+    if promised in today or parameters(promised) is None:
+        return promised in today
+    name, positional, keywords = parameters(promised)
+    for found in filter(None, map(parameters, today)):
+        if found[0] == name:
+            added = found[1][len(positional) :] + [k for k in found[2] if k not in keywords]
+            kept = found[1][: len(positional)] == positional and set(keywords) <= set(found[2])
+            return kept and all("=" in each for each in added)
+    return False
+
+
 @needs_torchrec("1.5", "TrackerStore needs it")
-def test_the_names_signatures_and_flags_are_the_promised_ones():
-    assert surface() == Path(__file__).with_name("api.txt").read_text().splitlines()
+@pytest.mark.parametrize("release", sorted(RELEASES.iterdir()), ids=lambda path: path.stem)
+def test_all_that_a_release_offered_is_still_offered(release):
+    today = surface()
+    promised = release.read_text().splitlines()
+    assert [line for line in promised if not still_offered(line, today)] == []
+
+
+def test_the_lists_of_past_releases_are_unchanged():
+    digest = hashlib.sha256((RELEASES / "0.1.txt").read_bytes()).hexdigest()
+    assert digest == "89cb249f4e447b1f74cead680b335de948f72009aecba68791f2f698b2c547f6"
+
+
+@pytest.mark.parametrize(
+    ("today", "compatible"),
+    [
+        ("f(a, b=1, c=2, *, k=0, new=None)", True),
+        ("f(a, b=1, *, new=None, k=0)", True),
+        ("f(a, b=2, *, k=0)", False),
+        ("f(a, c=2, b=1, *, k=0)", False),
+        ("f(a, b=1)", False),
+        ("f(a, *, b=1, k=0)", False),
+        ("f(a, b=1, *, k=0, required)", False),
+        ("g(a, b=1, *, k=0)", False),
+    ],
+)
+def test_only_optional_additions_keep_a_signature(today, compatible):
+    assert still_offered("f(a, b=1, *, k=0)", [today]) == compatible
 
 
 def keys(value):

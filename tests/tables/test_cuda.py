@@ -25,7 +25,7 @@ def test_a_gpu_checkpoint_restores_on_a_cpu(url):
         checkpointer.save(0)
         job.train(0)
         checkpointer.save(1)
-        assert torch.from_numpy(checkpointer._saver.staging._buffer).is_pinned()
+        assert torch.from_numpy(checkpointer._saver._staging._buffer).is_pinned()
     assert_same(restored(Job, url), job.state())
 
 

@@ -1,7 +1,7 @@
 """What other tools, and the bare hardware, make of the same model."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,9 @@ import torch.distributed.checkpoint as dcp
 from numcodecs import blosc
 from torchrec.distributed.model_tracker.types import DeltaTrackerConfig
 
+import deltastore
 from bench.measuring import Note, discard, duration, median_seconds, seconds, size
 from bench.workloads import STEPS, Workload
-from deltastore.storage import codecs
 
 
 def async_stall(tensors: dict[str, Any], path: Path) -> float:
@@ -59,17 +59,18 @@ def limits(work: Workload, path: Path) -> Iterator[Note]:
         writing = seconds(lambda: [*map(file.write, [weights.data] * 3), os.fsync(file.fileno())])
     yield "The disk: one file, written and fsynced", f"{size(3 * weights.nbytes / writing)}/s"
     discard(path)
-    blosc.use_threads, chunk = False, weights[: 1 << 16].reshape(-1).view(np.uint8)
-    encoders: dict[str, Callable[[], bytes]] = {
-        "The codec, on one core": lambda: b"".join(codecs.encode(chunk, "zstd", 4)),
-        "The same with Blosc's own encoder": partial(
-            blosc.compress, chunk, b"zstd", 1, 1, 1 << 19, 4
-        ),
+    blosc.use_threads, rows = False, weights[: 1 << 16]
+    table = deltastore.Rows(np.arange(len(rows)), {"weight": rows})
+    deltastore.DeltaStore(path).commit({"t": table}, step=0)
+    (chunk,) = path.glob("layers/*/t/weight/c.*")
+    frames = {
+        "Decoding a chunk, on one core": chunk.read_bytes()[:-4],  # Less its checksum.
+        "The same for Blosc's own encoder": blosc.compress(rows, b"zstd", 1, 1, 1 << 19, 4),
     }
-    for name, encode in encoders.items():
-        decode = partial(blosc.decompress, encode(), chunk.copy())
-        rates = [size(chunk.nbytes / median_seconds(action, 25)) for action in (encode, decode)]
-        yield name, f"encodes {rates[0]}/s, decodes {rates[1]}/s"
+    for name, frame in frames.items():
+        decode = partial(blosc.decompress, frame, rows.copy())
+        yield name, f"{size(rows.nbytes / median_seconds(decode, 25))}/s"
+    discard(path)
 
 
 def stock_tracker(work: Workload, batches: list[Any], step: float) -> Note:

@@ -1,20 +1,30 @@
-"""A layer's index: which rows it holds, in which chunks, with which checksums."""
+"""A layer's manifest: which rows it holds, in which chunks, with which checksums.
+
+A manifest lists tables, a table lists *parts* (one per shard that wrote rows), and a part lists
+*blocks* (one per run of rows that share their chunks). Parsing checks every size, so that no
+reader allocates memory on the word of a damaged store.
+"""
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from deltastore.storage import dtypes
-from deltastore.storage.arrays import MAX_CHUNK_BYTES, ZarrArray, group_metadata
-from deltastore.storage.codecs import Codec
-from deltastore.storage.names import segment
-from deltastore.store.format.schema import Column, Span, Table
+from deltastore.storage import (
+    DTYPE_NAMES,
+    MAX_CHUNK_BYTES,
+    Codec,
+    Encoding,
+    ZarrArray,
+    ceil_div,
+    group_metadata,
+    numpy_dtype,
+    path_segment,
+)
+from deltastore.store.format.schema import DELETED, IDS, Column, Span, Table
 
-IDS = "ids"
-DELETED = "deleted"
 DENSE = "@dense"
 MAX_HEADER_BYTES = 256 << 20
 
@@ -48,6 +58,7 @@ class Part(Struct, frozen=True):
         return min(self.chunk_rows, self.rows - block * self.chunk_rows)
 
     def is_consecutive(self, block: int) -> bool:
+        """Whether the block's ids have no gap, so that nobody needs to fetch them."""
         return self.blocks[block].last + 1 - self.blocks[block].first == self.rows_in(block)
 
     def stamp(self, block: int, array: str) -> tuple[int, int]:
@@ -63,17 +74,7 @@ class TableEntry(Struct, frozen=True):
 
     def __post_init__(self) -> None:
         for name, column in self.schema.columns.items():
-            _expect(name not in (IDS, DELETED), "a column has a reserved name")
-            _expect(column.dtype in dtypes.NAMES, "a column has an unknown dtype")
-            _expect(len(column.shape) < 32 and min(column.shape, default=1) > 0, "bad shape")
-            _expect(column.row_bytes <= MAX_CHUNK_BYTES, "a row is larger than 1 GiB")
-            edges = column.splits
-            _expect(edges[:1] in ((), (0,)) and list(edges) == sorted(set(edges)), "bad splits")
-            if column.bits:
-                known = column.bits in (4, 8) and len(edges) > 1
-                _expect(known and column == Column.quantized(column.bits, edges), "bad bits")
-            else:
-                _expect(not edges or column.shape == (len(edges) - 1,), "bad splits")
+            _check_column(name, column)
         _expect(0 <= (self.schema.rows or 0) < 1 << 63, "a table has an impossible size")
         for part in self.parts:
             _check_part(self.schema, part)
@@ -83,11 +84,12 @@ class TableEntry(Struct, frozen=True):
     @property
     def rows(self) -> int:
         """How many rows were written. A row that is split by columns counts once."""
-        return sum(
-            part.rows
-            for part in self.parts
-            if DELETED not in part.arrays and not any(s and s[0] for s in part.arrays.values())
-        )
+        count = 0
+        for part in self.parts:
+            has_first_column = all(span is None or span[0] == 0 for span in part.arrays.values())
+            if has_first_column and DELETED not in part.arrays:
+                count += part.rows
+        return count
 
 
 class Pack(Struct, frozen=True):
@@ -100,7 +102,11 @@ class Pack(Struct, frozen=True):
     stamps: list[_Stamp]
 
     def __post_init__(self) -> None:
-        _expect(len(self.stamps) == -(-self.size // self.chunk_rows), "a pack lacks chunks")
+        _expect(len(self.stamps) == ceil_div(self.size, self.chunk_rows), "a pack lacks chunks")
+
+    @property
+    def object_sizes(self) -> list[int]:
+        return [size for size, _ in [self.header, *self.stamps]]
 
     def array(self, layer: str, codec: Codec) -> ZarrArray:
         path = f"{layer}/{DENSE}/{self.rank}"
@@ -108,23 +114,52 @@ class Pack(Struct, frozen=True):
 
 
 class Manifest(Struct, frozen=True):
-    """`varying` names the dense entries that are not the same on all `ranks`."""
+    """`varying` names the dense entries that are not the same on all `ranks`.
+
+    `chunk_bytes` is the writer's setting, for compactions to keep. Reading does not need it, and
+    layers from release 0.1 do not have it.
+    """
 
     codec: Codec
     tables: dict[str, TableEntry]
     packs: list[Pack]
     ranks: _Positive
     varying: list[str]
+    chunk_bytes: Annotated[int, Meta(ge=1, le=MAX_CHUNK_BYTES)] | None = None
+
+    @property
+    def encoding(self) -> Encoding:
+        """The settings that the layer was written with, as far as it shows them."""
+        if self.chunk_bytes is not None:
+            return Encoding(self.codec, self.chunk_bytes)
+        # Only an array that was cut into several chunks tells: each is over half the setting.
+        sizes = [pack.chunk_rows for pack in self.packs if len(pack.stamps) > 1]
+        for entry in self.tables.values():
+            for part in entry.parts:
+                if len(part.blocks) > 1:
+                    sizes.append(part.chunk_rows * widest_row(entry.schema, part.arrays))
+        largest = max(sizes, default=Encoding.chunk_bytes)
+        next_power_of_two = 1 << (largest - 1).bit_length()
+        return Encoding(self.codec, min(next_power_of_two, MAX_CHUNK_BYTES))
+
+
+def widest_row(schema: Table, arrays: Mapping[str, Span | None]) -> int:
+    """The most bytes that a row takes in any of a part's arrays. An id takes 8."""
+    sizes = [8]
+    for name in arrays.keys() & schema.columns.keys():
+        column = schema.columns[name]
+        sizes.append(Column(column.dtype, column.shape_within(arrays[name])).row_bytes)
+    return max(sizes)
 
 
 def group_path(layer: str, table: str, group: str = "") -> str:
-    return f"{layer}/{segment(table)}" + (f"/{group}" if group else "")
+    return f"{layer}/{path_segment(table)}" + (f"/{group}" if group else "")
 
 
 def part_array(
     layer: str, codec: Codec, table: str, schema: Table, part: Part, name: str
 ) -> ZarrArray:
-    path = f"{group_path(layer, table, part.group)}/{segment(name)}"
+    path = f"{group_path(layer, table, part.group)}/{path_segment(name)}"
     if name in (IDS, DELETED):
         return ZarrArray(path, "int64", (part.rows,), part.chunk_rows, codec)
     column = schema.columns[name]
@@ -161,8 +196,22 @@ def covers(schema: Table, parts: Iterable[Part]) -> bool:
     )
 
 
+def _check_column(name: str, column: Column) -> None:
+    _expect(name not in (IDS, DELETED), "a column has a reserved name")
+    _expect(column.dtype in DTYPE_NAMES, "a column has an unknown dtype")
+    _expect(len(column.shape) < 32 and min(column.shape, default=1) > 0, "bad shape")
+    _expect(column.row_bytes <= MAX_CHUNK_BYTES, "a row is larger than 1 GiB")
+    edges = column.splits
+    _expect(edges[:1] in ((), (0,)) and list(edges) == sorted(set(edges)), "bad splits")
+    if column.bits:
+        known = column.bits in (4, 8) and len(edges) > 1
+        _expect(known and column == Column.quantized(column.bits, edges), "bad bits")
+    else:
+        _expect(not edges or column.shape == (len(edges) - 1,), "bad splits")
+
+
 def _check_part(schema: Table, part: Part) -> None:
-    _expect(len(part.blocks) == -(-part.rows // part.chunk_rows), "a part lacks chunks")
+    _expect(len(part.blocks) == ceil_div(part.rows, part.chunk_rows), "a part lacks chunks")
     _expect(list(part.arrays) == sorted(part.arrays), "a part's arrays are out of order")
     if DELETED in part.arrays:
         _expect(schema.keyed and len(part.arrays) == 1, "tombstones are out of place")
@@ -174,8 +223,8 @@ def _check_part(schema: Table, part: Part) -> None:
             continue
         _expect(name in schema.columns, "an array belongs to no column")
         column = schema.columns[name]
-        _expect(span is None or 0 <= span[0] < span[1] <= sum(column.shape[:1]), "bad span")
-        size = math.prod(column.shape_within(span)) * dtypes.numpy_dtype(column.dtype).itemsize
+        _expect(span is None or 0 <= span[0] < span[1] <= column.width, "bad span")
+        size = math.prod(column.shape_within(span)) * numpy_dtype(column.dtype).itemsize
         _expect(part.chunk_rows * size <= MAX_CHUNK_BYTES, "a chunk is larger than 1 GiB")
     listed = IDS in part.arrays or DELETED in part.arrays
     previous = -(1 << 64) if schema.keyed else -1

@@ -5,31 +5,38 @@ from datetime import datetime
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Struct
 
-from deltastore.storage.folder import Folder
-from deltastore.store.format import tagged_json as tree
+from deltastore.errors import InvalidInputError, UnsupportedError
+from deltastore.storage import Folder
+from deltastore.store.format.paths import LAYER_NAME
+from deltastore.store.format.tagged_json import MALFORMED, decode_tagged, encode_tagged
 from deltastore.store.version import Version
 
 FORMAT = 1
 MAX_RECORD_BYTES = 2 << 20
 MAX_MANIFEST_BYTES = 1 << 30
+MAX_EXTRA_BYTES = 1 << 20
 
 Kind = Literal["checkpoints", "published", "rows", "tracker"]
 Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Number = Annotated[int, Meta(ge=0, lt=10**12)]
-LAYER_NAME = r"\A(\d{1,12})-(full-)?[0-9a-f]{16}\Z"
 
 D = TypeVar("D", bound=Struct)
 
 
 class Identity(Struct, frozen=True):
+    """Written once. The random `id` tells this store from a later one at the same URL."""
+
     format: int
     id: str
     kind: Kind
 
 
 class Head(Struct, frozen=True):
+    """A lower bound on the newest version's number, which spares readers a listing."""
+
     store: str
     number: Number
 
@@ -47,7 +54,11 @@ class LayerRef(Struct, frozen=True):
 
 
 class Record(Struct, frozen=True):
-    """`base` is the number of the nearest version, up to this one, that was saved in full."""
+    """One version. Creating this document is what commits it.
+
+    `parent` is the `id` of the record before. `base` is the number of the nearest version, up to
+    this one, that was saved in full.
+    """
 
     store: str
     number: Number
@@ -64,8 +75,8 @@ class Record(Struct, frozen=True):
         if not 0 < self.base <= self.number or (self.restored_from or 0) >= self.number:
             raise ValueError("it refers to a version that is not before it")
         try:
-            tree.decode(self.extra)
-        except tree.MALFORMED:
+            decode_tagged(self.extra)
+        except MALFORMED:
             raise ValueError("its extra is malformed") from None
 
     def version(self) -> Version:
@@ -73,7 +84,7 @@ class Record(Struct, frozen=True):
             number=self.number,
             step=self.step,
             time=self.time,
-            extra=tree.decode(self.extra),
+            extra=decode_tagged(self.extra),
             kind="full" if self.base == self.number else "delta",
             rows=self.layer.rows,
             bytes=self.layer.bytes,
@@ -90,7 +101,11 @@ class Compacted(Struct, frozen=True):
 
 
 class Expiry(Struct, frozen=True):
-    """The pruned versions, as inclusive ranges, and the compactions that kept versions rest on."""
+    """What prunes have dropped.
+
+    `ranges` are the pruned numbers, both ends included. `anchors` are the versions whose
+    compacted layer must exist, because the layers that it replaced may be gone.
+    """
 
     store: str
     ranges: list[tuple[Number, Number]]
@@ -100,6 +115,7 @@ class Expiry(Struct, frozen=True):
         return any(first <= number <= last for first, last in self.ranges)
 
     def kept(self, newest: int) -> list[int]:
+        """The numbers from 1 to `newest` that are in no range."""
         numbers: list[int] = []
         start = 1
         for first, last in [*sorted(self.ranges), (newest + 1, newest)]:
@@ -108,24 +124,47 @@ class Expiry(Struct, frozen=True):
         return numbers
 
 
-def seal(document: Struct) -> bytes:
+def encode_extra(extra: Any) -> Any:
+    """Checks the `extra` that a user attaches to a version, and returns it as tagged JSON."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        if hasattr(value, "shape"):
+            raise UnsupportedError("extra must be JSON. Call .item() or .tolist() on tensors.")
+        return value
+
+    node = encode_tagged(extra, "extra", plain).node
+    try:
+        size = len(msgspec.json.encode(node))
+    except UnicodeEncodeError:
+        raise InvalidInputError("extra holds a string that is not valid Unicode.") from None
+    if size > MAX_EXTRA_BYTES:
+        raise InvalidInputError(f"extra takes {size:,} bytes, above 1 MiB. Pass it in state=.")
+    return node
+
+
+def with_checksum(document: Struct) -> bytes:
+    """The document as JSON, whose last field is a checksum of all bytes before it."""
     body = msgspec.json.encode(document)[:-1]
-    return body + _seal_of(body)
+    return body + _checksum_field(body)
 
 
-def unseal(folder: Folder, path: str, data: bytes, kind: type[D]) -> D:
-    body = data[: -len(_seal_of(b""))]
-    if data != body + _seal_of(body):
+def parse_checked(folder: Folder, path: str, data: bytes, kind: type[D]) -> D:
+    """Undoes `with_checksum`. `folder` and `path` only name the object if it is damaged."""
+    body = data[: -len(_checksum_field(b""))]
+    if data != body + _checksum_field(body):
         raise folder.damaged(path, "fails its checksum: it was truncated or altered")
-    return parse(folder, path, data, kind)
+    return parse_document(folder, path, data, kind)
 
 
-def parse(folder: Folder, path: str, data: bytes, kind: type[D]) -> D:
+def parse_document(folder: Folder, path: str, data: bytes, kind: type[D]) -> D:
     try:
         return msgspec.json.decode(data, type=kind)
     except (ValueError, msgspec.MsgspecError, RecursionError) as error:
-        raise folder.damaged(path, f"is malformed ({ascii(str(error))[1:-1][:200]})") from None
+        printable = ascii(str(error))[1:-1]  # The message may quote the store's own bytes.
+        raise folder.damaged(path, f"is malformed ({printable[:200]})") from None
 
 
-def _seal_of(body: bytes) -> bytes:
+def _checksum_field(body: bytes) -> bytes:
     return b',"checksum":"%b"}\n' % hashlib.sha256(body).hexdigest().encode()

@@ -1,15 +1,24 @@
-"""What a table looks like."""
+"""What a table looks like: how many rows it has, and which columns of which types."""
 
 import itertools
 import math
+from collections.abc import Mapping
 from typing import Annotated
 
+import numpy as np
 from msgspec import Meta, Struct
 
-from deltastore.storage.dtypes import numpy_dtype
+from deltastore.storage import Array, ceil_div, numpy_dtype
+
+IDS = "ids"
+DELETED = "deleted"
+"""These two name a part's arrays of ids, so no column may be called so."""
 
 WEIGHT = "weight"
 IDENTITIES = "identities"
+BOOKKEEPING = (IDENTITIES, "metadata", "runtime_meta", "counts", "last_access_iter")
+"""The columns that say which raw id owns a row, and when to evict it."""
+
 FUSED_STATE_KEYS = {
     "momentum1": "momentum1",
     "momentum2": "exp_avg_sq",
@@ -54,8 +63,21 @@ class Column(Struct, frozen=True, omit_defaults=True):
     def row_bytes(self) -> int:
         return math.prod(self.shape) * numpy_dtype(self.dtype).itemsize
 
+    @property
+    def width(self) -> int:
+        """The length of the axis that spans refer to. A single value has none, and gives 0."""
+        return self.shape[0] if self.shape else 0
+
+    def empty(self, rows: int) -> Array:
+        """Uninitialised memory for that many rows."""
+        return np.empty((rows, *self.shape), numpy_dtype(self.dtype))
+
     def shape_within(self, span: Span | None) -> tuple[int, ...]:
         return self.shape if span is None else (span[1] - span[0], *self.shape[1:])
+
+
+def empty_rows(columns: Mapping[str, Column], rows: int) -> dict[str, Array]:
+    return {name: column.empty(rows) for name, column in columns.items()}
 
 
 def column_key(table: str, column: str) -> str:
@@ -63,9 +85,14 @@ def column_key(table: str, column: str) -> str:
     return f"{table}.{column}" if table else column
 
 
+def weight_key(table: str) -> str:
+    return column_key(table, WEIGHT)
+
+
 def byte_edges(bits: int, edges: tuple[int, ...]) -> list[int]:
-    widths = (-(-(stop - start) * bits // 8) + 4 for start, stop in itertools.pairwise(edges))
-    return [0, *itertools.accumulate(widths)]
+    """Where each column shard starts in a quantized row. Scale and bias take 4 bytes per shard."""
+    sizes = [ceil_div((stop - start) * bits, 8) + 4 for start, stop in itertools.pairwise(edges)]
+    return [0, *itertools.accumulate(sizes)]
 
 
 class Slots(Struct, frozen=True):
@@ -101,7 +128,8 @@ class Table(Struct, frozen=True, omit_defaults=True):
 
     def __str__(self) -> str:
         columns = ", ".join(f"{name} {column}" for name, column in self.columns.items())
-        return f"{'keyed' if self.keyed else f'{self.rows:,}'} rows of {columns}"
+        rows = "keyed" if self.keyed else f"{self.rows:,}"
+        return f"{rows} rows of {columns}"
 
     @property
     def keyed(self) -> bool:

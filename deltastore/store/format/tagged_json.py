@@ -1,4 +1,8 @@
-"""Python values as tagged JSON plus arrays, so that a store never needs pickle."""
+"""Python values as tagged JSON plus arrays, so that a store never needs pickle.
+
+What JSON cannot say is written as `{"$": tag, "value": value}`. Arrays are set aside, and the JSON
+refers to them by position.
+"""
 
 import base64
 import math
@@ -10,8 +14,7 @@ from typing import Any
 import numpy as np
 
 from deltastore.errors import UnsupportedError
-from deltastore.storage import dtypes
-from deltastore.storage.dtypes import Array
+from deltastore.storage import DTYPE_NAMES, Array, in_native_order
 
 _TAG = "$"
 _DEEPEST = 64
@@ -36,8 +39,11 @@ class Encoded:
     arrays: list[Array]
 
 
-def encode(value: Any, where: str, convert: Callable[[Any], Any] | None = None) -> Encoded:
-    """`convert` turns a foreign value into a storable one, or returns it as it is."""
+def encode_tagged(value: Any, where: str, convert: Callable[[Any], Any] | None = None) -> Encoded:
+    """`where` names the value in errors.
+
+    `convert` turns a value of an unknown type into a storable one, or returns it as it is.
+    """
     arrays: list[Array] = []
 
     def visit(value: Any, where: str, depth: int) -> Any:
@@ -79,12 +85,12 @@ def encode(value: Any, where: str, convert: Callable[[Any], Any] | None = None) 
             return _node("bytes", base64.b64encode(value).decode())
         if kind is Tagged:
             return _node(value.tag, visit(value.value, where, depth + 1))
-        if convert is not None and (converted := convert(value)) is not value:
+        converted = value if convert is None else convert(value)
+        if converted is not value:
             return visit(converted, where, depth + 1)
-        if (kind is np.ndarray or isinstance(value, np.generic)) and (
-            value.dtype.name in dtypes.NAMES
-        ):
-            arrays.append(dtypes.native(np.asarray(value)))
+        from_numpy = kind is np.ndarray or isinstance(value, np.generic)
+        if from_numpy and value.dtype.name in DTYPE_NAMES:
+            arrays.append(in_native_order(np.asarray(value)))
             return _node("array" if kind is np.ndarray else "scalar", len(arrays) - 1)
         raise UnsupportedError(
             f"{where} is a {kind.__qualname__}, which cannot be stored without pickle. "
@@ -94,10 +100,10 @@ def encode(value: Any, where: str, convert: Callable[[Any], Any] | None = None) 
     return Encoded(visit(value, where, 0), arrays)
 
 
-def decode(
+def decode_tagged(
     node: Any, arrays: Sequence[Any] = (), revive: Callable[[str, Any], Any] = Tagged
 ) -> Any:
-    """Undoes `encode`. A malformed node raises one of MALFORMED."""
+    """Undoes `encode_tagged`. A malformed node raises one of MALFORMED."""
 
     def visit(node: Any) -> Any:
         if isinstance(node, list):

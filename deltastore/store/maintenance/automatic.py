@@ -1,38 +1,34 @@
-"""The policy that keeps a growing store cheap to read and to hold."""
+"""The routine that keeps a growing store cheap to read and to hold."""
 
 from concurrent.futures import Executor
 
 from deltastore.errors import NotFoundError
-from deltastore.storage.arrays import Encoding
-from deltastore.store.format.records import Record
-from deltastore.store.maintenance import compaction
-from deltastore.store.maintenance.pruning import prune
-from deltastore.store.maintenance.retention import Policy
+from deltastore.store.format import Record
+from deltastore.store.maintenance.compaction import compact_version, compaction_is_due
+from deltastore.store.maintenance.pruning import prune_store
+from deltastore.store.maintenance.retention import Retention
 from deltastore.store.progress import Progress
-from deltastore.store.read.history import History
+from deltastore.store.read import History
 
 
 def compact_if_due(
-    history: History,
-    encoding: Encoding,
-    progress: Progress | None = None,
-    executor: Executor | None = None,
+    history: History, progress: Progress | None = None, executor: Executor | None = None
 ) -> Record | None:
     """Returns the version that it compacted, if any."""
     newest = history.newest()
-    if newest is None or not compaction.is_due(history.chain(newest)):
+    if newest is None or not compaction_is_due(history.chain(newest)):
         return None
     try:
-        compaction.compact(history, newest, encoding, progress, executor)
+        compact_version(history, newest, progress, executor)
     except NotFoundError:  # Someone else compacted a later version, and pruned this one.
         return None
     return newest
 
 
-def maintain(
-    history: History, encoding: Encoding, policy: Policy, progress: Progress | None = None
+def compact_and_prune(
+    history: History, retention: Retention, progress: Progress | None = None
 ) -> None:
     try:
-        compact_if_due(history, encoding, progress)
+        compact_if_due(history, progress)
     finally:  # If the disk is full, this is what may help.
-        prune(history, policy, thorough=False)
+        prune_store(history, retention, thorough=False)

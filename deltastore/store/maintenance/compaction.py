@@ -1,62 +1,54 @@
 """Merges a version's chain of layers into one full layer."""
 
-import contextlib
 from collections.abc import Sequence
 from concurrent.futures import Executor
 
-from deltastore.errors import DeltaStoreError, StorageError
-from deltastore.storage.arrays import Encoding
-from deltastore.store.format.records import Compacted, LayerRef, Record, seal
+from deltastore.errors import StorageError
+from deltastore.storage import Codec, Encoding
+from deltastore.store.format import LayerRef, Record, new_layer_path
 from deltastore.store.progress import Progress
-from deltastore.store.read.history import FULL, History, numbered
-from deltastore.store.read.layer import new_layer_path
-from deltastore.store.read.snapshot import Snapshot
-from deltastore.store.write.rewriting import write_whole
+from deltastore.store.read import History, Snapshot
+from deltastore.store.write import Transaction, copy_version, draft_of_copy
 
 _REQUEST_BYTES = 32 << 10  # What could be read in the time that one more object costs.
 
 
-def is_due(chain: Sequence[LayerRef]) -> bool:
-    """Whether the deltas cost more to read than the full layer before them.
+def compaction_is_due(chain: Sequence[LayerRef]) -> bool:
+    """Whether a chain's deltas cost more than its full layer, counting all bytes and objects.
 
-    Compacting just then keeps a restore within twice its best, and all rewriting linear.
+    Compacting just then keeps a restore within twice its best, and all rewriting linear. Dense
+    state counts too: a restore reads only the last delta's, but every delta's takes up space.
     """
-    base, *deltas = (ref.bytes + ref.objects * _REQUEST_BYTES for ref in chain)
-    return sum(deltas) - sum(ref.dense_bytes for ref in chain[1:]) > base
+    full, *deltas = (ref.bytes + ref.objects * _REQUEST_BYTES for ref in chain)
+    return sum(deltas) > full
 
 
-def compact(
+def compact_version(
     history: History,
     record: Record,
-    encoding: Encoding,
     progress: Progress | None = None,
     executor: Executor | None = None,
+    *,
+    codec: Codec | None = None,
+    chunk_bytes: int | None = None,
 ) -> None:
-    """Only the last step changes what readers see, so a kill at any instant is harmless."""
-    folder = history.folder
-    history.check_identity()  # It would drop what a later format has added.
+    """Only the last step changes what readers see, so a kill at any instant is harmless.
+
+    `codec` and `chunk_bytes` default to those that the version was written with.
+    """
+    history.check_identity()  # We would drop whatever a later format has added.
     snapshot = Snapshot.open(history, record)
-    if _is_compact(snapshot):
+    if snapshot.is_compact:
         return
-    path = new_layer_path(record.number, compacted=True)
+    own = snapshot.encoding
+    encoding = Encoding(codec or own.codec, chunk_bytes or own.chunk_bytes)
+    draft = draft_of_copy(snapshot, new_layer_path(record.number, compacted=True), encoding)
     try:
-        layer = write_whole(snapshot, folder, path, encoding, progress, executor)
-    except BaseException as error:
-        with contextlib.suppress(DeltaStoreError):
-            folder.remove(path)
-        if not isinstance(error, StorageError):
-            raise
-        # A prune sweeps a layer in the making once another has won, or nobody needs it.
+        with Transaction(history.folder, draft) as transaction:
+            copy_version(snapshot, transaction.writer, progress, executor)
+            transaction.commit_compaction(record)
+    except StorageError:
+        # A prune sweeps an unfinished layer once another compaction has won, or nobody needs it.
         if history.compacted(record) is None:
             history.check_kept(record)
             raise
-        return
-    if not folder.create(
-        numbered(FULL, record.number), seal(Compacted(record.store, record.id, layer))
-    ):
-        folder.remove(path)
-
-
-def _is_compact(snapshot: Snapshot) -> bool:
-    entries = snapshot.layers[0].manifest.tables.values()
-    return len(snapshot.layers) == 1 and not any(p.group for e in entries for p in e.parts)

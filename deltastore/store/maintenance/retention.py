@@ -7,11 +7,11 @@ from datetime import datetime, timedelta
 
 from deltastore.errors import InvalidInputError
 from deltastore.store.arguments import to_integer
-from deltastore.store.format.records import Record
+from deltastore.store.format import Record
 
 
 @dataclass(frozen=True)
-class Policy:
+class Retention:
     """A version stays if any rule keeps it, or if there is no rule."""
 
     keep_last: int | None = None
@@ -29,25 +29,36 @@ class Policy:
     def select(
         self, records: Sequence[Record], live: Collection[int], now: datetime
     ) -> list[Record]:
-        """`live` has the numbers that no rollback abandoned. Only `keep_every` needs it."""
-        if self == Policy():
+        """The records to keep, of those given oldest first. The newest is always among them.
+
+        `live` has the numbers that no rollback abandoned. Only `keep_every` needs it.
+        """
+        if self == Retention():
             return list(records)
         kept = {record.number for record in records[-(self.keep_last or 1) :]}
         if self.keep_within is not None:
             kept |= {record.number for record in records if now - record.time <= self.keep_within}
-        if self.keep_every is not None:  # The first of each stretch, as steps may miss multiples.
-            line = [record for record in reversed(records) if record.number in live]
-            kept |= set({record.step // self.keep_every: record.number for record in line}.values())
+        if self.keep_every is not None:
+            firsts: dict[int, int] = {}  # Of each interval, since steps may miss its multiples.
+            for record in records:
+                if record.number in live:
+                    firsts.setdefault(record.step // self.keep_every, record.number)
+            kept |= set(firsts.values())
         return [record for record in records if record.number in kept]
 
 
 def chain_starts(kept: Iterable[Record], compacted: Collection[int]) -> dict[int, int]:
     """Maps each version's number to that of the full layer which its chain starts from."""
-    fulls = [0, *sorted(compacted)]
-    return {r.number: max(r.base, fulls[bisect.bisect(fulls, r.number) - 1]) for r in kept}
+    fulls, starts = [0, *sorted(compacted)], {}
+    for record in kept:
+        last_compacted = fulls[bisect.bisect(fulls, record.number) - 1]
+        starts[record.number] = max(record.base, last_compacted)
+    return starts
 
 
 def needed_numbers(kept: Iterable[Record], compacted: Collection[int]) -> set[int]:
     """The versions with a layer in some kept version's chain."""
-    ends = {start: end for end, start in sorted(chain_starts(kept, compacted).items())}
-    return {number for start, end in ends.items() for number in range(start, end + 1)}
+    last_of_chain: dict[int, int] = {}
+    for number, start in chain_starts(kept, compacted).items():
+        last_of_chain[start] = max(number, last_of_chain.get(start, 0))
+    return {number for start, last in last_of_chain.items() for number in range(start, last + 1)}

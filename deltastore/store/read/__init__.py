@@ -1,0 +1,39 @@
+"""Reads a store. `History` finds a version, and `Snapshot` reads its rows and dense state.
+
+Layers, parts and chunks stay inside: other packages ask a `Snapshot` about tables and ids.
+"""
+
+from deltastore.store.read.blocks import RowRequest
+from deltastore.store.read.deltas import Deltas
+from deltastore.store.read.dense import DenseState
+from deltastore.store.read.differences import difference, net_changes
+from deltastore.store.read.history import History
+from deltastore.store.read.layer import tables_of
+from deltastore.store.read.objects import StoredObject, list_layer
+from deltastore.store.read.pack import PackReader
+from deltastore.store.read.raw_ids import Turnover, read_raw, turnover
+from deltastore.store.read.snapshot import Snapshot
+from deltastore.store.read.summary import Summary, summarize
+from deltastore.store.read.table_info import ColumnInfo, TableInfo, describe_table
+
+__all__ = [
+    "ColumnInfo",
+    "Deltas",
+    "DenseState",
+    "History",
+    "PackReader",
+    "RowRequest",
+    "Snapshot",
+    "StoredObject",
+    "Summary",
+    "TableInfo",
+    "Turnover",
+    "describe_table",
+    "difference",
+    "list_layer",
+    "net_changes",
+    "read_raw",
+    "summarize",
+    "tables_of",
+    "turnover",
+]

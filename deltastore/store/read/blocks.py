@@ -1,20 +1,25 @@
-"""Copies the wanted rows of one block to where they are wanted."""
+"""Copies rows out of one stored block, into the arrays that a reader has asked to have filled."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from deltastore.storage.dtypes import Array
-from deltastore.store.format.manifest import DELETED, IDS, Part
-from deltastore.store.format.schema import Span
+from deltastore.storage import Array
+from deltastore.store.format import DELETED, IDS, Part, Span
 from deltastore.store.read.chunk_cache import ChunkCache
 from deltastore.store.read.layer import Layer
-from deltastore.store.selection import Positions, Selection, assign, match
+from deltastore.store.selection import Positions, Selection, assign, common_ids
+
+PendingWrite = tuple[Array, Positions, Array]
+"""The arguments of `assign`: an array, positions in it, and their values."""
 
 
 @dataclass(frozen=True)
-class Target:
-    """Asks for some rows of a table. `out` has one array per wanted column, and a row per id."""
+class RowRequest:
+    """Asks for some rows of a table. `out` has one array per wanted column, and a row per id.
+
+    `spans` says which part of a column is wanted, where that is not all of it.
+    """
 
     table: str
     ids: Selection
@@ -23,8 +28,8 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Source:
-    """One block of one layer."""
+class StoredBlock:
+    """Block number `index` of a part. `again` asks to cache a chunk that will soon be reread."""
 
     layer: Layer
     table: str
@@ -32,20 +37,35 @@ class Source:
     index: int
     cache: ChunkCache
 
+    @property
+    def first(self) -> int:
+        return self.part.blocks[self.index].first
+
+    @property
+    def last(self) -> int:
+        return self.part.blocks[self.index].last
+
+    @property
+    def rows(self) -> int:
+        return self.part.rows_in(self.index)
+
+    @property
+    def holds_tombstones(self) -> bool:
+        return DELETED in self.part.arrays
+
     def ids(self, *, again: bool = False) -> Selection:
         """Consecutive ones cost no request."""
-        block, rows = self.part.blocks[self.index], self.part.rows_in(self.index)
         if self.part.is_consecutive(self.index):
-            return range(block.first, block.last + 1)
-        name = DELETED if DELETED in self.part.arrays else IDS
-        ids = self.chunk(name, again=again)[:rows]
-        if (ids[0], ids[-1]) != (block.first, block.last) or (ids[1:] <= ids[:-1]).any():
+            return range(self.first, self.last + 1)
+        name = DELETED if self.holds_tombstones else IDS
+        ids = self.chunk(name, again=again)[: self.rows]
+        if (ids[0], ids[-1]) != (self.first, self.last) or (ids[1:] <= ids[:-1]).any():
             path = self.layer.array(self.table, self.part, name).chunk_path(self.index)
             raise self.layer.folder.damaged(path, "holds ids that its index does not")
         return ids
 
     def chunk(self, name: str, out: Array | None = None, *, again: bool = False) -> Array:
-        """One array's whole chunk. `again` says that it will soon be wanted once more."""
+        """One array's whole chunk, decoded into `out` if that is given."""
         array = self.layer.array(self.table, self.part, name)
         stamp = self.part.stamp(self.index, name)
         read = partial(array.read, self.layer.folder, self.index, stamp, out)
@@ -54,35 +74,47 @@ class Source:
         return self.cache.get(array.chunk_path(self.index), read, again=again)
 
 
-def load_block(target: Target, source: Source, alone: bool) -> list[tuple[Array, Positions, Array]]:
-    """Fetches one block. Returns the writes that must wait for those of older layers."""
-    layer, part, index = source.layer, source.part, source.index
-    entry = layer.manifest.tables[source.table]
-    first, wanted = entry.whole or alone, {}
-    for name, out in target.out.items():
-        if name in part.arrays:
-            column = entry.schema.columns[name]
-            width = (0, sum(column.shape[:1]))
-            have, want = part.arrays[name] or width, target.spans.get(name) or width
-            if have == want or max(have[0], want[0]) < min(have[1], want[1]):
-                wanted[name] = (out, have, want)
+def load_block(request: RowRequest, block: StoredBlock, only_layer: bool) -> list[PendingWrite]:
+    """Fetches the requested rows that a block holds. Many calls may run at once.
+
+    A block of a table's oldest layer writes its rows at once. Any other returns them, for the
+    caller to write in order, so that newer values end up on top.
+    """
+    wanted = _overlapping_spans(request, block)
     if not wanted:
         return []
-    again = part.blocks[index].last > target.ids[-1]  # The next window goes on from there.
-    taken, at, count = match(source.ids(again=again), target.ids)
-    writes = []
-    for name, (out, have, want) in wanted.items() if count else ():
-        in_place = first and have == want and count == part.chunk_rows
-        if in_place and isinstance(at, slice) and out[at].flags.c_contiguous:
-            source.chunk(name, out[at])
+    again = block.last > request.ids[-1]  # A reader's next window goes on from there.
+    in_block, in_out, count = common_ids(block.ids(again=again), request.ids)
+    if not count:
+        return []
+    oldest = only_layer or block.layer.manifest.tables[block.table].whole
+    fills_chunk = isinstance(in_out, slice) and count == block.part.chunk_rows
+    pending = []
+    for name, (have, want) in wanted.items():
+        out = request.out[name]
+        if oldest and fills_chunk and have == want and out[in_out].flags.c_contiguous:
+            block.chunk(name, out[in_out])  # Decodes straight into place, with no copy.
             continue
-        values = source.chunk(name, again=again)[taken]
+        values = block.chunk(name, again=again)[in_block]
         if have != want:
             start, stop = max(have[0], want[0]), min(have[1], want[1])
             values = values[:, start - have[0] : stop - have[0]]
             out = out[:, start - want[0] : stop - want[0]]
-        if first:
-            assign(out, at, values)
+        if oldest:
+            assign(out, in_out, values)
         else:
-            writes.append((out, at, values))
-    return writes
+            pending.append((out, in_out, values))
+    return pending
+
+
+def _overlapping_spans(request: RowRequest, block: StoredBlock) -> dict[str, tuple[Span, Span]]:
+    """For each requested column that the block has some of: the span it has, and that wanted."""
+    columns, found = block.layer.manifest.tables[block.table].schema.columns, {}
+    for name in request.out:
+        if name in block.part.arrays:
+            everything = (0, columns[name].width)
+            have = block.part.arrays[name] or everything
+            want = request.spans.get(name) or everything
+            if have == want or max(have[0], want[0]) < min(have[1], want[1]):
+                found[name] = (have, want)
+    return found

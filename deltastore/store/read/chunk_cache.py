@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from deltastore.storage.dtypes import Array
+from deltastore.storage import Array
 
 BUDGET = 128 << 20
 _chance = random.SystemRandom()  # The global generator is part of the state being restored.

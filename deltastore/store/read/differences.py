@@ -1,11 +1,13 @@
 """Compares two versions, row by row."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
-from deltastore.storage.dtypes import Array, Ids, as_bytes
+from deltastore.storage import Array, Ids, rows_differ
+from deltastore.store.format import WEIGHT
 from deltastore.store.read.keys import last_events
 from deltastore.store.read.snapshot import Snapshot
 from deltastore.store.rows import Rows
@@ -27,6 +29,8 @@ class Difference:
 
 @dataclass(frozen=True)
 class _Batch:
+    """Rows that differ. `added` of them are new, and `distances` has how far each one moved."""
+
     rows: Rows
     added: int
     distances: Array
@@ -46,90 +50,99 @@ def difference(old: Snapshot, new: Snapshot, table: str, top: int) -> Difference
 
 
 def net_changes(old: Snapshot, new: Snapshot, top: int | None) -> dict[str, Rows]:
+    """Per table, the rows of `new` that differ from `old`, and the ids that are gone."""
     changes = {}
     for table in new.tables | old.tables:
-        if top is not None:
-            ids = np.sort([key for key, _ in difference(old, new, table, top).top]).astype(np.int64)
-            batches = [new.read(table, ids)] if len(ids) else []
-        else:
+        if top is None:
             batches = [batch.rows for batch in _compare(old, new, table)]
-        written = [rows for rows in batches if len(rows)]
-        deleted = np.concatenate([_NONE, *(rows.deleted for rows in batches)])
-        if written or len(deleted):
-            written = written or (
-                [new.read(table, _NONE)] if table in new.tables else [Rows([], {})]
-            )
-            columns = {
-                n: np.concatenate([r.columns[n] for r in written]) for n in written[0].columns
-            }
-            changes[table] = Rows(np.concatenate([r.ids for r in written]), columns, deleted)
+        else:
+            ids = np.array(sorted(key for key, _ in difference(old, new, table, top).top), np.int64)
+            batches = [new.read(table, ids)] if len(ids) else []
+        if any(batches):
+            changes[table] = _concatenate(batches, new, table)
     return changes
 
 
+def _concatenate(batches: Sequence[Rows], new: Snapshot, table: str) -> Rows:
+    deleted = np.concatenate([rows.deleted for rows in batches])
+    written = [rows for rows in batches if len(rows)]
+    if not written:  # The result still has the table's columns, if there is a table.
+        columns = new.read(table, _NONE).columns if table in new.tables else {}
+        return Rows([], columns, deleted)
+    columns = {
+        name: np.concatenate([rows.columns[name] for rows in written])
+        for name in written[0].columns
+    }
+    return Rows(np.concatenate([rows.ids for rows in written]), columns, deleted)
+
+
 def _compare(old: Snapshot, new: Snapshot, table: str) -> Iterator[_Batch]:
+    """First the rows that were added or changed, and then the ids that were deleted."""
     schemas = [snapshot.tables[table] for snapshot in (old, new) if table in snapshot.tables]
     size = max(1, _BATCH_BYTES // max(32 + schema.row_bytes for schema in schemas))
-    mentioned = new.retrying(lambda: _mentioned(old, new, table))
+    in_deltas = new.retrying(partial(_ids_in_deltas, old, new, table))
 
     def candidates(snapshot: Snapshot) -> Iterator[Ids]:
-        if mentioned is not None:
-            for start in range(0, len(mentioned), size):
-                yield _among(snapshot, table, mentioned[start : start + size])
+        if in_deltas is not None:
+            for start in range(0, len(in_deltas), size):
+                yield _present(snapshot, table, in_deltas[start : start + size])
         elif table in snapshot.tables:
             yield from map(as_ids, snapshot.batches(table, size))
 
     for ids in filter(len, candidates(new)):
         yield _compare_rows(old, new, table, ids)
-    if table not in new.tables or len({s.rows for s in schemas}) > 1 or schemas[0].keyed:
+    resized = len({schema.rows for schema in schemas}) > 1
+    if table not in new.tables or resized or schemas[0].keyed:
         for ids in candidates(old):
-            yield _Batch(Rows([], {}, np.setdiff1d(ids, _among(new, table, ids))), 0, np.empty(0))
+            deleted = np.setdiff1d(ids, _present(new, table, ids))
+            yield _Batch(Rows([], {}, deleted), 0, np.empty(0))
 
 
 def _compare_rows(old: Snapshot, new: Snapshot, table: str, ids: Ids) -> _Batch:
-    common = _among(old, table, ids)
-    after = new.read(table, _compact(ids)).columns
-    before = old.read(table, _compact(common)).columns if len(common) else {}
-    known = np.isin(ids, common, assume_unique=True)
-    differs = ~known | (before.keys() != after.keys())
+    common = _present(old, table, ids)
+    after = new.read(table, _as_range_if_consecutive(ids)).columns
+    before = old.read(table, _as_range_if_consecutive(common)).columns if len(common) else {}
+    existed = np.isin(ids, common, assume_unique=True)
+    differs = ~existed | (before.keys() != after.keys())
     for name in before.keys() & after.keys():
-        a, b = before[name], after[name][known]
-        if (a.dtype, a.shape) != (b.dtype, b.shape):
+        was, now = before[name], after[name][existed]
+        if (was.dtype, was.shape) != (now.dtype, now.shape):
             differs[:] = True
         else:
-            differs[known] |= (as_bytes(a) != as_bytes(b)).reshape(len(a), -1).any(1)
+            differs[existed] |= rows_differ(was, now)
     squares = np.zeros(int(differs.sum()))
-    for name in ["weight"] if "weight" in after else after:
-        moved = after[name][differs].astype(
-            np.complex128 if after[name].dtype.kind == "c" else float
-        )
+    for name in [WEIGHT] if WEIGHT in after else after:
+        wide_enough = np.complex128 if after[name].dtype.kind == "c" else np.float64
+        moved = after[name][differs].astype(wide_enough)  # A new row moved from zero.
         with np.errstate(all="ignore"):
             if name in before and before[name].shape[1:] == moved.shape[1:]:
-                moved[known[differs]] -= before[name][differs[known]].astype(moved.dtype)
+                moved[existed[differs]] -= before[name][differs[existed]].astype(wide_enough)
             squares += (np.abs(moved) ** 2).sum(tuple(range(1, moved.ndim)))
     rows = Rows(ids[differs], {name: values[differs] for name, values in after.items()})
-    return _Batch(
-        rows, len(ids) - len(common), np.sqrt(np.where(np.isnan(squares), np.inf, squares))
-    )
+    distances = np.sqrt(np.where(np.isnan(squares), np.inf, squares))
+    return _Batch(rows, len(ids) - len(common), distances)
 
 
-def _mentioned(old: Snapshot, new: Snapshot, table: str) -> Ids | None:
-    """The ids in the deltas from `old` to `new`, if such deltas are at hand."""
+def _ids_in_deltas(old: Snapshot, new: Snapshot, table: str) -> Ids | None:
+    """The ids in the deltas from `old` to `new`. None if the chain of `new` lacks some of them."""
     count = new.record.number - old.record.number
     if table not in new.tables or not 0 <= count < len(new.layers_of(table)):
         return None
-    if not count:
-        return _NONE
-    return last_events(Snapshot(new.record, new.layers[-count:]).sources(table, None), None)[0]
+    since = {layer.path for layer in new.layers[len(new.layers) - count :]}
+    blocks = (block for block in new.blocks(table, None) if block.layer.path in since)
+    ids, _ = last_events(blocks, None)
+    return ids
 
 
-def _among(snapshot: Snapshot, table: str, ids: Ids) -> Ids:
+def _present(snapshot: Snapshot, table: str, ids: Ids) -> Ids:
+    """Those of the ids that the version has."""
     if table not in snapshot.tables:
         return _NONE
     rows = snapshot.schema(table).rows
     return as_ids(snapshot.existing(table, ids)) if rows is None else ids[(ids >= 0) & (ids < rows)]
 
 
-def _compact(ids: Ids) -> Selection:
-    """Consecutive ids read faster as a range."""
+def _as_range_if_consecutive(ids: Ids) -> Selection:
+    """A range reads faster."""
     first, last = int(ids[0]), int(ids[-1])
     return range(first, last + 1) if last - first + 1 == len(ids) else ids

@@ -1,10 +1,11 @@
-"""Finds versions and the layers that lead to them. Only reads."""
+"""Finds a store's versions, and the chain of layers that each is read from. Only reads."""
 
 import itertools
 import json
 import logging
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from deltastore.errors import (
     ConflictError,
@@ -13,35 +14,32 @@ from deltastore.errors import (
     NotFoundError,
     UnsupportedError,
 )
-from deltastore.storage.backend import TEMPORARY
-from deltastore.storage.folder import Folder
-from deltastore.storage.parallel import run_all
+from deltastore.storage import TEMPORARY, Folder, run_all
 from deltastore.store.arguments import to_integer
-from deltastore.store.format.records import (
+from deltastore.store.format import (
+    EXPIRED,
     FORMAT,
+    FULL,
+    HEAD,
+    IDENTITY,
+    LAYERS,
     MAX_RECORD_BYTES,
+    VERSIONS,
     Compacted,
     Expiry,
     Head,
     Identity,
     LayerRef,
     Record,
-    unseal,
+    numbered,
+    parse_checked,
 )
 
 log = logging.getLogger("deltastore")
 
-IDENTITY = "deltastore.json"
-HEAD = "head.json"
-VERSIONS = "versions"
-FULL = "full"
-EXPIRED = "expired"
-_EXPIRY = re.compile(r"[0-9a-f]{32}\.json")
-_HARMLESS = (TEMPORARY, "lost+found", ".DS_Store", ".lock")
-
-
-def numbered(folder: str, number: int) -> str:
-    return f"{folder}/{number:012d}.json"
+_EXPIRY_NAME = re.compile(r"[0-9a-f]{32}\.json")
+_IGNORED_NAMES = (TEMPORARY, "lost+found", ".DS_Store", ".lock")
+_MOST_RECORDS_AHEAD = 64
 
 
 class History:
@@ -57,9 +55,11 @@ class History:
         """Returns None where there is nothing at all, and raises where there is something else."""
         data = folder.get(IDENTITY, MAX_RECORD_BYTES)
         if data is None:
-            names = sorted(name for name in folder.names() if not name.startswith(_HARMLESS))
+            names = sorted(name for name in folder.names() if not name.startswith(_IGNORED_NAMES))
+            if not names:
+                return None
             # Some S3 servers go on listing the folders of a store that was deleted.
-            if set(names) <= {VERSIONS, FULL, EXPIRED, "layers"} and not (names and folder.sizes()):
+            if set(names) <= {VERSIONS, FULL, EXPIRED, LAYERS} and not folder.sizes():
                 return None
             if IDENTITY not in names and not {HEAD, VERSIONS} <= set(names):
                 raise NoStoreError(
@@ -68,7 +68,7 @@ class History:
                 )
             data = folder.require(IDENTITY, MAX_RECORD_BYTES)
         _check_format(folder, data)
-        return History(folder, unseal(folder, IDENTITY, data, Identity))
+        return History(folder, parse_checked(folder, IDENTITY, data, Identity))
 
     @staticmethod
     def open(folder: Folder) -> "History":
@@ -82,7 +82,7 @@ class History:
         data = self.folder.get(HEAD, MAX_RECORD_BYTES)
         if data is None:
             return None
-        head = unseal(self.folder, HEAD, data, Head)
+        head = parse_checked(self.folder, HEAD, data, Head)
         self._check_store(HEAD, head.store)
         return head.number
 
@@ -107,11 +107,12 @@ class History:
         return record
 
     def find_record(self, number: int) -> Record | None:
+        """Like `record`, for one that need not exist."""
         path = numbered(VERSIONS, number)
         data = self.folder.get(path, MAX_RECORD_BYTES)
         if data is None:
             return None
-        record = unseal(self.folder, path, data, Record)
+        record = parse_checked(self.folder, path, data, Record)
         self._check_store(path, record.store)
         if record.number != number:
             raise self.folder.damaged(path, f"holds the record of version {record.number}")
@@ -145,28 +146,36 @@ class History:
         return records
 
     def resolve(self, version: int | None = None, step: int | None = None) -> Record:
+        """The version that a user's `version=` or `step=` names, by default the newest."""
         record = self._find(version, step)
         if (version, step) != (None, None) and record.number in self.expiry():
             raise self._pruned(record)
         return record
 
-    def expiry(self, names: list[str] | None = None) -> Expiry:
-        """The union of what prunes have recorded. `names` receives the objects that say so."""
+    def expiry(self) -> Expiry:
+        """What all prunes so far have dropped."""
+        expiry, _ = self.expiry_with_paths()
+        return expiry
+
+    def expiry_with_paths(self) -> tuple[Expiry, list[str]]:
+        """Also lists the objects that say so, for a prune to replace."""
         while True:
-            paths = [f"{EXPIRED}/{n}" for n in self.folder.names(EXPIRED) if _EXPIRY.fullmatch(n)]
-            found = run_all(lambda path: self.folder.get(path, MAX_RECORD_BYTES), paths)
+            paths = self._expiry_paths()
+            found = run_all(partial(self.folder.get, limit=MAX_RECORD_BYTES), paths)
             gone = {path for path, data in zip(paths, found, strict=True) if data is None}
-            if not gone or gone & {f"{EXPIRED}/{name}" for name in self.folder.names(EXPIRED)}:
+            if not gone or gone.intersection(self._expiry_paths()):
                 break  # Otherwise a prune has just merged them into a new one.
         ranges, anchors = set(), set()
         for path, data in zip(paths, found, strict=True):
-            expiry = unseal(self.folder, path, data or b"", Expiry)
+            expiry = parse_checked(self.folder, path, data or b"", Expiry)
             self._check_store(path, expiry.store)
             ranges.update(expiry.ranges)
             anchors.update(expiry.anchors)
-        if names is not None:
-            names += paths
-        return Expiry(self.identity.id, sorted(ranges), sorted(anchors))
+        return Expiry(self.identity.id, sorted(ranges), sorted(anchors)), paths
+
+    def _expiry_paths(self) -> list[str]:
+        names = self.folder.names(EXPIRED)
+        return [f"{EXPIRED}/{name}" for name in names if _EXPIRY_NAME.fullmatch(name)]
 
     def check_kept(self, record: Record) -> None:
         """For a reader that misses an object: raises the deeper cause, if there is one."""
@@ -189,8 +198,9 @@ class History:
             raise InvalidInputError("Give either a version or a step, not both.")
         if version is not None:
             version = to_integer(version, "version")
-            if 0 < version < 10**12 and (record := self.find_record(version)) is not None:
-                return record
+            found = self.find_record(version) if 0 < version < 10**12 else None
+            if found is not None:
+                return found
         newest = self.newest()
         if newest is None:
             raise NotFoundError(f"{self.folder} has no versions yet. Save one first.")
@@ -220,16 +230,18 @@ class History:
             if not before:
                 return
             if before not in ahead:  # Twice as many each time, in parallel.
-                numbers = range(before, max(0, before - min(64, 2 * len(ahead) or 1)), -1)
+                count = min(max(1, 2 * len(ahead)), _MOST_RECORDS_AHEAD, before)
+                numbers = range(before, before - count, -1)
                 ahead = dict(zip(numbers, run_all(self.record, numbers), strict=True))
             record = ahead[before]
 
     def compacted(self, record: Record) -> Compacted | None:
+        """The marker of the version's compacted layer, if it has one."""
         path = numbered(FULL, record.number)
         data = self.folder.get(path, MAX_RECORD_BYTES)
         if data is None:
             return None
-        compacted = unseal(self.folder, path, data, Compacted)
+        compacted = parse_checked(self.folder, path, data, Compacted)
         self._check_store(path, compacted.store)
         if compacted.version != record.id:
             raise self.folder.damaged(path, "belongs to another version")
@@ -245,11 +257,13 @@ class History:
         for number in sorted(self.numbers(FULL), reverse=True):
             if record.base <= number <= record.number:
                 start, *rest = self.records(number, record)
-                if compacted := self.compacted(start):
+                compacted = self.compacted(start)
+                if compacted is not None:
                     return [compacted.layer, *(later.layer for later in rest)]
         return [each.layer for each in self.records(record.base, record)]
 
     def numbers(self, folder: str) -> list[int]:
+        """The versions that have a document in VERSIONS or FULL."""
         names = self.folder.names(folder)
         return sorted(int(name[:12]) for name in names if re.fullmatch(r"[0-9]{12}\.json", name))
 

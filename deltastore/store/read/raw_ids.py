@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from deltastore.errors import InvalidInputError
-from deltastore.storage.dtypes import Ids
-from deltastore.store.format.schema import IDENTITIES
+from deltastore.storage import Ids
+from deltastore.store.format import IDENTITIES
 from deltastore.store.read.snapshot import Snapshot
 from deltastore.store.rows import Rows
 
@@ -26,11 +26,13 @@ class Turnover:
 def read_raw(snapshot: Snapshot, table: str, raw_ids: Ids, columns: Iterable[str] | None) -> Rows:
     if snapshot.schema(table).keyed:
         return snapshot.read(table, snapshot.existing(table, raw_ids), columns)
-    pairs = [np.stack(pair)[:, np.isin(pair[1], raw_ids)] for pair in _occupants(snapshot, table)]
-    slots, found = np.concatenate([np.empty((2, 0), np.int64), *pairs], axis=1)
-    rows = snapshot.read(table, slots, columns)
-    found, order = np.unique(found, return_index=True)
-    return Rows(found, {name: a[order] for name, a in {**rows.columns, SLOT: slots}.items()})
+    found = [np.empty((2, 0), np.int64)]
+    for slots, owners in _occupants(snapshot, table):
+        found.append(np.stack([slots, owners])[:, np.isin(owners, raw_ids)])
+    slots, owners = np.concatenate(found, axis=1)
+    values = snapshot.read(table, slots, columns).columns | {SLOT: slots}
+    owners, order = np.unique(owners, return_index=True)
+    return Rows(owners, {name: array[order] for name, array in values.items()})
 
 
 def turnover(old: Snapshot, new: Snapshot, table: str) -> Turnover:

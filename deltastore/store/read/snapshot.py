@@ -1,91 +1,85 @@
-"""One version's tables, read by laying its deltas over its full layer."""
+"""One version's tables and dense state, read by laying its deltas over its full layer."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 
 from deltastore.errors import DamagedStoreError, InvalidInputError, NotFoundError
-from deltastore.storage.dtypes import Ids, numpy_dtype
-from deltastore.storage.parallel import run_all, stream
-from deltastore.store.format.manifest import DELETED
-from deltastore.store.format.quantization import dequantize
-from deltastore.store.format.records import LayerRef, Record
-from deltastore.store.format.schema import Table
-from deltastore.store.read.blocks import Source, Target, load_block
+from deltastore.storage import Encoding, Folder, Ids, map_in_threads, run_all
+from deltastore.store.format import LayerRef, Record, Table, dequantize
+from deltastore.store.read.blocks import PendingWrite, RowRequest, StoredBlock, load_block
 from deltastore.store.read.chunk_cache import ChunkCache
 from deltastore.store.read.dense import DenseState
 from deltastore.store.read.history import History
-from deltastore.store.read.keys import last_events, stretches
+from deltastore.store.read.keys import id_ranges, last_events
 from deltastore.store.read.layer import Layer
 from deltastore.store.rows import Rows
-from deltastore.store.selection import Selection, as_ids, assign, between, match, merged
+from deltastore.store.selection import Selection, as_ids, assign, between
 
 T = TypeVar("T")
 
 
-def _never() -> "Snapshot":
-    raise AssertionError("These deltas were not meant to be read as a version.")
-
-
-@dataclass
 class Snapshot:
-    """`layers` run from the oldest to the version's own. Thread-safe and picklable.
+    """Reads one version. Thread-safe and picklable.
 
-    With a `history`, it plans again if a prune takes one of its layers.
+    `layers` is the version's chain, oldest first. A prune may remove those layers once a
+    compaction has replaced them. With a `history`, the snapshot then moves to the new chain.
     """
 
-    record: Record
-    layers: Sequence[Layer]
-    history: History | None = None
-    completed: Callable[[], "Snapshot"] = _never
-    """For one whose layers are only some deltas: opens the version with all of its layers."""
-    _cache: ChunkCache = field(default_factory=ChunkCache, init=False)
+    def __init__(
+        self, record: Record, layers: Sequence[Layer], history: History | None = None
+    ) -> None:
+        self.record, self.layers, self.history = record, layers, history
+        self._cache = ChunkCache()
 
     @staticmethod
     def open(history: History, record: Record) -> "Snapshot":
         snapshot = Snapshot(record, [], history)
         while not snapshot.layers:
-            snapshot._plan(history, history.chain(record))
+            snapshot._open_chain(history, history.chain(record))
         return snapshot
 
-    def retrying(self, action: Callable[[], T]) -> T:
-        """Runs an action that reads `layers`, and that can safely start over."""
-        while True:
-            refs = [layer.ref for layer in self.layers]
-            try:
-                return action()
-            except DamagedStoreError:
-                if self.history is None:
-                    raise
-                if (chain := self.history.chain(self.record)) == refs:
-                    self.history.check_kept(self.record)
-                    raise
-                self._plan(self.history, chain)
-
-    def dense(self, prefix: str = "", rank: int = 0) -> DenseState:
-        """The dense state, with the entries under `prefix` already fetched."""
-
-        def fetch() -> DenseState:
-            dense = DenseState(self.layers[-1], rank)
-            dense.prefetch(dense.keys(prefix))
-            return dense
-
-        return self.retrying(fetch)
-
-    def _plan(self, history: History, chain: list[LayerRef]) -> None:
-        try:
-            self.layers = run_all(lambda ref: Layer.open(history.folder, ref), chain)
-        except DamagedStoreError:
-            if history.chain(self.record) == chain:
-                history.check_kept(self.record)
-                raise
+    @staticmethod
+    def of_export(folder: Folder, path: str, record: Record) -> "Snapshot":
+        """Reads a full layer that lies at `path`, outside any store."""
+        return Snapshot(record, [Layer.open(folder, record.layer, path)])
 
     @property
     def tables(self) -> dict[str, Table]:
         return self.layers[-1].tables
+
+    @property
+    def ranks(self) -> int:
+        """How many ranks saved the version."""
+        return self.layers[-1].manifest.ranks
+
+    @property
+    def varying(self) -> list[str]:
+        """The dense entries that differed between those ranks."""
+        return self.layers[-1].manifest.varying
+
+    @property
+    def has_dense_state(self) -> bool:
+        return bool(self.layers[-1].manifest.packs)
+
+    @property
+    def encoding(self) -> Encoding:
+        """The codec and chunk size that the version was written with."""
+        newest, oldest = self.layers[-1].manifest, self.layers[0].manifest
+        if newest.chunk_bytes is not None:
+            return newest.encoding
+        # A small delta does not show the chunk size, and the full layer most likely does.
+        return Encoding(newest.codec, oldest.encoding.chunk_bytes)
+
+    @property
+    def is_compact(self) -> bool:
+        """Whether it is one layer with one array per column, as a compaction would leave it."""
+        entries = self.layers[0].manifest.tables.values()
+        sharded = any(part.group for entry in entries for part in entry.parts)
+        return len(self.layers) == 1 and not sharded
 
     def schema(self, table: str) -> Table:
         entry = self.layers[-1].manifest.tables.get(table)
@@ -95,67 +89,49 @@ class Snapshot:
             )
         return entry.schema
 
-    def layers_of(self, table: str) -> Sequence[Layer]:
-        """The layers from the last that holds the table whole, or all if they are only deltas."""
-        schema = self.schema(table)
-        for start in reversed(range(len(self.layers))):
-            layer = self.layers[start]
-            entry = layer.manifest.tables.get(table)
-            if entry is None or entry.schema != schema:
-                raise layer.folder.damaged(layer.path, f"lacks the earlier rows of {table!r}")
-            if entry.whole:
-                return self.layers[start:]
-        if self.history is not None:
-            raise layer.folder.damaged(layer.path, f"should hold all of {table!r}, and does not")
-        return self.layers
+    def dense(self, rank: int = 0, *, prefetch: str | None = None) -> DenseState:
+        """The dense state as `rank` sees it. Keys that start with `prefetch` are fetched now."""
 
-    def fill(self, targets: Iterable[Target]) -> None:
-        """Reads into the targets. Rows that no layer holds are left as they are."""
-        targets = list(targets)
-        self.retrying(lambda: self._fill(targets))
+        def fetch() -> DenseState:
+            dense = DenseState(self.layers[-1], rank)
+            if prefetch is not None:
+                dense.prefetch(dense.keys(prefetch))
+            return dense
 
-    def _fill(self, targets: Sequence[Target]) -> None:
-        jobs = (
-            (target, source, len(self.layers) == 1)
-            for target in targets
-            if len(target.ids) and target.out
-            for source in self.sources(target.table, target.ids)
-            if DELETED not in source.part.arrays
-        )
-        with contextlib.closing(stream(lambda job: load_block(*job), jobs)) as results:
-            for writes in results:  # In order, so that newer layers overwrite older ones.
-                for out, at, values in writes:
-                    assign(out, at, values)
+        return self.retrying(fetch)
 
     def read(self, table: str, ids: Selection, columns: Iterable[str] | None = None) -> Rows:
         """`ids` must all exist: see `existing` and `batches`. Quantized columns come as floats."""
-        if not self.layers_of(table)[0].manifest.tables[table].whole:
-            return self.completed().read(table, ids, columns)
         schema, out = self.schema(table), {}
         if isinstance(columns, str):
             raise InvalidInputError(f"columns must be a list of names, such as [{columns!r}].")
         for name in schema.columns if columns is None else columns:
-            if (column := schema.columns.get(name)) is None:
+            if name not in schema.columns:
                 raise NotFoundError(
                     f"Table {table!r} has no column {name!r}. It has {list(schema.columns)}."
                 )
             try:
-                out[name] = np.empty((len(ids), *column.shape), numpy_dtype(column.dtype))
+                out[name] = schema.columns[name].empty(len(ids))
             except (MemoryError, ValueError):
                 raise InvalidInputError(
                     f"{len(ids):,} rows of {table!r} do not fit in memory. Use read_batches."
                 ) from None
-        self.fill([Target(table, ids, out)])
+        self.fill([RowRequest(table, ids, out)])
         return Rows(as_ids(ids), {n: dequantize(a, schema.columns[n]) for n, a in out.items()})
+
+    def fill(self, requests: Iterable[RowRequest]) -> None:
+        """Reads into the requests' arrays. Rows that no layer holds are left as they are."""
+        self.retrying(partial(self._fill, list(requests)))
 
     def existing(self, table: str, ids: Ids | None = None) -> Selection:
         """Those of the sorted `ids` that the table has, or all that it has."""
         rows = self.schema(table).rows
-        if ids is None:
-            found = [np.empty(0, np.int64), *self._keys(table)] if rows is None else None
-            return np.concatenate(found) if found else range(rows or 0)
         if rows is None:
-            return self._survivors(table, ids)
+            if ids is None:
+                return np.concatenate([np.empty(0, np.int64), *self._keys(table)])
+            return self._undeleted(table, ids)
+        if ids is None:
+            return range(rows)
         if len(ids) and not 0 <= ids[0] <= ids[-1] < rows:
             outside = ids[0] if ids[0] < 0 else ids[-1]
             raise InvalidInputError(f"Table {table!r} has ids 0 to {rows - 1}, and no {outside}.")
@@ -165,14 +141,20 @@ class Snapshot:
         rows = self.schema(table).rows
         return sum(map(len, self._keys(table))) if rows is None else rows
 
+    def most_rows(self, table: str) -> int:
+        """An upper bound on `count` that needs no reading."""
+        rows = self.schema(table).rows
+        if rows is not None:
+            return rows
+        return sum(layer.manifest.tables[table].rows for layer in self.layers_of(table))
+
     def batches(self, table: str, size: int, within: range | None = None) -> Iterator[Selection]:
         """A table's ids in order, `size` at a time, in bounded memory."""
-        if (rows := self.schema(table).rows) is not None:
-            ids = (
-                range(rows)
-                if within is None
-                else range(max(within.start, 0), min(within.stop, rows))
-            )
+        rows = self.schema(table).rows
+        if rows is not None:
+            ids = range(rows)
+            if within is not None:
+                ids = range(max(within.start, 0), min(within.stop, rows))
             yield from (ids[start : start + size] for start in range(0, len(ids), size))
             return
         held = np.empty(0, np.int64)
@@ -184,26 +166,35 @@ class Snapshot:
         if len(held):
             yield held
 
-    def mentioned(self, wanted: Sequence[tuple[str, range]]) -> list[Ids]:
-        """For each fixed table and range, the sorted ids in it that the layers hold."""
-        jobs = [(at, source) for at, pair in enumerate(wanted) for source in self.sources(*pair)]
-        found: list[list[Ids]] = [[] for _ in wanted]
-        for (at, _), ids in zip(
-            jobs, run_all(lambda job: job[1].ids(again=True), jobs), strict=True
-        ):
-            found[at].append(as_ids(ids)[match(ids, wanted[at][1])[0]])
-        return [merged(arrays) for arrays in found]
+    def retrying(self, action: Callable[[], T]) -> T:
+        """Runs an action that reads `layers`, and starts it over if a prune has taken one."""
+        while True:
+            refs = [layer.ref for layer in self.layers]
+            try:
+                return action()
+            except DamagedStoreError:
+                if self.history is None:
+                    raise
+                chain = self.history.chain(self.record)
+                if chain == refs:
+                    self.history.check_kept(self.record)
+                    raise
+                self._open_chain(self.history, chain)
 
-    def _survivors(self, table: str, within: Selection) -> Ids:
-        ids, deleted = self.retrying(lambda: last_events(self.sources(table, within), within))
-        return ids[~deleted]
+    def layers_of(self, table: str) -> Sequence[Layer]:
+        """The layers that matter to a table: those from the last one that holds it whole."""
+        schema = self.schema(table)
+        for start in reversed(range(len(self.layers))):
+            layer = self.layers[start]
+            entry = layer.manifest.tables.get(table)
+            if entry is None or entry.schema != schema:
+                raise layer.folder.damaged(layer.path, f"lacks the earlier rows of {table!r}")
+            if entry.whole:
+                return self.layers[start:]
+        return self._without_whole_layer(table)
 
-    def _keys(self, table: str, within: range | None = None) -> Iterator[Ids]:
-        """A keyed table's ids in order, a bounded number at a time."""
-        for stretch in stretches(self.sources(table, within), within):
-            yield self._survivors(table, stretch)
-
-    def sources(self, table: str, within: Selection | None) -> Iterator[Source]:
+    def blocks(self, table: str, within: Selection | None) -> Iterator[StoredBlock]:
+        """The blocks that may hold one of those ids, oldest first."""
         for layer in self.layers_of(table):
             for part in layer.manifest.tables[table].parts:
                 for index, block in enumerate(part.blocks):
@@ -211,4 +202,42 @@ class Snapshot:
                         overlap = between(within, block.first, block.last)
                         if overlap.start == overlap.stop:
                             continue
-                    yield Source(layer, table, part, index, self._cache)
+                    yield StoredBlock(layer, table, part, index, self._cache)
+
+    def _without_whole_layer(self, table: str) -> Sequence[Layer]:
+        first = self.layers[0]
+        raise first.folder.damaged(first.path, f"should hold all of {table!r}, and does not")
+
+    def _open_chain(self, history: History, chain: list[LayerRef]) -> None:
+        """Leaves `layers` as it is if the chain has changed once more, for the caller to retry."""
+        try:
+            self.layers = run_all(partial(Layer.open, history.folder), chain)
+        except DamagedStoreError:
+            if history.chain(self.record) == chain:
+                history.check_kept(self.record)
+                raise
+
+    def _fill(self, requests: Sequence[RowRequest]) -> None:
+        def load(job: tuple[RowRequest, StoredBlock]) -> list[PendingWrite]:
+            return load_block(*job, only_layer=len(self.layers) == 1)
+
+        jobs = (
+            (request, block)
+            for request in requests
+            if len(request.ids) and request.out
+            for block in self.blocks(request.table, request.ids)
+            if not block.holds_tombstones
+        )
+        with contextlib.closing(map_in_threads(load, jobs)) as results:
+            for writes in results:  # In order, so that newer layers overwrite older ones.
+                for out, positions, values in writes:
+                    assign(out, positions, values)
+
+    def _undeleted(self, table: str, within: Selection) -> Ids:
+        ids, deleted = self.retrying(lambda: last_events(self.blocks(table, within), within))
+        return ids[~deleted]
+
+    def _keys(self, table: str, within: range | None = None) -> Iterator[Ids]:
+        """A keyed table's ids in order, a bounded number at a time."""
+        for ids in id_ranges(self.blocks(table, within), within):
+            yield self._undeleted(table, ids)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from deltastore.store.format.schema import Table
+from deltastore.store.format import Table
 from deltastore.store.read.snapshot import Snapshot
 from deltastore.store.version import Version
 
@@ -31,7 +31,7 @@ class Summary:
 def summarize(snapshot: Snapshot) -> Summary:
     packs = snapshot.layers[-1].manifest.packs
     sizes = [layer.ref.manifest_bytes for layer in snapshot.layers]
-    sizes += [size for pack in packs for size, _ in [pack.header, *pack.stamps]]
+    sizes += [size for pack in packs for size in pack.object_sizes]
     tables = {}
     for name, schema in snapshot.tables.items():
         parts = [p for layer in snapshot.layers_of(name) for p in layer.manifest.tables[name].parts]
@@ -39,15 +39,13 @@ def summarize(snapshot: Snapshot) -> Summary:
         rows = snapshot.count(name)
         tables[name] = TableSummary(schema, rows, rows * schema.row_bytes, sum(chunks))
         sizes += chunks
-    dense = sum(pack.size for pack in packs)
-    layers = len(snapshot.layers)
     assert snapshot.history is not None
     return Summary(
-        snapshot.history.identity.kind,
-        snapshot.record.version(),
-        tables,
-        dense,
-        layers,
-        len(sizes),
-        sum(sizes),
+        kind=snapshot.history.identity.kind,
+        version=snapshot.record.version(),
+        tables=tables,
+        dense_bytes=sum(pack.size for pack in packs),
+        layers=len(snapshot.layers),
+        requests=len(sizes),
+        stored_bytes=sum(sizes),
     )

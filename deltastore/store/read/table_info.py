@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from deltastore.store.format.schema import Table
+from deltastore.store.format import Table
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,6 @@ class TableInfo:
     columns: dict[str, ColumnInfo]
 
 
-def describe(table: Table) -> TableInfo:
+def describe_table(table: Table) -> TableInfo:
     columns = {name: column.logical for name, column in table.columns.items()}
     return TableInfo(table.rows, {n: ColumnInfo(c.dtype, c.shape) for n, c in columns.items()})

@@ -1,4 +1,7 @@
-"""Streams one version into a full layer, a window of rows at a time, here or on a cluster."""
+"""Copies one version into a full layer, a window of rows at a time, here or on a cluster.
+
+Compaction, the Zarr export and the import of such an export all do this.
+"""
 
 import contextlib
 import itertools
@@ -10,18 +13,12 @@ from functools import partial
 import numpy as np
 
 from deltastore.errors import DeltaStoreError
-from deltastore.storage.arrays import Encoding
-from deltastore.storage.dtypes import Array, numpy_dtype
-from deltastore.storage.folder import Folder
-from deltastore.storage.parallel import in_order
-from deltastore.store.format.records import LayerRef
+from deltastore.storage import Array, Encoding, Folder, in_order, numpy_dtype
 from deltastore.store.progress import Progress
-from deltastore.store.read.blocks import Target
-from deltastore.store.read.layer import build_manifest, seal_layer
-from deltastore.store.read.pack import PackReader
-from deltastore.store.read.snapshot import Snapshot
+from deltastore.store.read import PackReader, RowRequest, Snapshot
 from deltastore.store.selection import Selection
-from deltastore.store.write.layer_writer import LayerWriter, PartPlan, Share, plan_part
+from deltastore.store.write.draft import Draft, PartPlan
+from deltastore.store.write.layer_writer import LayerWriter, Share
 
 WINDOW_BYTES = 48 << 20
 _TASKS_AHEAD = 128
@@ -29,45 +26,44 @@ _TASKS_AHEAD = 128
 
 @dataclass(frozen=True)
 class _Window:
-    """Consecutive rows of one table, which fill whole chunks of the new layer."""
+    """Rows of one table that fill whole chunks of the new layer, and follow `after` others."""
 
     plan: PartPlan
     ids: Selection
     after: int
 
 
-def write_whole(
+def draft_of_copy(snapshot: Snapshot, path: str, encoding: Encoding) -> Draft:
+    return Draft.of_full_layer(path, encoding, snapshot.tables, snapshot.ranks)
+
+
+def copy_version(
     snapshot: Snapshot,
-    folder: Folder,
-    path: str,
-    encoding: Encoding,
+    writer: LayerWriter,
     progress: Progress | None,
     executor: Executor | None = None,
-) -> LayerRef:
-    """Writes a version as a full layer with one plain array per table and column."""
-    tables, windows = snapshot.tables, _windows(snapshot, encoding)
-    total = sum(_most_rows(snapshot, name) * table.row_bytes for name, table in tables.items())
-    done = 0
-    with LayerWriter(folder, path, encoding) as writer:
-        if executor is None:
-            finished = _write_here(snapshot, windows, writer)
-        else:
-            task = partial(_write_window, snapshot, folder.rewriting(), path, encoding)
-            finished = _write_elsewhere(executor, task, windows, writer)
-        with contextlib.closing(finished):
-            for window in finished:
-                done += len(window.ids) * window.plan.schema.row_bytes
-                if progress:
-                    progress(done, total)
-        last = snapshot.layers[-1].manifest
-        for at in range(len(last.packs)):
-            _copy_pack(snapshot, at, writer)
-        shares = [writer.finish()]
-    manifest = build_manifest(encoding.codec, tables, tables, shares, last.ranks, last.varying)
-    return seal_layer(folder, path, manifest, shares)
+) -> None:
+    """Writes all of a version, with one array per table and column. Use `draft_of_copy`."""
+    windows = _windows(snapshot, writer.draft)
+    if executor is None:
+        finished = _write_here(snapshot, windows, writer)
+    else:
+        task = partial(_write_window, snapshot, writer.folder.rewriting(), writer.draft)
+        finished = _write_elsewhere(executor, task, windows, writer)
+    tables, done = snapshot.tables, 0
+    total = sum(snapshot.most_rows(name) * table.row_bytes for name, table in tables.items())
+    with contextlib.closing(finished):
+        for window in finished:
+            done += len(window.ids) * window.plan.schema.row_bytes
+            if progress:
+                progress(done, total)
+    for at in range(len(snapshot.layers[-1].manifest.packs)):
+        _copy_pack(snapshot, at, writer)
+    writer.varying += snapshot.varying
 
 
 def _copy_pack(snapshot: Snapshot, at: int, writer: LayerWriter) -> None:
+    # The snapshot may move to another chain meanwhile, whose last layer has the same packs.
     readers: dict[str, PackReader] = {}
 
     def reader() -> PackReader:
@@ -89,8 +85,8 @@ def _write_here(
     # One buffer is being written while the other is being filled.
     buffers = [np.empty(0, np.uint8), np.empty(0, np.uint8)]
     for turn, window in enumerate(windows):
-        buffers[turn % 2], columns = _carve(buffers[turn % 2], window)
-        snapshot.fill([Target(window.plan.table, window.ids, columns)])
+        buffers[turn % 2], columns = _lay_out(buffers[turn % 2], window)
+        snapshot.fill([RowRequest(window.plan.table, window.ids, columns)])
         writer.drain()
         writer.append(window.plan, window.ids, columns)
         yield window
@@ -117,34 +113,28 @@ def _write_elsewhere(
             ) from error
 
 
-def _write_window(
-    snapshot: Snapshot, folder: Folder, path: str, encoding: Encoding, window: _Window
-) -> Share:
-    _, columns = _carve(np.empty(0, np.uint8), window)
-    snapshot.fill([Target(window.plan.table, window.ids, columns)])
-    with LayerWriter(folder, path, encoding) as writer:
+def _write_window(snapshot: Snapshot, folder: Folder, draft: Draft, window: _Window) -> Share:
+    """One task of an executor. It may run twice, and in another process."""
+    _, columns = _lay_out(np.empty(0, np.uint8), window)
+    snapshot.fill([RowRequest(window.plan.table, window.ids, columns)])
+    with contextlib.closing(LayerWriter(folder, draft)) as writer:
         writer.append(window.plan, window.ids, columns, after=window.after)
-        return writer.finish(fragment=True)
+        return writer.finish_fragment()
 
 
-def _most_rows(snapshot: Snapshot, table: str) -> int:
-    if (rows := snapshot.schema(table).rows) is not None:
-        return rows
-    return sum(layer.manifest.tables[table].rows for layer in snapshot.layers_of(table))
-
-
-def _windows(snapshot: Snapshot, encoding: Encoding) -> Iterator[_Window]:
+def _windows(snapshot: Snapshot, draft: Draft) -> Iterator[_Window]:
     for table, schema in snapshot.tables.items():
-        plan = plan_part(encoding, table, schema, _most_rows(snapshot, table), ids=schema.keyed)
-        step = plan.part.chunk_rows
-        size = max(1, WINDOW_BYTES // (step * (schema.row_bytes + 16 * schema.keyed or 1))) * step
+        plan = draft.plan_part(table, snapshot.most_rows(table))
+        key_bytes = 16 if schema.keyed else 0  # For holding and sorting a row's id.
+        chunk_bytes = plan.chunk_rows * max(1, schema.row_bytes + key_bytes)
+        size = max(1, WINDOW_BYTES // chunk_bytes) * plan.chunk_rows
         for index, ids in enumerate(snapshot.batches(table, size)):
-            if not index and len(ids) < size:  # The exact size is known, so padding can go.
-                plan = plan_part(encoding, table, schema, len(ids), ids=schema.keyed)
+            if index == 0 and len(ids) < size:  # The exact size is known, so padding can go.
+                plan = draft.plan_part(table, len(ids))
             yield _Window(plan, ids, index * size)
 
 
-def _carve(buffer: Array, window: _Window) -> tuple[Array, dict[str, Array]]:
+def _lay_out(buffer: Array, window: _Window) -> tuple[Array, dict[str, Array]]:
     """Lays a window's columns out in `buffer`, or in a larger one. Fresh pages are slow."""
     rows, schema = len(window.ids), window.plan.schema
     needed = rows * schema.row_bytes + 64 * len(schema.columns)

@@ -4,16 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from deltastore.errors import InvalidInputError
-from deltastore.storage.arrays import MAX_CHUNK_BYTES, Encoding
-from deltastore.storage.folder import Folder
+from deltastore.storage import MAX_CHUNK_BYTES, Encoding, Folder
 from deltastore.store.arguments import check_name, to_integer
-from deltastore.store.format.records import Record
-from deltastore.store.format.schema import Column, Table
-from deltastore.store.read.layer import build_manifest, seal_layer
+from deltastore.store.format import Column, Record, Table, encode_extra
 from deltastore.store.rows import Rows, sorted_rows
-from deltastore.store.version import encode_extra
 from deltastore.store.write.committer import Committer
-from deltastore.store.write.layer_writer import LayerWriter, plan_part
+from deltastore.store.write.draft import Draft
+from deltastore.store.write.transaction import Transaction
 
 
 def commit_rows(
@@ -30,7 +27,7 @@ def commit_rows(
         raise InvalidInputError("commit takes a dict that maps table names to Rows.")
     changes = {name: sorted_rows(name, rows) for name, rows in changes.items()}
     given = {name: _schema_of(name, rows) for name, rows in changes.items()}
-    path = committer.begin()
+    path = committer.next_layer_path()
     stored = committer.parent_tables()
     tables = dict(stored)
     for name, schema in given.items():
@@ -41,22 +38,14 @@ def commit_rows(
                 f"Table {name!r} holds {tables[name]}, but this commit brings {schema}. "
                 "Match the stored columns, or use another table name."
             )
-    try:
-        with LayerWriter(folder, path, encoding) as writer:
-            for name, rows in changes.items():
-                if name in tables:
-                    plan = plan_part(encoding, name, tables[name], len(rows), ids=True)
-                    writer.append(plan, rows.ids, rows.columns)
-                    writer.delete(
-                        name, tables[name], rows.deleted if name in stored else rows.ids[:0]
-                    )
-            shares = [writer.finish()]
-        manifest = build_manifest(encoding.codec, tables, tables.keys() - stored.keys(), shares)
-        layer = seal_layer(folder, path, manifest, shares)
-        return committer.commit(layer, full=not stored, step=step, extra=extra)
-    except BaseException:
-        committer.abandon(path)
-        raise
+    draft = Draft(path, encoding, tables, frozenset(tables.keys() - stored.keys()), not stored)
+    with Transaction(folder, draft) as transaction:
+        for name, rows in changes.items():
+            if len(rows):
+                transaction.writer.append(draft.plan_part(name, len(rows)), rows.ids, rows.columns)
+            if name in stored:
+                transaction.writer.delete(name, rows.deleted)
+        return transaction.commit(committer, step=step, extra=extra)
 
 
 def _schema_of(name: str, rows: Rows) -> Table | None:

@@ -1,0 +1,28 @@
+"""TorchRec's and FBGEMM's tables. Every use of their private attributes is in this package.
+
+Neither is imported here: their classes are recognised by name.
+"""
+
+from deltastore.tables.torchrec.bare import BareKernel
+from deltastore.tables.torchrec.collection import (
+    FusedCollection,
+    QuantizedCollection,
+    ShardedCollection,
+)
+from deltastore.tables.torchrec.collisions import ManagedCollisions
+from deltastore.tables.torchrec.other_modules import OtherShardedModule
+from deltastore.tables.torchrec.releases import import_torchrec
+from deltastore.tables.torchrec.wrappers import MODEL_WRAPPERS, set_warmup_state, warmup_state
+
+__all__ = [
+    "MODEL_WRAPPERS",
+    "BareKernel",
+    "FusedCollection",
+    "ManagedCollisions",
+    "OtherShardedModule",
+    "QuantizedCollection",
+    "ShardedCollection",
+    "import_torchrec",
+    "set_warmup_state",
+    "warmup_state",
+]

@@ -1,22 +1,81 @@
-"""Managed collisions: the raw id in each slot, as more columns of the slot's table."""
+"""Managed collisions, which map raw ids to a table's rows. A row is then called a *slot*.
+
+The raw id in each slot becomes one more column of the table, so both change in the same version.
+"""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from deltastore.storage.dtypes import Array
-from deltastore.store.format.schema import Column, Slots
-from deltastore.store.format.tagged_json import Tagged
-from deltastore.store.selection import Selection
+from deltastore.errors import UnsupportedError
+from deltastore.storage import Array
+from deltastore.store import Selection
+from deltastore.store.format import Column, Slots, Tagged
+from deltastore.tables.classes import is_a
+from deltastore.tables.kind import Inventory, Site, TableKind
 from deltastore.tables.shard import Shard
-from deltastore.trackers.hook import listen
-from deltastore.trackers.tracker import Tracker
+from deltastore.tables.torchrec.kernels import tables_attribute
+from deltastore.tables.torchrec.mch import Mch
+from deltastore.tables.torchrec.mpzch import Mpzch
+from deltastore.tables.torchrec.ssd import SsdShard
+from deltastore.trackers import Tracker, listen
+
+_SHARDED = "BaseShardedManagedCollisionEmbeddingCollection"
+
+
+class ManagedCollisions(TableKind):
+    """The module that joins a collection with the collision modules of its tables."""
+
+    def matches(self, module: nn.Module) -> bool:
+        return is_a(module, "BaseManagedCollisionEmbeddingCollection", _SHARDED)
+
+    def amend_tables(self, site: Site, found: Inventory) -> None:
+        attribute = tables_attribute(site.module._embedding_module)
+        add_collisions(site, f"{site.prefix}_embedding_module.{attribute}.", found)
+
+
+def add_collisions(site: Site, tables_prefix: str, found: Inventory) -> None:
+    """Replaces the shard of each table that has a collision module with a `ManagedShard`."""
+    modules = site.module._managed_collision_collection._managed_collision_modules
+    evictor = site.module if is_a(site.module, _SHARDED) else None
+    for short_name, module in modules.items():
+        table = tables_prefix + short_name
+        name = f"{site.prefix}_managed_collision_collection._managed_collision_modules.{short_name}"
+        collisions = _collisions_of(module, name, table, found)
+        shards = [shard for shard in found.shards if shard.region.table == table]
+        if (
+            len(shards) != 1
+            or isinstance(shards[0], SsdShard)
+            or len(shards[0].region.rows) != module.output_size()
+        ):
+            raise UnsupportedError(
+                f"The slots of {name} are not the rows of {table!r}. Give the "
+                "table zch_size rows, a fused or dense kernel, and no second name."
+            )
+        managed = ManagedShard(shards[0], collisions, evictor, short_name)
+        found.shards[found.shards.index(shards[0])] = managed
+        for key, alias in collisions.aliases(table).items():
+            found.dense[f"{name}.{key}"] = alias
+
+
+def _collisions_of(module: Any, name: str, table: str, found: Inventory) -> "Collisions":
+    if is_a(module, "HashZchManagedCollisionModule"):
+        return found.keep(module, partial(Mpzch, module))
+    if is_a(module, "MCHManagedCollisionModule"):
+        mch = found.keep((module, module._mch_sorted_raw_ids.device), partial(Mch, module))
+        found.states[f"{table}.history"] = mch
+        return mch
+    raise UnsupportedError(
+        f"{name} is a {type(module).__name__}, whose state deltastore does not know. "
+        "Use HashZchManagedCollisionModule or MCHManagedCollisionModule."
+    )
 
 
 class Collisions(Protocol):
-    """One rank's managed collision module for one table."""
+    """One rank's collision module for one table. Methods that `Shard` has too mean the same."""
 
     def slots(self) -> Slots: ...
 
@@ -30,11 +89,14 @@ class Collisions(Protocol):
 
     def flush(self) -> None: ...
 
-    def written(self) -> None: ...
+    def after_writes(self) -> None: ...
 
 
 class ManagedShard(Shard):
-    """`evictor` is the sharded module that re-initialises the rows of evicted slots, if any."""
+    """A table's shard, with the columns of its collision module added.
+
+    `evictor` is the sharded module that re-initialises the rows of evicted slots, if any.
+    """
 
     def __init__(self, inner: Shard, collisions: Collisions, evictor: Any, short_name: str) -> None:
         super().__init__(replace(inner.region, slots=collisions.slots()))
@@ -49,7 +111,8 @@ class ManagedShard(Shard):
 
     def hook(self, tracker: Tracker) -> None:
         def after_evict(_: None, evictions_per_table: Mapping[str, Tensor | None]) -> None:
-            if (slots := evictions_per_table.get(self._short_name)) is not None:
+            slots = evictions_per_table.get(self._short_name)
+            if slots is not None:
                 tracker.mark_on_device(slots)
             tracker.accept_writes()
 
@@ -73,7 +136,7 @@ class ManagedShard(Shard):
         self._inner.flush()
         self._collisions.flush()
 
-    def written(self) -> None:
-        super().written()
-        self._inner.written()
-        self._collisions.written()
+    def after_writes(self) -> None:
+        super().after_writes()
+        self._inner.after_writes()
+        self._collisions.after_writes()

@@ -8,20 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from deltastore.errors import MismatchError
-from deltastore.model.parameter_state import (
-    OPTIMIZER,
-    Plan,
-    load_options,
-    options_of,
-    stored_entry,
-)
-from deltastore.store.format.schema import FUSED_STATE_KEYS, WEIGHT, Column
-from deltastore.store.format.tagged_json import Encoded
-from deltastore.store.read.dense import DenseState
+from deltastore.store.format import FUSED_STATE_KEYS, OPTIMIZER, WEIGHT, Column, Encoded
+from deltastore.store.read import DenseState
+from deltastore.tables.optimizer_state import StatePlan, load_options, options_of, stored_entry
 from deltastore.tables.shard import Region, Shard
 from deltastore.tables.tensors import check_readable, encode_value
 from deltastore.tables.torchrec.lookups import LookupMarks
-from deltastore.trackers.tracker import Tracker
+from deltastore.trackers import Tracker
 
 # These change no row that was not looked up.
 _SPARSE = {
@@ -32,12 +25,13 @@ _COUNTERS = ("iter", "iter_cpu", "max_counter")
 _SETTINGS = ("eps", "beta1", "beta2", "weight_decay")
 
 
-class Kernel:
+class FusedKernel:
     """One TBE, shared by the shards in it."""
 
     def __init__(self, tbe: Any) -> None:
         self.tbe = tbe
-        self.described: dict[int, dict[str, Column]] = {}
+        self.column_types: dict[int, dict[str, Column]] = {}
+        """By table, a cache: they stay the same for as long as the TBE's memory does."""
         for buffer in _buffers(tbe):
             check_readable(buffer, f"the kernel of {getattr(tbe, 'table_names', 'a table')}")
         self.columns: list[dict[str, Tensor]] = [
@@ -53,39 +47,44 @@ class Kernel:
 
 
 class FusedShard(Shard):
-    """`doubt` says why lookups would not show every change, if they would not."""
+    """`reason_to_compare` says why lookups would not show every change, if they would not."""
 
-    def __init__(self, region: Region, kernel: Kernel, index: int, doubt: str | None) -> None:
+    def __init__(
+        self, region: Region, kernel: FusedKernel, index: int, reason_to_compare: str | None
+    ) -> None:
         super().__init__(region)
-        self._kernel, self._index, self._doubt = kernel, index, doubt
+        self._kernel, self._index, self._reason_to_compare = kernel, index, reason_to_compare
 
     def tensors(self) -> dict[str, Tensor]:
         return self._kernel.columns[self._index]
 
     def columns(self) -> dict[str, Column]:
-        described = self._kernel.described
-        if self._index not in described:
-            described[self._index] = super().columns()
-        return described[self._index]
+        known = self._kernel.column_types
+        if self._index not in known:
+            known[self._index] = super().columns()
+        return known[self._index]
 
     def identity(self) -> Hashable:
         return self._kernel, self._index
 
     def hook(self, tracker: Tracker) -> None:
         optimizer = self._kernel.tbe.optimizer.name
-        if self._doubt or optimizer not in _SPARSE:
-            tracker.compare(self._doubt or f"{optimizer} may move rows that were not looked up")
-            return
-        marks = self._kernel.marks
-        tracker.follow(marks.mask(self._index), marks.close)
-        if marks.late:
-            tracker.watch()
+        if self._reason_to_compare:
+            tracker.use_comparing(self._reason_to_compare)
+        elif optimizer not in _SPARSE:
+            tracker.use_comparing(f"{optimizer} may move rows that were not looked up")
+        else:
+            marks = self._kernel.marks
+            tracker.use_marks(marks.of_table(self._index))
+            tracker.on_close(marks.close)
+            if marks.attached_late:
+                tracker.compare_until_marked()
 
     def flush(self) -> None:
         self._kernel.tbe.flush()
 
-    def written(self) -> None:
-        super().written()
+    def after_writes(self) -> None:
+        super().after_writes()
         self._kernel.tbe.reset_cache_states()
 
 
@@ -117,7 +116,7 @@ class FusedState:
         entry = {"kind": self.kind, "options": options[0], "own": options[1:], "kernel": kernel}
         return {OPTIMIZER + name: encode_value(entry, f"The optimizer state of {name!r}")}
 
-    def plan(self, name: str, dense: DenseState, columns: Mapping[str, Column]) -> Plan:
+    def plan(self, name: str, dense: DenseState, columns: Mapping[str, Column]) -> StatePlan:
         entry, tbe = stored_entry(name, dense, self.kind), self.tbe
         stored = {key: column.dtype for key, column in columns.items() if key in FUSED_STATE_KEYS}
         own = {key: c.dtype for key, c in self.shard.columns().items() if key in FUSED_STATE_KEYS}
@@ -126,8 +125,8 @@ class FusedState:
                 f"{name!r} has the optimizer columns {own} in the model, but {stored} in the "
                 "store. Use the same optimizer settings."
             )
-        moved = "kernel" not in entry
-        if moved:
+        converted = "kernel" not in entry  # A torch optimizer saved it.
+        if converted:
             step = int(entry["state"].get("step", 0))
             kernel = {"lr": float(entry["options"]["lr"]), "iter": step, "iter_cpu": step}
         else:
@@ -136,7 +135,7 @@ class FusedState:
         def apply() -> None:
             options = [entry["options"], *entry.get("own", ())]
             for at, group in enumerate(self.groups):
-                load_options(group, options[min(at, len(options) - 1)], moved)
+                load_options(group, options[min(at, len(options) - 1)], converted)
             tbe.set_learning_rate(kernel["lr"])
             settings = {key: kernel[key] for key in _SETTINGS if key in kernel}
             tbe.optimizer_args = tbe.optimizer_args._replace(**settings)
@@ -144,7 +143,7 @@ class FusedState:
                 if key in kernel and hasattr(tbe, key):
                     getattr(tbe, key).fill_(kernel[key])
 
-        return Plan(apply, moved)
+        return StatePlan(apply, converted=converted)
 
 
 def _row_state(tbe: Any) -> list[dict[str, Tensor]]:
@@ -161,4 +160,5 @@ def _buffers(tbe: Any) -> list[Tensor]:
 
 
 def memory_of(tbe: Any) -> tuple[int, ...]:
+    """Changes when the TBE's tensors are replaced, as by a move to another device."""
     return tuple(buffer.data_ptr() for buffer in _buffers(tbe))

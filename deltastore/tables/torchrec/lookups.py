@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deltastore.trackers.hook import listen
+from deltastore.trackers import Mask, listen
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,13 @@ class Lookup:
     edges: Tensor | None = None
 
     def linear(self, feature_starts: Tensor) -> Tensor:
-        """Adds to each id the start of its feature's table, without waiting for the device."""
+        """The ids as if the tables lay end to end. It does not wait for the device."""
         indices, offsets = self.indices, self.offsets
         if not indices.numel():
             return feature_starts[:0].clone()
         if self.edges is None:
-            firsts = offsets[: -1 : (len(offsets) - 1) // len(feature_starts)]
+            bags_per_feature = (len(offsets) - 1) // len(feature_starts)
+            firsts = offsets[:-1:bags_per_feature]
         else:
             firsts = offsets[self.edges[:-1].to(offsets.device, non_blocking=True)]
         counts = torch.diff(
@@ -68,26 +69,25 @@ class LookupMarks:
     def __init__(self, tbe: Any, rows: Sequence[int]) -> None:
         device = tbe.hash_size_cumsum.device
         self._starts = [0, *itertools.accumulate(rows)]
-        self._mask = torch.zeros(self._starts[-1], dtype=torch.bool, device=device)
+        self._mask = Mask.empty(self._starts[-1], device)
         starts = [self._starts[table] for table in tbe.feature_table_map]
         self._feature_starts = torch.tensor(starts, device=device)
         self._stops = [
-            on_update(tbe, lambda lookup: self._mark(lookup.linear(self._feature_starts))),
+            on_update(tbe, self._before_update),
             listen(tbe, "reset_embedding_weight_momentum", self._after_reset),
         ]
-        self.late = bool(tbe.step)
+        self.attached_late = bool(tbe.step)
         """Whether forwards came before the hooks did. Their backward may be yet to come."""
 
-    def mask(self, table: int) -> Tensor:
-        return self._mask[self._starts[table] : self._starts[table + 1]]
+    def of_table(self, index: int) -> Mask:
+        return self._mask.part(self._starts[index], self._starts[index + 1])
 
     def close(self) -> None:
         for stop in self._stops:
             stop()
 
-    def _mark(self, rows: Tensor) -> None:
-        if len(self._mask):
-            self._mask.index_fill_(0, rows.clamp_(0, len(self._mask) - 1), True)
+    def _before_update(self, lookup: Lookup) -> None:
+        self._mask.mark(lookup.linear(self._feature_starts))
 
     def _after_reset(
         self,
@@ -100,5 +100,5 @@ class LookupMarks:
         """The kernel takes "logical tables" to be features, whatever its caller meant."""
         offsets = pruned_indices_offsets.tolist()
         for feature, buffer in zip(logical_table_ids.tolist(), buffer_ids.tolist(), strict=True):
-            ids = pruned_indices[offsets[buffer] : offsets[buffer + 1]].to(self._mask.device)
-            self._mark(ids + self._feature_starts[feature])
+            ids = pruned_indices[offsets[buffer] : offsets[buffer + 1]]
+            self._mask.mark(ids.to(self._feature_starts.device) + self._feature_starts[feature])

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from deltastore.errors import UnsupportedError
-from deltastore.model.parameter_state import OPTIMIZER, Plan
-from deltastore.store.format.schema import IDENTITIES, Column, Slots
-from deltastore.store.format.tagged_json import Encoded, Tagged
-from deltastore.store.read.dense import SORTED, DenseState
+from deltastore.store.format import IDENTITIES, OPTIMIZER, SORTED, Column, Encoded, Slots, Tagged
+from deltastore.store.read import DenseState
+from deltastore.tables.optimizer_state import StatePlan
 from deltastore.tables.tensors import encode_value, revive
-from deltastore.trackers.tracker import Tracker, signature
+from deltastore.trackers import Tracker, write_counters
 
 _MAPPING = "_mch_remapped_ids_mapping"
 _COUNTERS = (
@@ -35,7 +34,7 @@ class Mch:
         self._buffers = {IDENTITIES: "_mch_sorted_raw_ids"}
         self._buffers |= {name: f"_mch_{name}" for name in module._mch_metadata}
         self._by_slot = {name: torch.zeros_like(b) for name, b in self._sorted().items()}
-        self._signature: list[object] = []
+        self._counters_at_sync: list[object] = []
         self._tracker: Tracker | None = None
 
     def slots(self) -> Slots:
@@ -54,11 +53,13 @@ class Mch:
         self._tracker = tracker
 
     def flush(self) -> None:
-        if self._signature == self._sign():
+        """Brings the copy in slot order up to date, and marks the slots that differ."""
+        if self._counters_at_sync == self._write_counters():
             return
         buffers, slots = self._sorted(), self._mapping - self._module._output_global_offset
         ids = buffers[IDENTITIES]
-        if not ((ids[1:] > ids[:-1]) | ((ids[1:] == ids[:-1]) & (slots[1:] > slots[:-1]))).all():
+        ties_in_order = (ids[1:] == ids[:-1]) & (slots[1:] > slots[:-1])
+        if not ((ids[1:] > ids[:-1]) | ties_in_order).all():  # Or a restore could not redo it.
             raise UnsupportedError(
                 f"The buffers of MCH module {self._module._name!r} are unsorted."
             )
@@ -67,14 +68,15 @@ class Mch:
             if self._tracker is not None:
                 self._tracker.mark_on_device(slots[column[slots] != buffer])
             column[slots] = buffer
-        self._signature = self._sign()
+        self._counters_at_sync = self._write_counters()
 
-    def written(self) -> None:
+    def after_writes(self) -> None:
+        """Sorts the copy back into the module's buffers."""
         order = torch.argsort(self._by_slot[IDENTITIES], stable=True)
         self._mapping.copy_(order + self._module._output_global_offset)
         for name, buffer in self._sorted().items():
             buffer.copy_(self._by_slot[name][order])
-        self._signature = self._sign()
+        self._counters_at_sync = self._write_counters()
 
     def capture(self, name: str) -> dict[str, Encoded]:
         """The ids seen since the last eviction, which `state_dict` leaves out."""
@@ -89,7 +91,7 @@ class Mch:
         }
         return {OPTIMIZER + name: encode_value(entry, name)}
 
-    def plan(self, name: str, dense: DenseState, columns: Mapping[str, Column]) -> Plan:
+    def plan(self, name: str, dense: DenseState, columns: Mapping[str, Column]) -> StatePlan:
         entry, module = dense.value(OPTIMIZER + name, revive), self._module
 
         def buffer(key: str) -> Tensor:
@@ -105,10 +107,10 @@ class Mch:
             module._evicted, module._history_accumulator = False, buffer("accumulator")
             for key, _, in_history in module._eviction_policy.metadata_info:
                 if in_history:
-                    module._history_metadata[key] = values = buffer(key)
+                    values = module._history_metadata[key] = buffer(key)
                     module.register_buffer(f"_history_{key}", values, persistent=False)
 
-        return Plan(apply)
+        return StatePlan(apply)
 
     @property
     def _mapping(self) -> Tensor:
@@ -118,5 +120,5 @@ class Mch:
     def _sorted(self) -> dict[str, Tensor]:
         return {name: getattr(self._module, buffer) for name, buffer in self._buffers.items()}
 
-    def _sign(self) -> list[object]:
-        return signature([self._mapping, *self._sorted().values()])
+    def _write_counters(self) -> list[object]:
+        return write_counters([self._mapping, *self._sorted().values()])

@@ -5,11 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from deltastore.store.format.schema import IDENTITIES, Slots
-from deltastore.store.format.tagged_json import Tagged
-from deltastore.store.read.dense import ALIAS
-from deltastore.trackers.hook import listen
-from deltastore.trackers.tracker import Tracker
+from deltastore.storage import ceil_div
+from deltastore.store.format import ALIAS, IDENTITIES, Slots, Tagged
+from deltastore.trackers import Tracker, listen
 
 _COLUMNS = (IDENTITIES, "metadata", "runtime_meta")
 
@@ -25,7 +23,7 @@ class Mpzch:
             return Slots(edges, -1, size)
         # The module then stores only what an id's bucket does not already say.
         if size:
-            return Slots(edges, -1, size, step=-(-size // buckets))
+            return Slots(edges, -1, size, step=ceil_div(size, buckets))
         return Slots(edges, -1, size, scale=buckets, step=1)
 
     def tensors(self) -> dict[str, Tensor]:
@@ -41,8 +39,9 @@ class Mpzch:
         first = module._output_segments[module._start_bucket]
 
         def after_remap(features: Mapping[str, Any], *_: Any, **__: Any) -> None:
-            for feature in features.values() if module.training else ():
-                tracker.mark_on_device(feature.values() - first)
+            if module.training:
+                for feature in features.values():
+                    tracker.mark_on_device(feature.values() - first)
             tracker.accept_writes()
 
         def after_update(_: None, raw_ids: Tensor, remapped_ids: Tensor, weights: Tensor) -> None:
@@ -55,5 +54,5 @@ class Mpzch:
     def flush(self) -> None:
         pass
 
-    def written(self) -> None:
+    def after_writes(self) -> None:
         pass

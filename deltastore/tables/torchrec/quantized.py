@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from deltastore.errors import UnsupportedError
-from deltastore.storage.dtypes import Array
-from deltastore.store.format.schema import WEIGHT, Column
-from deltastore.store.selection import Selection
+from deltastore.storage import Array
+from deltastore.store import Selection
+from deltastore.store.format import WEIGHT, Column
 from deltastore.tables.shard import Region, Shard, scatter
-from deltastore.trackers.tracker import Tracker
+from deltastore.trackers import Tracker
 
 _BITS = {"INT8": 8, "INT4": 4, "INT2": 2}
 _FLOATS = {"FP16": torch.float16, "FP32": torch.float32}
@@ -60,5 +60,5 @@ class QuantizedShard(Shard):
         scatter(self._codes, ids, values[WEIGHT][:, :-4])
         scatter(self._scales, ids, values[WEIGHT][:, -4:])
 
-    def written(self) -> None:
+    def after_writes(self) -> None:
         self._tbe.reset_cache_states()

@@ -1,19 +1,16 @@
-"""TorchRec, FBGEMM and torch work only in matching releases. This says how to get such a set."""
+"""Checks the releases of TorchRec, FBGEMM and torch, which work only in matching sets."""
 
 import functools
 import logging
 from importlib import metadata
 
-import torch
-
 from deltastore.errors import UnsupportedError
-from deltastore.storage.drivers import release_of
+from deltastore.storage import release_of
 
 log = logging.getLogger("deltastore")
 
 _OLDEST = (1, 4)
 _TORCH_AHEAD = 5  # TorchRec 1.4 and FBGEMM 1.4 go with torch 2.9, and so on.
-_NEWEST = (1, 9)
 _FBGEMM_BUILDS = ("fbgemm-gpu", "fbgemm-gpu-cpu")
 
 
@@ -21,18 +18,19 @@ class UnusableTorchRecError(UnsupportedError, ImportError):
     """Also an ImportError, for programs in which TorchRec is optional."""
 
 
-def import_torchrec(*, for_trackers: bool = False) -> None:
+def import_torchrec() -> None:
+    """Imports TorchRec for `TrackerStore`, or says what is wrong with the installation."""
     try:
         import torchrec  # noqa: F401
     except Exception as error:  # A wrong FBGEMM raises OSError, AttributeError and more.
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        first_line = str(error).strip().partition("\n")[0]
         raise UnusableTorchRecError(
-            f"TorchRec cannot be imported ({cause}). {_remedy()}"
+            f"TorchRec cannot be imported ({type(error).__name__}: {first_line[:200]}). {_advice()}"
         ) from error
     check_releases()
-    if for_trackers and _release("torchrec") == _OLDEST:
+    if _release("torchrec") == _OLDEST:
         raise UnusableTorchRecError(
-            f"TrackerStore needs the store interface of TorchRec 1.5 or later. {_remedy((1, 8))}"
+            f"TrackerStore needs the store interface of TorchRec 1.5 or later. {_advice()}"
         )
 
 
@@ -40,34 +38,20 @@ def import_torchrec(*, for_trackers: bool = False) -> None:
 def check_releases() -> None:
     """Only warns of a mixed set that imports, since builds from source are numbered freely."""
     torchrec = _release("torchrec")
-    if torchrec is not None and (0, 0) < torchrec < _OLDEST:
-        raise UnusableTorchRecError(f"This TorchRec is older than 1.4. {_remedy()}")
-    fbgemm = {_release(name) for name in _FBGEMM_BUILDS} - {None}
-    if torchrec is not None and torchrec[0] == 1 and fbgemm | {torchrec} != {_suiting_torch()}:
-        log.warning("TorchRec, FBGEMM and torch are not of one set of releases. %s", _remedy())
+    if torchrec is None:
+        return
+    if (0, 0) < torchrec < _OLDEST:
+        raise UnusableTorchRecError(f"This TorchRec is older than 1.4. {_advice()}")
+    _, torch_minor = _release("torch") or (2, 0)
+    releases = {torchrec, *map(_release, _FBGEMM_BUILDS)} - {None}
+    if torchrec[0] == 1 and releases != {(1, torch_minor - _TORCH_AHEAD)}:
+        log.warning("TorchRec, FBGEMM and torch are not of one set of releases. %s", _advice())
 
 
-def _remedy(least: tuple[int, int] = _OLDEST) -> str:
+def _advice() -> str:
     versions = {name: _version(name) for name in ("torch", "torchrec", *_FBGEMM_BUILDS)}
     found = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
-    wanted = max(least, min(_suiting_torch(), _NEWEST))
-    release, pin = "{}.{}.*".format(*wanted), f"'torch==2.{wanted[1] + _TORCH_AHEAD}.*'"
-    steps = []
-    if builds := [name for name in _FBGEMM_BUILDS if versions[name]]:  # They share their files.
-        steps.append(f"pip uninstall -y {' '.join(builds)}")
-    if torch.cuda.is_available():
-        steps.append(f"pip install {pin} 'fbgemm-gpu=={release}' 'torchrec=={release}'")
-    else:
-        steps += [
-            f"pip install {pin} 'fbgemm-gpu-cpu=={release}' tensordict torchmetrics==1.0.3 "
-            "pyre-extensions",
-            f"pip install --no-deps 'torchrec=={release}'",
-        ]
-    return f"Installed: {found}. Run: {' && '.join(steps)}"
-
-
-def _suiting_torch() -> tuple[int, int]:
-    return 1, (_release("torch") or (2, 0))[1] - _TORCH_AHEAD
+    return f"Installed: {found}. See docs/install.md for the sets that work together."
 
 
 def _release(name: str) -> tuple[int, int] | None:

@@ -10,16 +10,14 @@ import torch
 from torch import Tensor
 
 from deltastore.errors import UnsupportedError
-from deltastore.storage.dtypes import Array, Ids, as_bytes
-from deltastore.store.format.schema import WEIGHT, Column
-from deltastore.store.selection import Selection, as_ids
+from deltastore.storage import Array, Ids, as_bytes
+from deltastore.store import Selection, as_ids
+from deltastore.store.format import WEIGHT, Column
 from deltastore.tables.shard import Region, Shard
 from deltastore.tables.tensors import dtype_name
 from deltastore.tables.torchrec.ssd_capture import SsdCapture
 from deltastore.tables.torchrec.ssd_rows import SsdRows
-from deltastore.trackers.change_log import TouchTracker
-from deltastore.trackers.hook import listen
-from deltastore.trackers.tracker import Tracker
+from deltastore.trackers import LogTracker, Tracker, listen
 
 METADATA = "metadata"
 _PIECE_BYTES = 32 << 20
@@ -39,15 +37,18 @@ class SsdKernel:
 class SsdShard(Shard):
     """A row's bytes hold its weights, and its optimizer state too if that is offloaded."""
 
-    drifting = (METADATA,)
+    self_changing = (METADATA,)
 
-    def __init__(self, region: Region, kernel: SsdKernel, index: int, doubt: str | None) -> None:
+    def __init__(
+        self, region: Region, kernel: SsdKernel, index: int, reason_to_compare: str | None
+    ) -> None:
         super().__init__(region)
         tbe = kernel.rows.tbe
-        if doubt or not SsdRows.supports(tbe):
+        if reason_to_compare or not SsdRows.supports(tbe):  # It is too large to compare.
+            unsupported = "it uses a parameter server, enrichment or load_ckpt_without_opt"
             raise UnsupportedError(
                 f"SSD table {region.table!r} cannot be tracked, because "
-                f"{doubt or 'it uses a parameter server, enrichment or load_ckpt_without_opt'}."
+                f"{reason_to_compare or unsupported}."
             )
         self._kernel, self._rows, self._tbe, self._index = kernel, kernel.rows, tbe, index
         self._start = sum(rows for rows, _ in tbe.embedding_specs[:index])
@@ -74,13 +75,9 @@ class SsdShard(Shard):
         policy = self._tbe.kv_zch_params and self._tbe.kv_zch_params.eviction_policy
         evicts = self.region.keyed and policy and policy.eviction_trigger_mode
         capture = self._kernel.capture
-        touches = capture.touches[self._index]
-        tracker = TouchTracker(
-            len(self.region.rows),
-            touches,
-            self.existing if evicts else None,
-            lambda: list(self.tensors().values()),
-        )
+        keys = self.existing if evicts else None
+        changes = capture.logs[self._index]
+        tracker = LogTracker(len(self.region.rows), changes, keys, self.tensor_list)
         tracker.on_close(capture.close)
         if self._kernel.owner is not None:  # TorchRec purges the cache when it loads a state_dict.
             tracker.on_close(listen(self._kernel.owner, "purge", lambda _: tracker.mark()))
@@ -98,8 +95,8 @@ class SsdShard(Shard):
     def flush(self) -> None:
         self._rows.refresh()
 
-    def written(self) -> None:
-        super().written()
+    def after_writes(self) -> None:
+        super().after_writes()
         self._rows.refresh()
 
     def view(self, ids: Selection) -> None:
@@ -131,8 +128,8 @@ class SsdShard(Shard):
     def _whole_rows(self, ids: Ids) -> Array:
         linear, header = ids + self._start, self._rows.header
         cached, found = self._rows.read_cached(linear)
-        if "capture" in vars(self._kernel):
-            self._kernel.capture.touches[self._index].fill(ids, cached, found)
+        if "capture" in vars(self._kernel):  # Only a tracked kernel has one.
+            self._kernel.capture.logs[self._index].fill(ids, cached, found)
         if header:  # Only the backend has the headers. It is in memory, so asking is cheap.
             rows = self._rows.read_backend(linear)
             rows[found, header:] = cached[found]

@@ -7,24 +7,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deltastore.storage.dtypes import Array
+from deltastore.storage import Array
 from deltastore.tables.torchrec.lookups import Lookup, on_update
-from deltastore.trackers.change_log import Touches
-from deltastore.trackers.hook import Hook, listen
+from deltastore.trackers import ChangeLog, Hook, listen
 
 CAPTURE_BYTES = 256 << 20
 
 
 class SsdCapture:
-    """Every access voids a row's captured value, and only a sound fetch gives it a new one.
+    """Keeps one `ChangeLog` per table of the TBE.
 
-    A lookup counts as a change even without a backward, because it may create the row.
+    Any access logs a row without a value. A lookup counts even with no backward, because it may
+    create the row. After an update, the row is logged again with its value, if that can be fetched.
     """
 
     def __init__(self, tbe: Any) -> None:
         self._tbe = tbe
         self.starts = [0, *itertools.accumulate(rows for rows, _ in tbe.embedding_specs)]
-        self.touches = [Touches(CAPTURE_BYTES // len(self.starts[1:])) for _ in self.starts[1:]]
+        tables = len(tbe.embedding_specs)
+        self.logs = [ChangeLog(CAPTURE_BYTES // tables) for _ in range(tables)]
         self._updating: list[Lookup] = []
         self._hook = Hook(self._before_eviction)
         tbe.register_backward_hook_before_eviction(self._hook)
@@ -79,7 +80,6 @@ class SsdCapture:
     def _log(self, linear: Tensor, rows: Array | None = None) -> None:
         ids = linear.cpu().numpy()
         edges = np.searchsorted(ids, self.starts)
-        for touches, start, low, high in zip(
-            self.touches, self.starts, edges, edges[1:], strict=False
-        ):
-            touches.add(ids[low:high] - start, None if rows is None else rows[low:high].copy())
+        for index, changes in enumerate(self.logs):
+            own = slice(edges[index], edges[index + 1])
+            changes.add(ids[own] - self.starts[index], None if rows is None else rows[own].copy())

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deltastore.storage.dtypes import Array, Ids
-from deltastore.store.selection import match
+from deltastore.storage import Array, Ids
+from deltastore.store import common_ids
 
 HEADER_BYTES = 16
 """A DRAM backend keeps this much before each row: the key, a timestamp and a counter."""
@@ -30,12 +30,12 @@ _QUEUES = (
 )
 
 
-def raw(rows: Tensor) -> Array:
+def _as_bytes(rows: Tensor) -> Array:
     return rows.detach().cpu().contiguous().view(torch.uint8).numpy()
 
 
 class SsdRows:
-    """Rows are bytes. It serves one survey of the model: `refresh` lets its snapshot go."""
+    """Rows are bytes. Reads see the backend as it was at the first read after a `refresh`."""
 
     def __init__(self, tbe: Any) -> None:
         self.tbe = tbe
@@ -56,20 +56,22 @@ class SsdRows:
     def read_cached(self, ids: Ids) -> tuple[Array, Array]:
         """The rows of sorted ids that are in L1 or a scratch pad, and which those are."""
         (fetched,), mask = self.tbe.fetch_from_l1_sp_w_row_ids(self._on_device(ids))
-        rows, found = raw(fetched), mask.cpu().numpy()
+        rows, found = _as_bytes(fetched), mask.cpu().numpy()
         # The fetch looks in the oldest scratch pad only, and a later one has the newer value.
         for pad_ids, pad in list(self._pads())[1:]:
             in_l1 = np.isin(pad_ids, self.tbe.lxu_cache_state.cpu().numpy())
             order = np.argsort(pad_ids)
             order = order[~in_l1[order]]
             if len(order):
-                source, at, _ = match(pad_ids[order], ids)
+                source, at, _ = common_ids(pad_ids[order], ids)
                 rows[at], found[at] = pad[order[source]], True
         return rows, found
 
     def read_backend(self, ids: Ids) -> Array:
         """With their headers. A row that was never written comes back freshly initialised."""
-        return raw(self._handle(self._open_snapshot()).get_weights_by_ids(torch.from_numpy(ids)))
+        return _as_bytes(
+            self._handle(self._open_snapshot()).get_weights_by_ids(torch.from_numpy(ids))
+        )
 
     def keys(self, start: int, stop: int) -> Ids:
         """The ids in a range that have a row."""
@@ -112,7 +114,7 @@ class SsdRows:
         """The rows that wait in scratch pads to be evicted, oldest pad first."""
         for rows, ids, count, _ in self.tbe.ssd_scratch_pad_eviction_data:
             ids = ids[: int(count)].numpy()
-            yield ids[ids >= 0], raw(rows[: len(ids)])[ids >= 0]
+            yield ids[ids >= 0], _as_bytes(rows[: len(ids)])[ids >= 0]
 
     def _open_snapshot(self) -> Any:
         if not self._snapshot:

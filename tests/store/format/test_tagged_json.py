@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deltastore import UnsupportedError
-from deltastore.store.format import tagged_json as tree
+from deltastore.store.format import decode_tagged, encode_tagged
 
 KEYS = st.none() | st.booleans() | st.integers() | st.text() | st.binary() | st.just("$")
 VALUES = st.recursive(
@@ -21,8 +21,8 @@ VALUES = st.recursive(
 
 
 def round_trip(value):
-    encoded = tree.encode(value, "value")
-    return tree.decode(json.loads(json.dumps(encoded.node, allow_nan=False)), encoded.arrays)
+    encoded = encode_tagged(value, "value")
+    return decode_tagged(json.loads(json.dumps(encoded.node, allow_nan=False)), encoded.arrays)
 
 
 @given(VALUES)
@@ -53,11 +53,11 @@ def test_what_state_dicts_hold_keeps_its_type(value):
 @pytest.mark.parametrize("value", [object(), len, namedtuple("P", "x")(1), np.array([None])])
 def test_what_needs_pickle_is_refused_by_its_path(value):
     with pytest.raises(UnsupportedError, match=r"value\['a'\]\[1\] is a .* without pickle"):
-        tree.encode({"a": [0, value]}, "value")
+        encode_tagged({"a": [0, value]}, "value")
 
 
 def test_a_cycle_is_refused():
     cycle = []
     cycle.append(cycle)
     with pytest.raises(UnsupportedError, match="contains itself"):
-        tree.encode(cycle, "value")
+        encode_tagged(cycle, "value")

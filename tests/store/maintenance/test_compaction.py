@@ -123,7 +123,7 @@ def test_watch_compacts_only_once_the_chain_is_dearer_than_a_full_layer(url):
             for step in range(1, 3):
                 store.commit({"t": rows([step], dim=64)}, step=step)
             history = store._open()
-            assert not compaction.is_due(history.chain(history.newest()))
+            assert not compaction.compaction_is_due(history.chain(history.newest()))
             store.commit({"t": rows(range(4000), dim=64)}, step=3)
             assert json.loads(watcher.stdout.readline())["version"]["number"] == 4
         finally:

@@ -178,7 +178,8 @@ def requests_in_a_store_of(versions):
         committer = Committer(Folder(disk.url), "rows")
         committer.sync()
         for step in range(3, versions + 1):  # Only records are added: they share one empty delta.
-            committer.commit(committer.parent.layer, full=False, step=step, extra=None)
+            options = {"full": False, "step": step, "extra": None, "restored_from": None}
+            committer.append(committer.next_record(committer.parent.layer, **options))
         DeltaStore(disk.url).compact()
         counts = []
         for action in (

@@ -1,0 +1,83 @@
+"""A load that has been checked, and the one place where it is carried out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from deltastore.loading.rows import Binding, stream_rows
+from deltastore.model import LiveModel
+from deltastore.storage import Array, run_all
+from deltastore.store import Selection
+from deltastore.store.read import Snapshot
+from deltastore.tables import Action, Shard
+
+_WORTH_A_THREAD = 1 << 20
+
+
+@dataclass(frozen=True)
+class FetchedRows:
+    """Rows that are already in memory, in their shard's own types. `ids` are local to the shard."""
+
+    shard: Shard
+    ids: Selection
+    values: Mapping[str, Array]
+
+    def write(self) -> None:
+        self.shard.write(self.ids, self.values)
+
+
+@dataclass
+class LoadPlan:
+    """Everything that a load will write to a model.
+
+    Attributes:
+        before_rows: Makes room for the optimizers' columns.
+        streamed: Shards whose rows are read from `snapshot` while the plan is applied.
+        fetched: Rows that have been read beforehand.
+        after_rows: Writes the dense state, then the optimizers', `state=` and the generators.
+        skipped: What does not match and is left alone, each with the reason.
+    """
+
+    snapshot: Snapshot
+    model: LiveModel
+    before_rows: list[Action] = field(default_factory=list)
+    streamed: list[Binding] = field(default_factory=list)
+    fetched: list[FetchedRows] = field(default_factory=list)
+    after_rows: list[Action] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def apply(self, on_rows_loaded: Action | None = None) -> None:
+        """Writes to the model. If it raises, the model is partly loaded.
+
+        The rows come first, so that the model's load hooks see them. `on_rows_loaded` runs at the
+        one moment when the tables are sure to equal the version: a hook may change them next.
+        """
+        self.model.flush()  # Before any write, or a cache would put old rows over new ones.
+        for action in self.before_rows:
+            action()
+        written = {binding.shard for binding in self.streamed} | {
+            rows.shard for rows in self.fetched
+        }
+        try:
+            stream_rows(self.snapshot, self.streamed)
+            _write_fetched(self.fetched)
+        finally:  # Caches and other trackers must hear of a partial load too.
+            for shard in written:
+                shard.after_writes()
+        if on_rows_loaded is not None:
+            on_rows_loaded()
+        for action in self.after_rows:
+            action()
+
+
+def _write_fetched(fetched: Sequence[FetchedRows]) -> None:
+    """Large pieces of plain memory go on threads, because a server's requests may be waiting."""
+    in_parallel, in_turn = list[FetchedRows](), list[FetchedRows]()
+    for rows in fetched:
+        large = sum(array.nbytes for array in rows.values.values()) > _WORTH_A_THREAD
+        if large and rows.shard.view(range(0)) is not None:
+            in_parallel.append(rows)
+        else:
+            in_turn.append(rows)
+    run_all(FetchedRows.write, in_parallel)
+    for rows in in_turn:
+        rows.write()

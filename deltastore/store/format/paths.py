@@ -1,0 +1,23 @@
+"""The names of a store's objects, relative to its root."""
+
+import secrets
+
+IDENTITY = "deltastore.json"
+HEAD = "head.json"
+VERSIONS = "versions"
+FULL = "full"
+EXPIRED = "expired"
+LAYERS = "layers"
+
+LAYER_NAME = r"\A(\d{1,12})-(full-)?[0-9a-f]{16}\Z"
+"""Its groups are the version's number, and `full-` if a compaction wrote the layer."""
+
+
+def numbered(folder: str, number: int) -> str:
+    """The path of a version's document in VERSIONS or FULL."""
+    return f"{folder}/{number:012d}.json"
+
+
+def new_layer_path(number: int, *, compacted: bool = False) -> str:
+    """The random part keeps two attempts at the same version apart."""
+    return f"{LAYERS}/{number}-{'full-' if compacted else ''}{secrets.token_hex(8)}"

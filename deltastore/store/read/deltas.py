@@ -1,0 +1,82 @@
+"""Reads only the deltas between two versions, for someone who already has the older one."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
+
+import numpy as np
+
+from deltastore.storage import Array, Ids, run_all
+from deltastore.store.format import WEIGHT, Record
+from deltastore.store.read.blocks import StoredBlock
+from deltastore.store.read.history import History
+from deltastore.store.read.layer import Layer
+from deltastore.store.read.snapshot import Snapshot
+from deltastore.store.rows import Rows
+from deltastore.store.selection import Selection, as_ids, common_ids, merge_sorted
+
+
+class Deltas(Snapshot):
+    """A snapshot whose `layers` start after some earlier version, not at a full layer.
+
+    `fill` gives only what those layers hold. Ask `changed_ids` and `complete_rows` what that is.
+    """
+
+    def __init__(self, history: History, record: Record, layers: Sequence[Layer]) -> None:
+        super().__init__(record, layers)
+        self._store = history
+
+    @staticmethod
+    def between(history: History, old: Record, new: Record) -> "Deltas | None":
+        """None if `new` is not reached from `old` by deltas alone."""
+        if old.store != new.store or not new.base <= old.number < new.number:
+            return None
+        records = history.records(old.number + 1, new)
+        history.check_link(old, records[0])
+        layers = run_all(partial(Layer.open, history.folder), [each.layer for each in records])
+        return Deltas(history, new, layers)
+
+    @cached_property
+    def whole_version(self) -> Snapshot:
+        """The newer version, with its whole chain."""
+        return Snapshot.open(self._store, self.record)
+
+    def holds_whole(self, table: str) -> bool:
+        return self.layers_of(table)[0].manifest.tables[table].whole
+
+    def read(self, table: str, ids: Selection, columns: Iterable[str] | None = None) -> Rows:
+        """Unlike `fill`, it goes to the whole chain for rows that the deltas may lack."""
+        if self.holds_whole(table):
+            return super().read(table, ids, columns)
+        return self.whole_version.read(table, ids, columns)
+
+    def changed_ids(self, wanted: Sequence[tuple[str, range]]) -> list[Ids]:
+        """For each fixed table and range of its ids, the sorted ones that the deltas hold."""
+        jobs = [(at, block) for at, pair in enumerate(wanted) for block in self.blocks(*pair)]
+        fetched = run_all(partial(StoredBlock.ids, again=True), [block for _, block in jobs])
+        found: list[list[Ids]] = [[] for _ in wanted]
+        for (at, _), ids in zip(jobs, fetched, strict=True):
+            inside, _, _ = common_ids(ids, wanted[at][1])
+            found[at].append(as_ids(ids)[inside])
+        return [merge_sorted(arrays) for arrays in found]
+
+    def complete_rows(self, table: str, ids: Ids) -> Array:
+        """For each changed id, whether the deltas hold all of the row's weights.
+
+        They may not, because a table's column shards need not have saved the same rows.
+        """
+        parts = [part for layer in self.layers for part in layer.manifest.tables[table].parts]
+        spans = [span for span in (part.arrays[WEIGHT] for part in parts) if span is not None]
+        if not len(ids) or not spans:
+            return np.ones(len(ids), np.bool_)
+        everything = (0, self.schema(table).columns[WEIGHT].width)
+        edges = sorted({*everything, *itertools.chain(*spans)})
+        held = np.zeros((len(ids), len(edges) - 1), np.bool_)
+        for block in self.blocks(table, ids):
+            left, right = block.part.arrays[WEIGHT] or everything
+            _, rows, _ = common_ids(block.ids(again=True), ids)
+            held[rows, edges.index(left) : edges.index(right)] = True
+        return np.asarray(held.all(1))
+
+    def _without_whole_layer(self, table: str) -> Sequence[Layer]:
+        return self.layers

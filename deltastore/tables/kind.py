@@ -1,0 +1,112 @@
+"""The interface through which the walk of a model finds its tables."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from torch import nn
+
+from deltastore.store import check_name
+from deltastore.store.format import weight_key
+from deltastore.tables.optimizer_state import Holder, OptimizerState
+from deltastore.tables.shard import Shard
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Site:
+    """A module, and where it sits in the model.
+
+    `prefix` is that of its `state_dict` keys: empty, or ending with a dot. `reason_to_compare`
+    is set if a module above it may write to its tables behind the hooks.
+    """
+
+    prefix: str
+    module: Any
+    reason_to_compare: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.prefix.removesuffix(".")
+
+
+class TableKind(ABC):
+    """One kind of module that holds tables, or that matters to the tables below it.
+
+    The walk calls the methods in the order that they have here. Only `matches` is required.
+    """
+
+    @abstractmethod
+    def matches(self, module: nn.Module) -> bool: ...
+
+    def stand_in(self, module: Any) -> nn.Module:
+        """What the walk, `state_dict` and `load_state_dict` see in the module's place."""
+        return cast(nn.Module, module)
+
+    def reason_to_compare_below(self, site: Site) -> str | None:
+        """Why the tables below the module may change without a lookup, if they may."""
+        return None
+
+    def weights(self, site: Site) -> dict[str, Any]:
+        """By table name, those weights that are not among the module's own parameters."""
+        return {}
+
+    def add_tables(self, site: Site, found: "Inventory") -> None:  # noqa: B027
+        """Adds the module's tables, and this rank's shards of them."""
+
+    def amend_tables(self, site: Site, found: "Inventory") -> None:  # noqa: B027
+        """Runs once all tables are known, for a module that adds to those of another."""
+
+
+class Inventory:
+    """What the kinds have found in a model so far.
+
+    Attributes:
+        dense: The `state_dict`. Tables are taken out of it as they are found.
+        parameters: By `id`, each parameter and its name.
+        tables: Every table that this rank knows of, also those with no shard here.
+        table_of: By a weight's `id`, its table's name.
+        fused: The `id`s of the weights that their own kernel updates, and no torch optimizer.
+        states: By name, state that is in neither the `state_dict` nor a torch optimizer.
+        placed: The prefixes of modules whose parts are on some ranks only, each with the
+            prefixes of the parts that are here.
+    """
+
+    def __init__(
+        self,
+        dense: dict[str, Any],
+        parameters: dict[int, tuple[Any, str]],
+        holders: Mapping[int, Sequence[Holder]],
+        previous: Mapping[Hashable, Any],
+    ) -> None:
+        self.dense, self.parameters = dense, parameters
+        self.tables: list[str] = []
+        self.shards: list[Shard] = []
+        self.table_of: dict[int, str] = {}
+        self.fused: set[int] = set()
+        self.states: dict[str, OptimizerState] = {}
+        self.placed: dict[str, tuple[str, ...]] = {}
+        self.kept: dict[Hashable, Any] = {}
+        self._holders, self._previous = holders, previous
+
+    def add_table(self, name: str, weight: Any) -> bool:
+        """Returns False if the weight is tied to a table that already has another name."""
+        check_name(name, "table")
+        if self.table_of.setdefault(id(weight), name) != name:
+            self.dense[weight_key(name)] = weight
+            return False
+        self.tables.append(name)
+        self.parameters[id(weight)] = (weight, weight_key(name))
+        self.dense.pop(weight_key(name), None)
+        return True
+
+    def holders_of(self, weight: Any) -> Sequence[Holder]:
+        return self._holders.get(id(weight), ())
+
+    def keep(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Makes an object once, and finds it again in later walks, as one with hooks needs."""
+        if key not in self.kept:
+            self.kept[key] = self._previous[key] if key in self._previous else make()
+        return cast(T, self.kept[key])

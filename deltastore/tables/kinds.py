@@ -1,0 +1,29 @@
+"""The list of the kinds of table. A new kind is a file of its own, and a line here."""
+
+from torch import nn
+
+from deltastore.tables.kind import TableKind
+from deltastore.tables.plain import PlainTables
+from deltastore.tables.torchrec import (
+    BareKernel,
+    FusedCollection,
+    ManagedCollisions,
+    OtherShardedModule,
+    QuantizedCollection,
+    ShardedCollection,
+)
+
+# The first that matches a module handles it.
+KINDS: tuple[TableKind, ...] = (
+    PlainTables(),
+    BareKernel(),
+    QuantizedCollection(),
+    ShardedCollection(),
+    FusedCollection(),
+    ManagedCollisions(),
+    OtherShardedModule(),
+)
+
+
+def kind_of(module: nn.Module) -> TableKind | None:
+    return next((kind for kind in KINDS if kind.matches(module)), None)

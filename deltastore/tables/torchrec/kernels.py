@@ -1,0 +1,179 @@
+"""What all modules have in common whose tables are inside FBGEMM's kernels.
+
+Such a kernel is a *table-batched embedding* (TBE): one module with the rows of several tables.
+"""
+
+import dataclasses
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from deltastore.errors import UnsupportedError
+from deltastore.store.format import weight_key
+from deltastore.tables.classes import is_a
+from deltastore.tables.kind import Inventory, Site, TableKind
+from deltastore.tables.plain import ParameterShard
+from deltastore.tables.shard import Region, Shard
+from deltastore.tables.torchrec.fused import FusedKernel, FusedShard, FusedState, memory_of
+from deltastore.tables.torchrec.quantized import QuantizedShard
+from deltastore.tables.torchrec.releases import check_releases
+from deltastore.tables.torchrec.ssd import SsdKernel, SsdShard
+
+FUSED_TBE = "SplitTableBatchedEmbeddingBagsCodegen"
+DENSE_TBE = "DenseTableBatchedEmbeddingBagsCodegen"
+SSD_TBE = "SSDTableBatchedEmbeddingBags"
+QUANTIZED_TBE = "IntNBitTableBatchedEmbeddingBagsCodegen"
+
+
+@dataclass(frozen=True)
+class KernelTable:
+    """One shard: table number `index` of a TBE.
+
+    `owner` is TorchRec's module around the TBE, unless it is used bare. `weight` is the object
+    that stands for the table's weight. The dense kernel's shards of a table lie one below the
+    other in that parameter, and this one starts at `first_row`.
+    """
+
+    region: Region
+    tbe: Any
+    index: int
+    weight: Any
+    owner: Any = None
+    first_row: int = 0
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        """The parameter groups that set the TBE's learning rate: the kernel's, then the table's."""
+        if self.owner is None:
+            return [{}]
+        optimizers = [self.owner._optim, *getattr(self.weight, "_in_backward_optimizers", ())]
+        return [group for optimizer in optimizers for group in optimizer.param_groups]
+
+
+class KernelModule(TableKind):
+    """A kind of module whose tables are in TBEs. A subclass gives `weights` and `kernel_tables`."""
+
+    @abstractmethod
+    def kernel_tables(self, site: Site, weights: Mapping[str, Any]) -> Iterator[KernelTable]:
+        """This rank's shards."""
+
+    def is_machinery(self, module: Any, registry: str, name: str) -> bool:
+        """Whether a parameter, buffer or child only serves the tables, and is not dense state."""
+        of_tables = ("embedding_bags", "embeddings", "tbes", "_managed_collision_collection")
+        private = name.startswith("_") and type(module).__module__.startswith("torchrec.")
+        return name in of_tables or private
+
+    def stand_in(self, module: Any) -> nn.Module:
+        """The module's own `state_dict` would flush caches and snapshot SSD tables."""
+        stand_in = StandIn(module)
+        for registry in ("_parameters", "_buffers", "_modules"):
+            for name, value in getattr(module, registry).items():
+                if not self.is_machinery(module, registry, name):
+                    getattr(stand_in, registry)[name] = value
+        return stand_in
+
+    def add_tables(self, site: Site, found: Inventory) -> None:
+        check_releases()
+        weights = self.weights(site)
+        added = [found.add_table(name, weight) for name, weight in weights.items()]
+        if not all(added):
+            return  # The module is in the model twice, and this is its second name.
+        found.fused |= {id(weight) for weight in weights.values()}
+        reason = site.reason_to_compare
+        if not reason and is_a(getattr(site.module, "_env", None), "ShardingEnv2D"):
+            reason = "2D sharding averages their replicas"
+        for table in self.kernel_tables(site, weights):
+            shard = _make_shard(table, reason, found)
+            if len(shard.region.rows):
+                found.shards.append(shard)
+
+
+class StandIn(nn.Module):
+    """Acts as another module, but starts with none of its parameters, buffers and children."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.__dict__["_real"] = module
+        self._non_persistent_buffers_set = module._non_persistent_buffers_set
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["_real"], name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._real(*args, **kwargs)
+
+
+def tables_attribute(collection: Any) -> str:
+    """The name under which a collection's `state_dict` has its tables."""
+    pooled = hasattr(collection, "embedding_bags") or hasattr(collection, "_embedding_bag_configs")
+    return "embedding_bags" if pooled else "embeddings"
+
+
+def lookup_kernels(lookup: Any) -> Iterator[tuple[Any, Any, list[Any]]]:
+    """For each TBE in a sharded module's lookup: its owner, itself, and its tables' configs."""
+    while is_a(lookup, "DistributedDataParallel"):
+        lookup = lookup.module
+    for each in getattr(lookup, "_embedding_lookups_per_rank", [lookup]):
+        for owner in each._emb_modules:
+            yield owner, getattr(owner, "_emb_module", None), owner.config.embedding_tables
+
+
+def tables_in_kernel(
+    owner: Any, tbe: Any, configs: Sequence[Any], names: Sequence[str], weights: Mapping[str, Any]
+) -> Iterator[KernelTable]:
+    """The shards that TorchRec's `configs` describe. `names` has the table of each."""
+    fully_sharded = type(owner).__name__.startswith("ShardedBatched")
+    known = is_a(tbe, FUSED_TBE, DENSE_TBE, SSD_TBE, QUANTIZED_TBE) and not fully_sharded
+    rows_before = Counter[str]()
+    for index, (name, config) in enumerate(zip(names, configs, strict=True)):
+        if not known or (is_a(tbe, QUANTIZED_TBE) and config.use_virtual_table):
+            raise UnsupportedError(
+                f"Table {name!r} uses the kernel {type(owner).__name__}, whose rows "
+                "deltastore cannot reach. Use the fused, dense or key-value kernel."
+            )
+        region = keyed_if_virtual(_region(name, config), tbe, index)
+        yield KernelTable(region, tbe, index, weights[name], owner, rows_before[name])
+        rows_before[name] += len(region.rows)
+
+
+def keyed_if_virtual(region: Region, tbe: Any, index: int) -> Region:
+    """A virtual table's shard is a range of buckets, whatever its shard metadata says."""
+    zch = getattr(tbe, "kv_zch_params", None)
+    if not zch:
+        return region
+    size = zch.bucket_sizes[index]
+    start, stop = (min(bucket * size, region.table_rows) for bucket in zch.bucket_offsets[index])
+    return dataclasses.replace(region, rows=range(start, stop), keyed=True)
+
+
+def _region(name: str, config: Any) -> Region:
+    rows, dim = config.num_embeddings, config.embedding_dim
+    if getattr(config, "local_metadata", None) is None:
+        return Region.whole(name, rows, dim)
+    top, left = config.local_metadata.shard_offsets
+    span = (left, left + config.local_cols)
+    return Region(name, rows, dim, range(top, top + config.local_rows), span)
+
+
+def _make_shard(table: KernelTable, reason_to_compare: str | None, found: Inventory) -> Shard:
+    region, tbe, index = table.region, table.tbe, table.index
+    if is_a(tbe, DENSE_TBE):
+        found.fused.discard(id(table.weight))
+        holders, reason = found.holders_of(table.weight), "the dense kernel's gradients are dense"
+        return ParameterShard(region, table.weight, holders, reason, table.first_row)
+    if is_a(tbe, QUANTIZED_TBE):
+        parts = found.keep(tbe, partial(tbe.split_embedding_weights_with_scale_bias, 1))
+        return QuantizedShard(region, tbe, index, parts[index])
+    if is_a(tbe, SSD_TBE):
+        ssd = found.keep(tbe, partial(SsdKernel, tbe, table.owner))
+        shard: Shard = SsdShard(region, ssd, index, reason_to_compare)
+    else:
+        fused = found.keep((tbe, memory_of(tbe)), partial(FusedKernel, tbe))
+        shard = FusedShard(region, fused, index, reason_to_compare)
+    found.states[weight_key(region.table)] = FusedState(tbe, table.groups, shard)
+    return shard

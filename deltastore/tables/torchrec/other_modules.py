@@ -1,0 +1,36 @@
+"""Any other of TorchRec's sharded modules. What cannot be shown harmless is compared or refused."""
+
+from torch import nn
+
+from deltastore.errors import UnsupportedError
+from deltastore.tables.classes import is_a
+from deltastore.tables.kind import Site, TableKind
+from deltastore.tables.torchrec.bare import BareKernel
+from deltastore.tables.torchrec.collection import (
+    FusedCollection,
+    QuantizedCollection,
+    ShardedCollection,
+)
+
+# All their state is in `state_dict`, or in modules below them that are known.
+_HARMLESS = (
+    "ShardedFeatureProcessedEmbeddingBagCollection",
+    "ShardedManagedCollisionCollection",
+    "ShardedTensorPool",
+    "ShardedKeyedJaggedTensorPool",
+)
+
+
+class OtherShardedModule(TableKind):
+    def matches(self, module: nn.Module) -> bool:
+        return is_a(module, "ShardedModule") and not is_a(module, *_HARMLESS)
+
+    def reason_to_compare_below(self, site: Site) -> str | None:
+        kind = type(site.module).__name__
+        known = (ShardedCollection(), QuantizedCollection(), FusedCollection(), BareKernel())
+        if not any(each.matches(child) for each in known for child in site.module.children()):
+            raise UnsupportedError(
+                f"{site.name or 'The model'} is a {kind}, whose rows deltastore cannot reach. "
+                "Use an EmbeddingBagCollection or an EmbeddingCollection."
+            )
+        return f"{kind} may rewrite rows that were not looked up"

@@ -1,0 +1,44 @@
+"""One flag per row, which hooks set during training and a save reads and clears."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deltastore.storage import Ids
+
+
+class Mask:
+    """`flags` lies on the table's device, so that marking never makes the host wait."""
+
+    def __init__(self, flags: Tensor) -> None:
+        self.flags = flags
+
+    @staticmethod
+    def empty(rows: int, device: torch.device) -> "Mask":
+        return Mask(torch.zeros(rows, dtype=torch.bool, device=device))
+
+    def part(self, start: int, stop: int) -> "Mask":
+        """The flags of one table, where several tables share a mask."""
+        return Mask(self.flags[start:stop])
+
+    def mark(self, ids: Tensor) -> None:
+        """Ids outside the mask are moved to its ends. As in indexing, -1 is the last row."""
+        if len(self.flags):
+            ids = ids.to(self.flags.device, torch.int64).reshape(-1)
+            self.flags.index_fill_(0, ids.clamp(-1, len(self.flags) - 1), True)
+
+    def marked(self) -> Ids:
+        return true_positions(self.flags)
+
+    def clear(self, marked: Ids) -> None:
+        """Clears only the given flags: another thread may have set more since they were read."""
+        if self.flags.is_cpu:
+            self.flags.numpy()[marked] = False
+        else:
+            self.flags.index_fill_(0, torch.from_numpy(marked).to(self.flags.device), False)
+
+
+def true_positions(flags: Tensor) -> Ids:
+    if flags.is_cpu:
+        return np.flatnonzero(flags.numpy())  # Twice as fast as torch.
+    return torch.nonzero(flags).view(-1).cpu().numpy()
