@@ -10,7 +10,9 @@ from deltastore.tables.torchrec import (
     ManagedCollisions,
     OtherShardedModule,
     QuantizedCollection,
+    ShardedBag,
     ShardedCollection,
+    Towers,
 )
 
 # The first that matches a module handles it.
@@ -20,6 +22,8 @@ KINDS: tuple[TableKind, ...] = (
     QuantizedCollection(),
     ShardedCollection(),
     FusedCollection(),
+    ShardedBag(),
+    Towers(),
     ManagedCollisions(),
     OtherShardedModule(),
 )

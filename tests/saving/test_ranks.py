@@ -137,7 +137,7 @@ def two_jobs(url):
         second.restore()
         first.save(1).result()
         second.save(7)
-        for call in (second.wait, lambda: second.save(8)):
+        for call in (second.wait, lambda: second.save(8), second.restore, second.restore):
             with pytest.raises(ConflictError, match="Another writer"):
                 call()
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from bench import scaling
+from bench import measuring, scaling
 from bench.criteo import Criteo
 from bench.measuring import Report
 
@@ -56,9 +56,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="bench", description=__doc__)
     parser.add_argument("--only", choices=PARTS, action="append", help="may be repeated")
     parser.add_argument("--scale", type=float, default=1.0, help="shrinks the tables")
+    parser.add_argument("--smoke", action="store_true", help="only check that it all runs")
     parser.add_argument("--folder", help="on the disk to measure; needs 15 GB")
     parser.add_argument("--plot", type=Path, metavar="PNG")
     args, report = parser.parse_args(), Report()
+    if args.smoke:
+        args.scale, measuring.most_repeats = 0.001, 2
     warnings.simplefilter("ignore")
     logging.getLogger("deltastore").setLevel("ERROR")
     for part in args.only or PARTS:

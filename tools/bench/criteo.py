@@ -21,6 +21,7 @@ from bench.measuring import (
     extra_memory,
     in_turn,
     median_seconds,
+    repeats,
     seconds,
     size,
 )
@@ -61,7 +62,7 @@ class Criteo:
 
     def run(self) -> None:
         report, work = self.report, self.work
-        batches = [work.features() for _ in range(40)]
+        batches = [work.features() for _ in repeats(40)]
         for batch in batches[:5]:
             work.step(batch)
         step = statistics.median(seconds(lambda: work.step(batch)) for batch in batches)
@@ -96,7 +97,7 @@ class Criteo:
     def tracking(self, batches: list[Any], step: float) -> None:
         """A step's noise is above 1%, so only its sparse half is timed, on and off in turn."""
         differences = []
-        for _ in range(41):
+        for _ in repeats(41):
             with self.attach(self.folder / "unused"):
                 attached = self.work.lookup_seconds(batches)
             differences.append(attached - self.work.lookup_seconds(batches))
@@ -147,8 +148,8 @@ class Criteo:
         load = median_seconds(lambda: deltastore.load(model, self.url))
         follower, refreshes, peak = deltastore.Follower(model, self.url), [], 0
         follower.refresh()
-        for number in range(1, DELTAS + 1):
-            batches = [work.features() for _ in range(STEPS)]
+        for number, _ in enumerate(repeats(DELTAS), 1):
+            batches = [work.features() for _ in repeats(STEPS)]
             for batch in batches:
                 (work.step if number == 1 else work.sparse_step)(batch)
             if number % 2:  # In turn, so neither finds rows that the other warmed.
@@ -214,7 +215,7 @@ class Criteo:
         compare(f"Restore of a full layer and {DELTAS} deltas", 1)
         restore()  # The compaction finds its input cached, as a save does.
         runs = []
-        for _ in range(3):
+        for _ in repeats(3):
             discard(self.url / "full", *self.url.glob("layers/*-full-*"))
             runs.append(python("-c", _COMPACT, self.url))
         taken, peak = statistics.median(run[0] for run in runs), max(run[1] for run in runs)
@@ -235,8 +236,8 @@ class Criteo:
     ) -> None:
         """Compares the ten steps that follow a save, stall included, with the ten before it."""
         lost = []
-        for _ in range(7):
-            for _ in range(STEPS - 10):
+        for _ in repeats(7):
+            for _ in repeats(STEPS - 10):
                 self.work.sparse_step(self.work.features())
             before = seconds(lambda: [self.work.step(batch) for batch in batches[:10]])
             after = seconds(

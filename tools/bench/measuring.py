@@ -11,6 +11,13 @@ from pathlib import Path
 
 Note = tuple[str, str]
 
+most_repeats = 1_000_000
+"""A smoke test lowers it: its figures mean nothing, and only show that the benchmark runs."""
+
+
+def repeats(count: int) -> range:
+    return range(min(count, most_repeats))
+
 
 def seconds(action: Callable[[], object]) -> float:
     start = time.perf_counter()
@@ -21,7 +28,7 @@ def seconds(action: Callable[[], object]) -> float:
 def median_seconds(
     action: Callable[[], object], runs: int = 3, after: Callable[[], object] = lambda: None
 ) -> float:
-    return statistics.median((seconds(action), after())[0] for _ in range(runs))
+    return statistics.median((seconds(action), after())[0] for _ in repeats(runs))
 
 
 def in_turn(
@@ -31,7 +38,7 @@ def in_turn(
     before: Callable[[], object] = lambda: None,
 ) -> tuple[float, float]:
     """Two medians. A shared machine's speed drifts by the minute, so the runs alternate."""
-    pairs = [[(before(), seconds(action))[1] for action in (ours, theirs)] for _ in range(runs)]
+    pairs = [[(before(), seconds(action))[1] for action in (ours, theirs)] for _ in repeats(runs)]
     return statistics.median(p[0] for p in pairs), statistics.median(p[1] for p in pairs)
 
 

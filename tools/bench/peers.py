@@ -14,7 +14,7 @@ from numcodecs import blosc
 from torchrec.distributed.model_tracker.types import DeltaTrackerConfig
 
 import deltastore
-from bench.measuring import Note, discard, duration, median_seconds, seconds, size
+from bench.measuring import Note, discard, duration, median_seconds, repeats, seconds, size
 from bench.workloads import STEPS, Workload
 
 
@@ -77,7 +77,7 @@ def stock_tracker(work: Workload, batches: list[Any], step: float) -> Note:
     """Run it last, because it cannot be removed."""
     before = work.lookup_seconds(batches * 3)
     tracker = work.model.init_torchrec_delta_tracker(DeltaTrackerConfig())
-    cost = work.lookup_seconds([work.features() for _ in range(STEPS)]) - before
+    cost = work.lookup_seconds([work.features() for _ in repeats(STEPS)]) - before
     read = duration(seconds(tracker.get_unique))
     return (
         "TorchRec's `ModelDeltaTracker`, ids only (stores nothing)",

@@ -13,7 +13,7 @@ from torch import nn
 from zarr.codecs import BloscCodec, Crc32cCodec
 
 import deltastore
-from bench.measuring import Report, discard, duration, median_seconds, seconds, size
+from bench.measuring import Report, discard, duration, median_seconds, repeats, seconds, size
 from bench.peers import async_stall
 from bench.workloads import Workload
 
@@ -74,7 +74,7 @@ def one_table(report: Report, folder: Path, scale: float) -> None:
         checkpointer.save(0).result()
         for share in (0.001, 0.01, 0.1, 1.0):
             versions, fulls = [], []
-            for _ in range(5):
+            for _ in repeats(5):
                 (ids,) = work.touch(int(rows * share))
                 versions.append(checkpointer.save(0).result())
                 if share == 1:  # In turn, and in the same circumstances.
@@ -110,7 +110,7 @@ def growth(report: Report, folder: Path, scale: float) -> None:
         work, versions = Workload(sizes, 16), []
         with deltastore.Checkpointer(work.tables, folder / "store") as checkpointer:
             checkpointer.save(0).result()
-            for _ in range(saves):
+            for _ in repeats(saves):
                 work.touch(26_000 // len(sizes))
                 versions.append(checkpointer.save(0).result())
             restore = median_seconds(checkpointer.restore)
@@ -127,7 +127,7 @@ def on_s3(report: Report, url: str, options: Mapping[str, Any], scale: float) ->
         work.tables, f"{url}/store", storage_options=options
     ) as checkpointer:
         full, versions = checkpointer.save(0).result(), []
-        for _ in range(5):
+        for _ in repeats(5):
             work.touch(rows // 100)
             versions.append(checkpointer.save(0).result())
         stall, durable, _ = medians(versions)
@@ -145,7 +145,7 @@ def on_gpu(report: Report, folder: Path, scale: float) -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
     def steps() -> None:
-        for _ in range(20):
+        for _ in repeats(20):
             optimizer.zero_grad()
             model(torch.randint(rows, (2048,), device="cuda")).sum().backward()
             optimizer.step()
@@ -156,7 +156,7 @@ def on_gpu(report: Report, folder: Path, scale: float) -> None:
         tracked = median_seconds(steps, 9)
         checkpointer.save(0).result()
         versions = []
-        for _ in range(5):
+        for _ in repeats(5):
             steps()
             versions.append(checkpointer.save(0).result())
     theirs = async_stall(model.state_dict(), folder / "peer")

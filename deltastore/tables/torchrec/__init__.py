@@ -10,8 +10,10 @@ from deltastore.tables.torchrec.collection import (
     ShardedCollection,
 )
 from deltastore.tables.torchrec.collisions import ManagedCollisions
+from deltastore.tables.torchrec.embedding_bag import ShardedBag
 from deltastore.tables.torchrec.other_modules import OtherShardedModule
 from deltastore.tables.torchrec.releases import import_torchrec
+from deltastore.tables.torchrec.towers import Towers
 from deltastore.tables.torchrec.wrappers import MODEL_WRAPPERS, set_warmup_state, warmup_state
 
 __all__ = [
@@ -21,7 +23,9 @@ __all__ = [
     "ManagedCollisions",
     "OtherShardedModule",
     "QuantizedCollection",
+    "ShardedBag",
     "ShardedCollection",
+    "Towers",
     "import_torchrec",
     "set_warmup_state",
     "warmup_state",

@@ -12,9 +12,10 @@ import zarr
 
 from deltastore import DeltaStore, DeltaStoreError, Rows
 from deltastore.cli import main
+from deltastore.store.format import Manifest
 from deltastore.store.maintenance import compaction
 from deltastore.store.read import keys
-from deltastore.store.write import rewriting
+from deltastore.store.write import rewriting, transaction
 from tests.support.stores import contents, rows, small_store
 
 
@@ -139,3 +140,46 @@ def test_compacting_twice_or_at_once_makes_one_layer(url):
     store.compact()
     assert len(list(url.glob("layers/*full*"))) == 1
     assert contents(store) == expected[3]
+
+
+def layout_of_compaction(url):
+    (path,) = url.glob("layers/*full*/t/weight")
+    array = zarr.open_array(path, mode="r")
+    blosc = [codec.cname.value for codec in array.compressors if hasattr(codec, "cname")]
+    return blosc, array.chunks[0]
+
+
+def three_commits(url, **options):
+    store = DeltaStore(url, **options)
+    for step, ids in enumerate([range(4096), [1], [2]]):
+        store.commit({"t": rows(ids, step)}, step=step)
+
+
+@pytest.mark.parametrize(("codec", "blosc"), [("none", []), ("lz4", ["lz4"]), ("zstd", ["zstd"])])
+def test_the_command_keeps_the_codec_and_the_chunk_size(url, codec, blosc):
+    three_commits(url, codec=codec, chunk_bytes=16 * 1500)
+    assert main(["compact", str(url)]) == 0
+    assert layout_of_compaction(url) == (blosc, 1366)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, ([], 1366)),
+        ({"codec": "zstd"}, (["zstd"], 1366)),
+        ({"chunk_bytes": 4 << 20}, ([], 4096)),
+    ],
+)
+def test_only_settings_given_on_purpose_replace_them(url, options, expected):
+    three_commits(url, codec="none", chunk_bytes=16 * 1500)
+    DeltaStore(url, **options).compact()
+    assert layout_of_compaction(url) == expected
+
+
+def test_a_layer_that_does_not_state_its_chunk_size_shows_it(url, monkeypatch):
+    """As those of release 0.1 do not."""
+    with monkeypatch.context() as patch:
+        patch.setattr(transaction, "Manifest", lambda *fields: Manifest(*fields[:-1]))
+        three_commits(url, codec="none", chunk_bytes=1 << 14)
+    DeltaStore(url).compact()
+    assert layout_of_compaction(url) == ([], 1024)
