@@ -27,26 +27,28 @@ from deltastore.tables import (
 
 def plan_state_dict(
     snapshot: Snapshot, dense: DenseState, model: LiveModel, pairing: Pairing, options: LoadOptions
-) -> Action:
+) -> Action | None:
     """Fetches the values, and notes in `pairing` what it used and what does not fit.
 
     Tensors are copied in place, which works under any sharding. Whatever cannot be, such as a
-    module's extra state, goes through the model's own `load_state_dict`.
+    module's extra state, goes through the model's own `load_state_dict`. Returns None if no dense
+    state is wanted.
     """
     copies: list[Action] = []
     values: dict[str, Any] = {}
-    resizable = _resizable_buffers(model)
+    resizable = _resizable_buffers(model) if options.exact else set()
     for key, live in model.dense.items():
         stored = pairing.values.pop(key, None)
         # The store may have as a table what the model has as a plain tensor.
         as_table = key.removesuffix(WEIGHT).removesuffix(".")
         table = pairing.tables.get(as_table) if key == weight_key(as_table) else None
+        name_in_store = weight_key(table) if stored is None and table is not None else stored
         problem = None
         if isinstance(live, Tagged):  # Its values come with the rows of a table.
             pairing.tables.pop(as_table, None)
             if options.exact and not _is_same_tie(dense, MODEL + key, live):
                 problem = "is not tied to the same table as in the store"
-        elif not _is_wanted(stored if table is None else stored or weight_key(table), options):
+        elif not _is_wanted(name_in_store, options):
             continue
         elif stored is None and table is None:
             problem = "is not in the store"
@@ -60,7 +62,9 @@ def plan_state_dict(
             problem = _plan_tensor(snapshot, dense, MODEL + stored, live, options, copies)
         if problem:
             pairing.unfit[key] = problem
-    return partial(_load, model, copies, values)
+    if copies or values or options.dense == "all":
+        return partial(_load, model, copies, values)
+    return None
 
 
 def _is_wanted(stored: str | None, options: LoadOptions) -> bool:

@@ -30,10 +30,10 @@ class LoadPlan:
     """Everything that a load will write to a model.
 
     Attributes:
-        before_rows: Makes room for the optimizers' columns.
+        before_rows: Writes the dense state, and makes room for the optimizers' columns.
         streamed: Shards whose rows are read from `snapshot` while the plan is applied.
         fetched: Rows that have been read beforehand.
-        after_rows: Writes the dense state, then the optimizers', `state=` and the generators.
+        after_rows: Runs the model's load hooks. Writes the optimizers, `state=` and the generators.
         skipped: What does not match and is left alone, each with the reason.
     """
 
@@ -48,8 +48,9 @@ class LoadPlan:
     def apply(self, on_rows_loaded: Action | None = None) -> None:
         """Writes to the model. If it raises, the model is partly loaded.
 
-        The rows come first, so that the model's load hooks see them. `on_rows_loaded` runs at the
-        one moment when the tables are sure to equal the version: a hook may change them next.
+        The rows come after the dense state, because loading that may reset a table. They come
+        before the load hooks, which must see them. `on_rows_loaded` runs at the one moment when
+        the tables are sure to equal the version: a hook may change them next.
         """
         self.model.flush()  # Before any write, or a cache would put old rows over new ones.
         for action in self.before_rows:

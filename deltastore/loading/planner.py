@@ -15,6 +15,7 @@ from deltastore.model import LiveModel
 from deltastore.store.format import MODEL, WEIGHT, encode_as, weight_key
 from deltastore.store.read import DenseState, Snapshot
 from deltastore.tables import Shard
+from deltastore.tables.torchrec import is_collision_state
 
 
 def plan_load(snapshot: Snapshot, model: LiveModel, options: LoadOptions) -> LoadPlan:
@@ -32,7 +33,10 @@ def _plan(snapshot: Snapshot, model: LiveModel, options: LoadOptions) -> LoadPla
         check_same_names(snapshot, pairing, model, options.resume)
     for name in _chosen_tables(model, pairing, options):
         _plan_table(plan, name, dense, pairing, options)
-    plan.after_rows.append(plan_state_dict(snapshot, dense, model, pairing, options))
+    load_dense = plan_state_dict(snapshot, dense, model, pairing, options)
+    if load_dense is not None:
+        plan.before_rows.append(load_dense)
+        plan.after_rows.append(model.tree.run_load_hooks)
 
     unused = _unused(dense, pairing, options)
     refused = {} if options.skip_unused else dict(unused)
@@ -127,7 +131,7 @@ def _unused(dense: DenseState, pairing: Pairing, options: LoadOptions) -> dict[s
         names += [
             key
             for key in pairing.values.values()
-            if dense.tensor_type(MODEL + key) and "_managed_collision_modules." not in key
+            if dense.tensor_type(MODEL + key) and not is_collision_state(key)
         ]
     return dict.fromkeys(names, "is not in the model")
 

@@ -14,7 +14,9 @@ log = logging.getLogger("deltastore")
 def table_problem(shard: Shard, snapshot: Snapshot, table: str, *, exact: bool) -> str | None:
     """Unless `exact`, the model's table may have more rows, and floats of another dtype."""
     stored = snapshot.schema(table)
-    size_problem = _inexact_size(shard, stored) if exact else _unusable_size(shard, stored)
+    size_problem = (
+        _restore_size_problem(shard, stored) if exact else _load_size_problem(shard, stored)
+    )
     return (
         size_problem
         or _collision_problem(shard, stored, exact)
@@ -46,7 +48,7 @@ def _fits(region: Region, local: Column, stored: Column | None) -> bool:
     return stored.shape == whole_shape and not stored.splits
 
 
-def _inexact_size(shard: Shard, stored: Table) -> str | None:
+def _restore_size_problem(shard: Shard, stored: Table) -> str | None:
     region, weight = shard.region, stored.columns[WEIGHT]
     rows = "keyed" if region.keyed else region.table_rows
     in_model = f"{rows} x {region.dim} {shard.columns()[WEIGHT].dtype}"
@@ -56,7 +58,7 @@ def _inexact_size(shard: Shard, stored: Table) -> str | None:
     return None
 
 
-def _unusable_size(shard: Shard, stored: Table) -> str | None:
+def _load_size_problem(shard: Shard, stored: Table) -> str | None:
     region, weight = shard.region, stored.columns.get(WEIGHT)
     size = f"{region.table_rows:,} x {region.dim}"
     if (

@@ -27,8 +27,8 @@ class LiveModel:
         dense: The rest of the `state_dict`. A key whose values are in a table holds a `Tagged`
             that says where.
         optimizer_states: By parameter name, the optimizer state that is not in a table.
-        placed: See `Inventory.placed`.
-        kept: What the next `discover` takes over.
+        local_modules: See `Inventory.local_modules`.
+        reusable: Objects that the next walk uses again, because they hold hooks or copies.
     """
 
     tree: ModuleTree
@@ -37,8 +37,8 @@ class LiveModel:
     shards: list[Shard]
     dense: dict[str, Any]
     optimizer_states: dict[str, OptimizerState]
-    placed: Mapping[str, tuple[str, ...]]
-    kept: Mapping[Hashable, Any]
+    local_modules: Mapping[str, tuple[str, ...]]
+    reusable: Mapping[Hashable, Any]
 
     def flush(self) -> None:
         """Makes reads from the calling thread see all of training so far."""
@@ -54,14 +54,14 @@ class LiveModel:
             found[shard.region.table].append(shard)
         return found
 
-    def placed_part(self, name: str) -> str | None:
+    def local_module_of(self, name: str) -> str | None:
         """If a table or a key is in a part of the model that only some ranks have, its prefix."""
-        parts = (part for parts in self.placed.values() for part in parts)
+        parts = (part for parts in self.local_modules.values() for part in parts)
         return next((part for part in parts if name.startswith(part)), None)
 
     def is_elsewhere(self, name: str) -> bool:
         """Whether a table or a key would be in a part of the model that only other ranks have."""
-        return name.startswith(tuple(self.placed)) and self.placed_part(name) is None
+        return name.startswith(tuple(self.local_modules)) and self.local_module_of(name) is None
 
     def entry_is_elsewhere(self, key: str) -> bool:
         """Whether it is right that this rank lacks a dense entry which another rank has."""
@@ -85,7 +85,7 @@ def discover(
     dense = tree.with_plain_model(_state_dict)  # First, because it makes FSDP2 put its shards back.
     parameters = _named_parameters(tree)
     stepping = find_optimizers(optimizers, (parameter for parameter, _ in parameters.values()))
-    found = Inventory(dense, parameters, stepping.holders, previous.kept if previous else {})
+    found = Inventory(dense, parameters, stepping.holders, previous.reusable if previous else {})
     with_kind = [(site, kind) for site, kind in tree.sites if kind is not None]
     for site, kind in with_kind:
         kind.add_tables(site, found)
@@ -96,7 +96,14 @@ def discover(
             dense[key] = Tagged(ALIAS, [found.table_of[id(value)], WEIGHT])
     states = found.states | _parameter_states(stepping, found)
     return LiveModel(
-        tree, stepping, found.tables, found.shards, dense, states, found.placed, found.kept
+        tree,
+        stepping,
+        found.tables,
+        found.shards,
+        dense,
+        states,
+        found.local_modules,
+        found.reusable,
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -22,12 +22,12 @@ _WRAPPERS = {
 
 @dataclass(frozen=True)
 class _Swap:
-    """A child that `with_plain_model` replaces for a moment."""
+    """An item of one of a module's dicts, which `with_plain_model` replaces for a moment."""
 
-    parent: nn.Module
-    name: str
-    original: nn.Module
-    stand_in: nn.Module
+    holder: dict[str, Any]
+    key: str
+    original: Any
+    stand_in: Any
 
 
 class ModuleTree:
@@ -39,17 +39,19 @@ class ModuleTree:
     def __init__(self, model: nn.Module) -> None:
         self.sites: list[tuple[Site, TableKind | None]] = []
         self._swaps: list[_Swap] = []
+        self._with_load_hooks: list[nn.Module] = []
         self._root = self._visit("", model, None)
 
     def with_plain_model(self, action: Callable[[nn.Module], T]) -> T:
         """Calls `action` on the model without wrappers, and with stand-ins for its collections.
 
-        That is the model whose `state_dict` has the names that a store uses.
+        That is the model whose `state_dict` has the names that a store uses. It has no
+        `load_state_dict` post-hooks: `run_load_hooks` runs those, once the tables are loaded too.
         """
         try:
             try:
                 for swap in self._swaps:
-                    swap.parent._modules[swap.name] = swap.stand_in
+                    swap.holder[swap.key] = swap.stand_in
                 return action(self._root)
             finally:
                 self._put_back()
@@ -57,9 +59,15 @@ class ModuleTree:
             self._put_back()  # Once more, in case it was the first try that Ctrl-C interrupted.
             raise
 
+    def run_load_hooks(self) -> None:
+        """In torch's order, with children before their parents."""
+        for module in self._with_load_hooks:
+            for hook in list(module._load_state_dict_post_hooks.values()):
+                hook(module, nn.modules.module._IncompatibleKeys([], []))
+
     def _put_back(self) -> None:
         for swap in self._swaps:
-            swap.parent._modules[swap.name] = swap.original
+            swap.holder[swap.key] = swap.original
 
     def _visit(self, prefix: str, module: nn.Module, reason_to_compare: str | None) -> nn.Module:
         """Returns what the plain model has in the module's place."""
@@ -81,7 +89,11 @@ class ModuleTree:
             path = "" if name == "_checkpoint_wrapped_module" else f"{name}."
             stand_in = self._visit(prefix + path, child, reason_to_compare)
             if stand_in is not child:
-                self._swaps.append(_Swap(module, name, child, stand_in))
+                self._swaps.append(_Swap(module._modules, name, child, stand_in))
+        hooks = module._load_state_dict_post_hooks
+        if hooks:
+            self._swaps.append(_Swap(vars(module), "_load_state_dict_post_hooks", hooks, {}))
+            self._with_load_hooks.append(module)
         return module
 
 

@@ -8,9 +8,8 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, Generic, TypeVar
-
-from deltastore.saving.turns import BACKGROUND_THREAD
 
 T = TypeVar("T")
 log = logging.getLogger("deltastore")
@@ -19,33 +18,43 @@ _unfinished: set["Background[Any]"] = set()
 
 
 class Background(Generic[T]):
-    """Runs `work` once, on a thread of its own. An interrupt at any line leaves it usable."""
+    """Runs `work` once, on a thread of its own. An interrupt at any line leaves it usable.
+
+    The work ends first. Then the thread resolves `future`, which runs the user's callbacks.
+    """
 
     def __init__(self, work: Callable[[], T]) -> None:
         self.future: Future[T] = Future()
         self.future.set_running_or_notify_cancel()
         self._work = [work]  # Whichever thread takes it out runs it, so starting twice is safe.
         self._thread: threading.Thread | None = None
-        self._started = self._ended = False
-        self._wakeup = queue.SimpleQueue[None]()  # Waiting on it holds no lock.
+        self._error: BaseException | None = None
+        self._started = False
+        self._ended, self._resolved = _Flag(), _Flag()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.is_set
 
     def start(self) -> None:
         _unfinished.add(self)
-        threading.Thread(target=self._run, name=BACKGROUND_THREAD).start()
+        threading.Thread(target=self._run, name="deltastore-background").start()
         self._started = True
 
-    def join(self) -> BaseException | None:
+    def outcome(self) -> BaseException | None:
         """Starts the work if need be, waits for it, and hands its failure over to the caller."""
         if not self._started:
             self.start()
-        if threading.current_thread() is not self._thread:  # It is, in a callback of the future.
-            while not self._ended:
-                with contextlib.suppress(queue.Empty):  # Another waiter may take the one wake-up.
-                    self._wakeup.get(timeout=0.5)
+        self._ended.wait()
+        _unfinished.discard(self)
+        return self._error
+
+    def join(self) -> None:
+        """If the work has started, waits for it and for the callbacks of its future."""
+        if self._started and threading.current_thread() is not self._thread:
+            self._resolved.wait()
             assert self._thread is not None
             self._thread.join()
-        _unfinished.discard(self)
-        return self.future.exception()
 
     def _run(self) -> None:
         try:
@@ -54,20 +63,36 @@ class Background(Generic[T]):
             return
         self._thread = threading.current_thread()
         try:
-            try:
-                result = work()
-            except BaseException as error:
-                self.future.set_exception(error)
-            else:
-                self.future.set_result(result)
+            resolve = partial(self.future.set_result, work())
+        except BaseException as error:
+            self._error, resolve = error, partial(self.future.set_exception, error)
+        self._ended.set()
+        try:
+            resolve()
         finally:
-            self._ended = True
-            self._wakeup.put(None)
+            self._resolved.set()
+
+
+class _Flag:
+    """Like `threading.Event`, but a waiter holds no lock that an interrupt could leave held."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._wakeup = queue.SimpleQueue[None]()
+
+    def set(self) -> None:
+        self.is_set = True
+        self._wakeup.put(None)
+
+    def wait(self) -> None:
+        while not self.is_set:
+            with contextlib.suppress(queue.Empty):  # Another waiter may take the one wake-up.
+                self._wakeup.get(timeout=0.1)
 
 
 def _finish_all() -> None:
     while _unfinished:  # A save may start maintenance as it ends.
-        error = _unfinished.pop().join()
+        error = _unfinished.pop().outcome()
         if error is not None:
             log.error("The last save failed: %s", error)
 

@@ -33,7 +33,7 @@ def decide(
 ) -> Decision:
     """`newest` is the store's newest version, and `tables` are the model's as they are now.
 
-    A writer that `continues_stream` abandons nothing by starting without a baseline.
+    `continues_stream` is for a Publisher, whose restart is not recorded as starting over.
     """
     everything = frozenset(tables)
     if newest is None:

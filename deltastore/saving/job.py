@@ -19,7 +19,7 @@ from deltastore.saving.replicas import RankReport, entries_to_write, merge_repor
 from deltastore.saving.selection import Choice, Selector
 from deltastore.saving.staging import Staging
 from deltastore.saving.tracked_model import TrackedModel
-from deltastore.saving.turns import Observed
+from deltastore.saving.turns import RunningCall
 from deltastore.storage import Folder
 from deltastore.store import Version
 from deltastore.store.format import Encoded, Record
@@ -52,7 +52,7 @@ class SaveJob:
     """`copy` runs on the caller's thread, and the rest in the background.
 
     The background work runs whatever came of the copy, because the other ranks wait to hear from
-    this one. The staging buffer is the job's until `join` has returned.
+    this one. The staging buffer is the job's until `background` has ended.
     """
 
     def __init__(
@@ -70,9 +70,8 @@ class SaveJob:
         self._copied: _Copied | Exception = interrupted()
         self._stall: float | None = None
         self._record: Record | None = None
-        self._background = Background(self._run)
-        self._blocking = Observed(self._background.join)
-        self.future = self._background.future
+        self.background = Background(self._run)
+        self._blocking = RunningCall(self.background.outcome)
 
     def copy(
         self, model: TrackedModel, select: Selector, dense: Mapping[str, Encoded], staging: Staging
@@ -98,13 +97,10 @@ class SaveJob:
         """Starts those steps. If they read the model's own memory, it also waits for them."""
         if isinstance(self._copied, _Copied) and self._copied.copy.borrows_model:
             self._blocking.run()
+            self.background.future.exception()  # It resolves before any callback runs.
         else:
             self._stall = time.perf_counter() - self._started
-            self._background.start()
-
-    def join(self) -> BaseException | None:
-        """Waits for the end, and returns the error if there was one."""
-        return self._background.join()
+            self.background.start()
 
     def mark_saved(self) -> None:
         mark_saved = self._result_of_copy().choice.mark_saved

@@ -11,10 +11,10 @@ from deltastore.tables import Region
 
 @dataclass(frozen=True)
 class LocalLayout:
-    """What one rank has. `placed` names those of its tables that other ranks need not know of."""
+    """What one rank has. Other ranks need not know of the tables in `local_only`."""
 
     tables: list[str]
-    placed: frozenset[str]
+    local_only: frozenset[str]
     shards: dict[Region, dict[str, Column]]
 
 
@@ -31,9 +31,9 @@ def merge_layouts(layouts: Sequence[LocalLayout]) -> Layout:
     names = list(dict.fromkeys(name for layout in layouts for name in layout.tables))
     shards: dict[str, dict[Region, dict[str, Column]]] = {name: {} for name in names}
     holders: dict[Region, list[int]] = {}
-    everywhere = set(layouts[0].tables) - layouts[0].placed
+    everywhere = set(layouts[0].tables) - layouts[0].local_only
     for rank, layout in enumerate(layouts):
-        odd = (set(layout.tables) - layout.placed) ^ everywhere
+        odd = (set(layout.tables) - layout.local_only) ^ everywhere
         if odd:
             raise _disagreement(f"whether there is a table {min(odd)!r} (ranks 0 and {rank})")
         for region, columns in layout.shards.items():

@@ -44,15 +44,18 @@ class BackgroundMaintenance:
             if self._worker_is_running:
                 return
             self._worker_is_running = True
-        if self._worker is not None:
-            self._worker.join()
+        self._wait_for_worker()
         self._worker = Background(self._work)
         self._worker.start()
 
     def finish(self, *, cancel_compaction: bool = False) -> None:
         """Waits for the work under way."""
         self._cancelled = cancel_compaction
+        self._wait_for_worker()
+
+    def _wait_for_worker(self) -> None:
         if self._worker is not None:
+            self._worker.outcome()
             self._worker.join()
 
     def _work(self) -> None:

@@ -38,15 +38,15 @@ class RankReport:
 
     @staticmethod
     def of(model: TrackedModel, dense: Mapping[str, Encoded]) -> "RankReport":
-        replicas, keys, parts = {}, set(), set()
+        replicas, keys, modules = {}, set(), set()
         for shard, tracker in model.shards:
             region = shard.region
             if region in model.layout.writers:
                 replicas[region] = tracker.digest()
             if region.is_first and model.writes(shard):
                 keys.add(OPTIMIZER + weight_key(region.table))
-                parts.add(model.live.placed_part(region.table))
-        prefixes = tuple(part for part in parts if part is not None)
+                modules.add(model.live.local_module_of(region.table))
+        prefixes = tuple(prefix for prefix in modules if prefix is not None)
         if prefixes:
             keys |= {key for key in dense if (name_in_model(key) or "").startswith(prefixes)}
         return RankReport(replicas, {key: entry for key, entry in dense.items() if key in keys})

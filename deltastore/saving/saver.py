@@ -115,7 +115,7 @@ class Saver:
                 job.copy(self._model, select or self._select_all, dense, self._staging)  # Step 2.
             finally:  # The other ranks are waiting to hear from this one, whatever has happened.
                 job.write_and_commit()  # Steps 3 and 4, in the background.
-            return job.future
+            return job.background.future
 
         return self._call("save", save)
 
@@ -170,12 +170,12 @@ class Saver:
 
     def wait(self) -> None:
         """Waits for the pending save, and raises its error if it has one."""
-        self._turns.take(self._finish_pending)
+        self._in_turn(self._finish_pending)
 
     def close(self, *, cancel_compaction: bool = False) -> None:
         def close() -> None:
             if self._state.job is not None:
-                self._state.job.join()  # If this is interrupted, the saver stays open.
+                self._state.job.background.outcome()  # If this is interrupted, we stay open.
             try:
                 self._finish_pending()
             finally:
@@ -185,7 +185,7 @@ class Saver:
                 self._ranks.close()
                 self._maintenance.finish(cancel_compaction=cancel_compaction)
 
-        self._turns.take(close)
+        self._in_turn(close)
 
     def _call(self, call: Call, action: Callable[[], T]) -> T:
         """Runs an action once the pending save has ended, if the state allows it."""
@@ -199,14 +199,21 @@ class Saver:
                 self._state = self._state.after_failure(error)
                 raise
 
-        return self._turns.take(run)
+        return self._in_turn(run)
+
+    def _in_turn(self, action: Callable[[], T]) -> T:
+        """Waits for the pending save first, because the callbacks of its future may need a turn."""
+        job = self._state.job
+        if job is not None:
+            job.background.join()
+        return self._turns.take(action)
 
     def _finish_pending(self) -> None:
         """Leaves the phase SAVING. Each step can be repeated, in case of an interrupt."""
         job = self._state.job
         if job is None:
             return
-        error = job.join()
+        error = job.background.outcome()
         if error is None:
             self._model.mark_saved()
             job.mark_saved()

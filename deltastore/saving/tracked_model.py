@@ -23,7 +23,7 @@ log = logging.getLogger("deltastore")
 class TrackedModel:
     """After `refresh`, `live` is the model, `shards` this rank's, and `layout` that of all ranks.
 
-    A shard keeps its tracker for as long as its `identity` stays the same.
+    A shard keeps its tracker for as long as its `rebuild_key` stays the same.
     """
 
     live: LiveModel
@@ -106,13 +106,15 @@ class TrackedModel:
         live = self.live = discover(self._model, self._optimizers, getattr(self, "live", None))
         live.flush()
         shards = list(map(self._view, live.shards)) if self._view else live.shards
-        placed = frozenset(name for name in live.tables if live.placed_part(name) is not None)
-        self._local = LocalLayout(live.tables, placed, {s.region: s.columns() for s in shards})
+        local_only = frozenset(
+            name for name in live.tables if live.local_module_of(name) is not None
+        )
+        self._local = LocalLayout(live.tables, local_only, {s.region: s.columns() for s in shards})
         self._attach(shards)
         return self._local != self._merged
 
     def _attach(self, shards: Sequence[Shard]) -> None:
-        keys = [(shard.region, shard.identity()) for shard in shards]
+        keys = [(shard.region, shard.rebuild_key()) for shard in shards]
         for key in self._trackers.keys() - set(keys):
             self._trackers.pop(key).close()
         attached = []

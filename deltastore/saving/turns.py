@@ -5,6 +5,7 @@ keeps track of whether a generator is running, so a call that is made inside one
 """
 
 import inspect
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,10 +15,8 @@ from deltastore.errors import DeltaStoreError
 
 T = TypeVar("T")
 
-BACKGROUND_THREAD = "deltastore-background"
 
-
-class Observed(Generic[T]):
+class RunningCall(Generic[T]):
     """One call of a function. Any thread may ask whether it is running right now."""
 
     def __init__(self, action: Callable[[], T]) -> None:
@@ -25,21 +24,22 @@ class Observed(Generic[T]):
             yield action()
 
         self._generator = once()
-        self.thread = threading.get_ident()
+        self.thread, self._process = threading.get_ident(), os.getpid()
 
     def run(self) -> T:
         return next(self._generator)
 
     @property
     def is_running(self) -> bool:
-        return inspect.getgeneratorstate(cast(Any, self._generator)) == inspect.GEN_RUNNING
+        running = inspect.getgeneratorstate(cast(Any, self._generator)) == inspect.GEN_RUNNING
+        return running and self._process == os.getpid()  # After a fork, its thread is gone.
 
 
 class Turns:
     """A call from another thread waits for its turn. One that would wait for ever is refused."""
 
     def __init__(self) -> None:
-        self._calls: dict[Observed[Any], None] = {}  # In the order in which they came.
+        self._calls: dict[RunningCall[Any], None] = {}  # In the order in which they came.
 
     def take(self, action: Callable[[], T]) -> T:
         def in_turn() -> T:
@@ -50,15 +50,14 @@ class Turns:
                 self._calls.pop(earlier, None)
             return action()
 
-        call = Observed(in_turn)
+        call = RunningCall(in_turn)
         return call.run()
 
-    def _wait_for(self, earlier: Observed[Any]) -> None:
+    def _wait_for(self, earlier: RunningCall[Any]) -> None:
         while earlier.is_running:
-            same_thread = earlier.thread == threading.get_ident()
-            if same_thread or threading.current_thread().name == BACKGROUND_THREAD:
+            if earlier.thread == threading.get_ident():
                 raise DeltaStoreError(
-                    "This call came in the middle of another, as from a signal handler or a "
-                    "future's callback. Set a flag there, and make the call from your own loop."
+                    "This call came in the middle of another, as from a signal handler. "
+                    "Set a flag there, and make the call from your own loop."
                 )
             time.sleep(0.001)

@@ -31,8 +31,8 @@ class PublishedShard(Shard):
     def tensors(self) -> dict[str, Tensor]:
         return self.source.tensors()
 
-    def identity(self) -> Hashable:
-        return self.source.identity()
+    def rebuild_key(self) -> Hashable:
+        return self.source.rebuild_key()
 
     def track(self) -> Tracker:
         return self.source.track()

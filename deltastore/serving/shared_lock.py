@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from deltastore.errors import InvalidInputError
-from deltastore.saving import Observed
+from deltastore.saving import RunningCall
 
 
 class SharedLock:
@@ -19,7 +19,7 @@ class SharedLock:
     def __init__(self) -> None:
         self._mutex = threading.Lock()  # Among requests.
         self._holders: Counter[int] = Counter()  # By thread.
-        self._update: Observed[None] | None = None
+        self._update: RunningCall[None] | None = None
         self._left = queue.SimpleQueue[None]()  # Wakes the update.
         self._ended = queue.SimpleQueue[None]()  # Wakes the requests.
 
@@ -60,7 +60,7 @@ class SharedLock:
             action()
 
         self._left, self._ended = queue.SimpleQueue(), queue.SimpleQueue()
-        self._update = Observed(update)
+        self._update = RunningCall(update)
         try:
             self._update.run()
         finally:

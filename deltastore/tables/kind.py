@@ -70,7 +70,7 @@ class Inventory:
         table_of: By a weight's `id`, its table's name.
         fused: The `id`s of the weights that their own kernel updates, and no torch optimizer.
         states: By name, state that is in neither the `state_dict` nor a torch optimizer.
-        placed: The prefixes of modules whose parts are on some ranks only, each with the
+        local_modules: The prefixes of modules whose parts are on some ranks only, each with the
             prefixes of the parts that are here.
     """
 
@@ -87,8 +87,8 @@ class Inventory:
         self.table_of: dict[int, str] = {}
         self.fused: set[int] = set()
         self.states: dict[str, OptimizerState] = {}
-        self.placed: dict[str, tuple[str, ...]] = {}
-        self.kept: dict[Hashable, Any] = {}
+        self.local_modules: dict[str, tuple[str, ...]] = {}
+        self.reusable: dict[Hashable, Any] = {}
         self._holders, self._previous = holders, previous
 
     def add_table(self, name: str, weight: Any) -> bool:
@@ -107,6 +107,6 @@ class Inventory:
 
     def keep(self, key: Hashable, make: Callable[[], T]) -> T:
         """Makes an object once, and finds it again in later walks, as one with hooks needs."""
-        if key not in self.kept:
-            self.kept[key] = self._previous[key] if key in self._previous else make()
-        return cast(T, self.kept[key])
+        if key not in self.reusable:
+            self.reusable[key] = self._previous[key] if key in self._previous else make()
+        return cast(T, self.reusable[key])

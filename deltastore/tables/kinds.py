@@ -25,9 +25,9 @@ KINDS: tuple[TableKind, ...] = (
     ShardedBag(),
     Towers(),
     ManagedCollisions(),
-    OtherShardedModule(),
 )
+_UNKNOWN = OtherShardedModule(KINDS)
 
 
 def kind_of(module: nn.Module) -> TableKind | None:
-    return next((kind for kind in KINDS if kind.matches(module)), None)
+    return next((kind for kind in (*KINDS, _UNKNOWN) if kind.matches(module)), None)

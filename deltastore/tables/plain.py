@@ -69,7 +69,7 @@ class ParameterShard(Shard):
                 tensors[name] = state[:, 0] if row_wise else state  # As fused kernels keep it.
         return tensors
 
-    def identity(self) -> Hashable:
+    def rebuild_key(self) -> Hashable:
         optimizers = tuple(id(holder.optimizer) for holder in self._holders)
         return id(self._parameter), self._parameter.device, optimizers, self._reason_to_compare
 

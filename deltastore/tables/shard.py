@@ -77,7 +77,7 @@ def needs_resplit(region: Region, local: Column, stored: Column) -> bool:
 class Shard(ABC):
     """A rectangle of one table that lives on this rank. Its ids count from its own first row.
 
-    A kind of table whose rows are in tensors need only give `tensors` and `identity`. It is then
+    A kind of table whose rows are in tensors need only give `tensors` and `rebuild_key`. It is then
     compared at each save, until it also gives `hook`.
     """
 
@@ -92,7 +92,7 @@ class Shard(ABC):
         """The live columns, `weight` first. Each has one row per id."""
 
     @abstractmethod
-    def identity(self) -> Hashable:
+    def rebuild_key(self) -> Hashable:
         """Changes when the model is rebuilt in a way that the hooks would not survive."""
 
     def hook(self, tracker: Tracker) -> None:

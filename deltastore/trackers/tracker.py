@@ -127,8 +127,9 @@ class Tracker:
 
     def _collect(self, mask: Mask, marked: Ids) -> None:
         """Moves marks out of the mask. They are noted before they are cleared, so none is lost."""
-        # With no fingerprints yet every row counts as changed, so a first mark ends the comparing.
-        if self._compare_until_marked and (self._fingerprints is not None or not len(marked)):
+        # Before the first comparison every row counts as changed, and a mark ends the comparing.
+        needless = self._fingerprints is None and len(marked) > 0
+        if self._compare_until_marked and not needless:
             self._compare_fingerprints()
         if len(marked):
             self.mark(marked)

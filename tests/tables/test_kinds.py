@@ -21,7 +21,7 @@ class MemoryShard(Shard):
     def tensors(self):
         return {"weight": self.module.rows}
 
-    def identity(self):
+    def rebuild_key(self):
         return self.module
 
 

@@ -29,7 +29,7 @@ class RowRequest:
 
 @dataclass(frozen=True)
 class StoredBlock:
-    """Block number `index` of a part. `again` asks to cache a chunk that will soon be reread."""
+    """Block number `index` of a part. `keep_cached` is for a chunk that will soon be reread."""
 
     layer: Layer
     table: str
@@ -53,25 +53,25 @@ class StoredBlock:
     def holds_tombstones(self) -> bool:
         return DELETED in self.part.arrays
 
-    def ids(self, *, again: bool = False) -> Selection:
+    def ids(self, *, keep_cached: bool = False) -> Selection:
         """Consecutive ones cost no request."""
         if self.part.is_consecutive(self.index):
             return range(self.first, self.last + 1)
         name = DELETED if self.holds_tombstones else IDS
-        ids = self.chunk(name, again=again)[: self.rows]
+        ids = self.chunk(name, keep_cached=keep_cached)[: self.rows]
         if (ids[0], ids[-1]) != (self.first, self.last) or (ids[1:] <= ids[:-1]).any():
             path = self.layer.array(self.table, self.part, name).chunk_path(self.index)
             raise self.layer.folder.damaged(path, "holds ids that its index does not")
         return ids
 
-    def chunk(self, name: str, out: Array | None = None, *, again: bool = False) -> Array:
+    def chunk(self, name: str, out: Array | None = None, *, keep_cached: bool = False) -> Array:
         """One array's whole chunk, decoded into `out` if that is given."""
         array = self.layer.array(self.table, self.part, name)
         stamp = self.part.stamp(self.index, name)
         read = partial(array.read, self.layer.folder, self.index, stamp, out)
         if out is not None:
             return read()
-        return self.cache.get(array.chunk_path(self.index), read, again=again)
+        return self.cache.get(array.chunk_path(self.index), read, keep_cached=keep_cached)
 
 
 def load_block(request: RowRequest, block: StoredBlock, only_layer: bool) -> list[PendingWrite]:
@@ -83,8 +83,8 @@ def load_block(request: RowRequest, block: StoredBlock, only_layer: bool) -> lis
     wanted = _overlapping_spans(request, block)
     if not wanted:
         return []
-    again = block.last > request.ids[-1]  # A reader's next window goes on from there.
-    in_block, in_out, count = common_ids(block.ids(again=again), request.ids)
+    keep_cached = block.last > request.ids[-1]  # A reader's next window goes on from there.
+    in_block, in_out, count = common_ids(block.ids(keep_cached=keep_cached), request.ids)
     if not count:
         return []
     oldest = only_layer or block.layer.manifest.tables[block.table].whole
@@ -95,7 +95,7 @@ def load_block(request: RowRequest, block: StoredBlock, only_layer: bool) -> lis
         if oldest and fills_chunk and have == want and out[in_out].flags.c_contiguous:
             block.chunk(name, out[in_out])  # Decodes straight into place, with no copy.
             continue
-        values = block.chunk(name, again=again)[in_block]
+        values = block.chunk(name, keep_cached=keep_cached)[in_block]
         if have != want:
             start, stop = max(have[0], want[0]), min(have[1], want[1])
             values = values[:, start - have[0] : stop - have[0]]

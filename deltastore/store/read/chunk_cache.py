@@ -28,13 +28,13 @@ class ChunkCache:
     def __reduce__(self) -> tuple[Any, ...]:
         return ChunkCache, ()
 
-    def get(self, path: str, read: Callable[[], Array], *, again: bool) -> Array:
-        """Keeps the chunk only if it will be wanted `again`. Nobody may write to it."""
+    def get(self, path: str, read: Callable[[], Array], *, keep_cached: bool) -> Array:
+        """Keeps the chunk only if `keep_cached`. Nobody may write to it."""
         with self._lock:
             chunk = self._take(path)
         if chunk is None:
             chunk = read()
-        if again:
+        if keep_cached:
             with self._lock:
                 self._take(path)  # Another thread may have read it too.
                 self._chunks[path] = chunk

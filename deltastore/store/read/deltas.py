@@ -53,7 +53,7 @@ class Deltas(Snapshot):
     def changed_ids(self, wanted: Sequence[tuple[str, range]]) -> list[Ids]:
         """For each fixed table and range of its ids, the sorted ones that the deltas hold."""
         jobs = [(at, block) for at, pair in enumerate(wanted) for block in self.blocks(*pair)]
-        fetched = run_all(partial(StoredBlock.ids, again=True), [block for _, block in jobs])
+        fetched = run_all(partial(StoredBlock.ids, keep_cached=True), [block for _, block in jobs])
         found: list[list[Ids]] = [[] for _ in wanted]
         for (at, _), ids in zip(jobs, fetched, strict=True):
             inside, _, _ = common_ids(ids, wanted[at][1])
@@ -74,7 +74,7 @@ class Deltas(Snapshot):
         held = np.zeros((len(ids), len(edges) - 1), np.bool_)
         for block in self.blocks(table, ids):
             left, right = block.part.arrays[WEIGHT] or everything
-            _, rows, _ = common_ids(block.ids(again=True), ids)
+            _, rows, _ = common_ids(block.ids(keep_cached=True), ids)
             held[rows, edges.index(left) : edges.index(right)] = True
         return np.asarray(held.all(1))
 

@@ -9,7 +9,7 @@ from deltastore.tables.torchrec.collection import (
     QuantizedCollection,
     ShardedCollection,
 )
-from deltastore.tables.torchrec.collisions import ManagedCollisions
+from deltastore.tables.torchrec.collisions import ManagedCollisions, is_collision_state
 from deltastore.tables.torchrec.embedding_bag import ShardedBag
 from deltastore.tables.torchrec.other_modules import OtherShardedModule
 from deltastore.tables.torchrec.releases import import_torchrec
@@ -27,6 +27,7 @@ __all__ = [
     "ShardedCollection",
     "Towers",
     "import_torchrec",
+    "is_collision_state",
     "set_warmup_state",
     "warmup_state",
 ]

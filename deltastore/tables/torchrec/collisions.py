@@ -61,6 +61,11 @@ def add_collisions(site: Site, tables_prefix: str, found: Inventory) -> None:
             found.dense[f"{name}.{key}"] = alias
 
 
+def is_collision_state(key: str) -> bool:
+    """Whether a `state_dict` key belongs to a collision module."""
+    return "_managed_collision_modules." in key
+
+
 def _collisions_of(module: Any, name: str, table: str, found: Inventory) -> "Collisions":
     if is_a(module, "HashZchManagedCollisionModule"):
         return found.keep(module, partial(Mpzch, module))
@@ -106,8 +111,8 @@ class ManagedShard(Shard):
     def tensors(self) -> dict[str, Tensor]:
         return self._inner.tensors() | self._collisions.tensors()
 
-    def identity(self) -> Hashable:
-        return self._inner.identity(), id(self._collisions)
+    def rebuild_key(self) -> Hashable:
+        return self._inner.rebuild_key(), id(self._collisions)
 
     def hook(self, tracker: Tracker) -> None:
         def after_evict(_: None, evictions_per_table: Mapping[str, Tensor | None]) -> None:

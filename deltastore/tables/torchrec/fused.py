@@ -64,7 +64,7 @@ class FusedShard(Shard):
             known[self._index] = super().columns()
         return known[self._index]
 
-    def identity(self) -> Hashable:
+    def rebuild_key(self) -> Hashable:
         return self._kernel, self._index
 
     def hook(self, tracker: Tracker) -> None:

@@ -44,7 +44,7 @@ class QuantizedShard(Shard):
         width = self.region.span[1] - self.region.span[0]
         return {WEIGHT: Column.quantized(self._bits, (0, width))} if self._bits else columns
 
-    def identity(self) -> Hashable:
+    def rebuild_key(self) -> Hashable:
         return self._tbe, self._index
 
     def hook(self, tracker: Tracker) -> None:

@@ -68,7 +68,7 @@ class SsdShard(Shard):
     def columns(self) -> dict[str, Column]:
         return {name: column for name, (_, column) in self._in_row.items()} | super().columns()
 
-    def identity(self) -> Hashable:
+    def rebuild_key(self) -> Hashable:
         return self._kernel, self._index
 
     def track(self) -> Tracker:

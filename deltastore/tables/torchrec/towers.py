@@ -33,4 +33,4 @@ class Towers(TableKind):
             here = [site.prefix] if site.module.embedding is not None else []
         else:
             here = [f"{site.prefix}towers.{index}." for index in site.module.embeddings]
-        found.placed[site.prefix] = tuple(here)
+        found.local_modules[site.prefix] = tuple(here)
