@@ -4,7 +4,7 @@ import itertools
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,7 @@ from torchrec.distributed.model_tracker.types import IndexedLookup, UniqueRows, 
 from deltastore.errors import InvalidInputError, MismatchError
 from deltastore.interop.lookup_log import Entry, LookupLog
 from deltastore.storage import Folder, Url
-from deltastore.store import Version
+from deltastore.store import Version, to_integer, to_number
 
 
 @dataclass
@@ -47,6 +47,7 @@ class TrackerStore(stock.DeltaStore):  # type: ignore[misc]
         if not isinstance(update_mode, UpdateMode):
             raise InvalidInputError(f"update_mode must be an UpdateMode, not {update_mode!r}.")
         self.updateMode = update_mode
+        to_number(memory_bytes, "memory_bytes")
         self._budget = memory_bytes
         self._log = LookupLog(Folder(url, storage_options))
         self._tracker: Any = None
@@ -68,11 +69,12 @@ class TrackerStore(stock.DeltaStore):  # type: ignore[misc]
         trackers = list(getattr(tracker, "model_trackers", {"": tracker}).values())
         if len(trackers) != 1 or not hasattr(getattr(trackers[0], "store", 0), "per_fqn_lookups"):
             raise InvalidInputError(
-                "attach needs a ModelDeltaTracker or a RawIdTracker that still has its own store, "
+                "tracker must be a ModelDeltaTracker or a RawIdTracker that has its own store, "
                 f"or a model with exactly one. This {type(tracker).__name__} is neither."
             )
         (tracker,) = trackers
         if dist.is_initialized() and dist.get_world_size() > 1:
+            Folder(url)  # Refuses what is no URL, before it is turned into text.
             url = f"{str(url).rstrip('/')}/rank-{dist.get_rank()}"
         store = cls(url, tracker.store.updateMode, **options)
         store._log.device = next(iter(tracker._model.parameters()), torch.empty(0)).device
@@ -98,18 +100,26 @@ class TrackerStore(stock.DeltaStore):  # type: ignore[misc]
         raw_ids: Tensor | None = None,
         runtime_meta: Tensor | None = None,
     ) -> None:
-        fields = zip(LookupLog.FIELDS, (ids, states, raw_ids, runtime_meta), strict=True)
-        self._log.append(fqn, batch_idx, {name: t for name, t in fields if t is not None})
+        fields = dict(zip(LookupLog.FIELDS, (ids, states, raw_ids, runtime_meta), strict=True))
+        tensors = {name: t for name, t in fields.items() if t is not None or name == "ids"}
+        for name, tensor in tensors.items():
+            if not isinstance(tensor, Tensor):
+                raise InvalidInputError(f"{name} must be a tensor, not a {type(tensor).__name__}.")
+        if not isinstance(fqn, str):
+            raise InvalidInputError(f"fqn must be a table's name, not {fqn!r}.")
+        self._log.append(fqn, to_integer(batch_idx, "batch_idx"), cast(dict[str, Tensor], tensors))
         self._spill()
 
     def delete(self, up_to_idx: int | None = None) -> None:
+        if up_to_idx is not None:
+            to_number(up_to_idx, "up_to_idx")
         for fqn, entries in self._log.entries.items():
             self._log.remove(fqn, [e for e in entries if up_to_idx is None or e.batch < up_to_idx])
         if up_to_idx is None:
             self._log.entries.clear()
 
     def compact(self, start_idx: int, end_idx: int) -> None:
-        if start_idx >= end_idx:
+        if to_integer(start_idx, "start_idx") >= to_number(end_idx, "end_idx"):
             raise InvalidInputError(f"start_idx {start_idx} must be below end_idx {end_idx}.")
         for fqn, entries in self._log.entries.items():
             run = _between(entries, start_idx, end_idx)
@@ -124,6 +134,7 @@ class TrackerStore(stock.DeltaStore):  # type: ignore[misc]
 
     def get_unique(self, from_idx: int = 0) -> dict[str, UniqueRows]:
         """Leaves out a table with no lookup since `from_idx`, where TorchRec's store raises."""
+        to_number(from_idx, "from_idx")
         recent = {
             fqn: [entry for entry in entries if entry.batch >= from_idx]
             for fqn, entries in self._log.entries.items()
@@ -131,6 +142,8 @@ class TrackerStore(stock.DeltaStore):  # type: ignore[misc]
         return {fqn: self._unique(fqn, entries) for fqn, entries in recent.items() if entries}
 
     def get_indexed_lookups(self, start_idx: int, end_idx: int) -> dict[str, list[Lookup]]:
+        to_number(start_idx, "start_idx")
+        to_number(end_idx, "end_idx")
         found = {}
         for fqn, entries in self._log.entries.items():
             run = _between(entries, start_idx, end_idx)

@@ -1,12 +1,14 @@
 """Plans the load of the part of a `state_dict` that is not in tables."""
 
 import copy
+import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from deltastore.loading.options import LoadOptions, renamed
 from deltastore.loading.pairing import Pairing
@@ -23,6 +25,8 @@ from deltastore.tables import (
     revive,
     tensor_mismatch,
 )
+
+log = logging.getLogger("deltastore")
 
 
 def plan_state_dict(
@@ -50,6 +54,8 @@ def plan_state_dict(
                 problem = "is not tied to the same table as in the store"
         elif not _is_wanted(name_in_store, options):
             continue
+        elif stored is None and key in model.optional:
+            log.warning("%r is not in the stored version, so it is left as it is.", key)
         elif stored is None and table is None:
             problem = "is not in the store"
         elif stored is None:
@@ -57,6 +63,8 @@ def plan_state_dict(
                 snapshot, pairing.tables.pop(as_table), WEIGHT, live, copies
             )
         elif not _is_copied(key, live) or (key in resizable and _resized(dense, stored, live)):
+            if is_lazy(live) and dense.tensor_type(MODEL + stored) is None:
+                pairing.unfit[key] = "is a tensor in the model, but not in the store"
             values[key] = dense.value(MODEL + stored, revive)
         else:
             problem = _plan_tensor(snapshot, dense, MODEL + stored, live, options, copies)
@@ -74,7 +82,8 @@ def _is_wanted(stored: str | None, options: LoadOptions) -> bool:
 
 
 def _is_copied(key: str, live: Any) -> bool:
-    return is_dense_tensor(live) and not key.endswith("_extra_state")
+    """A lazy module's parameters have no shape yet. Its own loading gives them one."""
+    return is_dense_tensor(live) and not is_lazy(live) and not key.endswith("_extra_state")
 
 
 def _is_same_tie(dense: DenseState, key: str, live: Tagged) -> bool:

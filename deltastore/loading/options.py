@@ -2,9 +2,11 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from deltastore.errors import InvalidInputError
+from deltastore.model import Stateful
+from deltastore.store import to_names
 from deltastore.store.format import IDENTITIES
 
 
@@ -15,7 +17,7 @@ class Resume:
     `state` is the user's `state=`, and `tables` names the tables of all ranks.
     """
 
-    state: Mapping[str, Any]
+    state: Mapping[str, Stateful]
     tables: Collection[str]
     rank: int
     world_size: int
@@ -47,10 +49,8 @@ class LoadOptions:
     resume: Resume | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.tables, str):
-            raise InvalidInputError(f"tables must be a list of names, such as [{self.tables!r}].")
         if self.tables is not None:
-            object.__setattr__(self, "tables", tuple(self.tables))
+            object.__setattr__(self, "tables", to_names(self.tables, "tables"))
         if not isinstance(self.rename, Mapping) or not all(
             isinstance(name, str) for pair in self.rename.items() for name in pair
         ):

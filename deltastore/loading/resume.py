@@ -3,15 +3,24 @@
 import logging
 from collections.abc import Collection, Mapping
 from functools import partial
-from typing import Any
 
 from deltastore.errors import MismatchError
 from deltastore.loading.options import LoadOptions, Resume
 from deltastore.loading.pairing import Pairing
 from deltastore.loading.plan import LoadPlan
-from deltastore.model import LiveModel, load_wrapper_state, set_generators
+from deltastore.model import (
+    LiveModel,
+    Stateful,
+    is_partitioned,
+    load_side_state,
+    load_whole_state,
+    load_wrapper_state,
+    run_own_loading,
+    set_generators,
+)
 from deltastore.store.format import (
     BOOKKEEPING,
+    FROZEN,
     FUSED_STATE_KEYS,
     OPTIMIZER,
     OPTIMIZER_WHOLE,
@@ -19,6 +28,7 @@ from deltastore.store.format import (
     RANDOM,
     STATE,
     WEIGHT,
+    side_key,
     weight_key,
 )
 from deltastore.store.read import DenseState, Snapshot
@@ -52,7 +62,8 @@ def check_same_names(
             f"Only the model has the tables {sorted(own - stored)}, and only "
             f"version {snapshot.record.number} has {sorted(stored - own)}. {_ADVICE}"
         )
-    own, stored = set(model.dense), set(pairing.values)
+    stored = set(pairing.values)
+    own = {key for key in model.dense if key in stored or key not in model.optional}
     if own != stored:
         raise MismatchError(
             f"Only the model has {sorted(own - stored)[:5]}, and only the store "
@@ -64,8 +75,9 @@ def add_training_state(plan: LoadPlan, dense: DenseState, resume: Resume) -> Non
     snapshot = plan.snapshot
     # Under another world size, nobody can say which rank should get which of these.
     varying = [] if resume.world_size == snapshot.ranks else snapshot.varying
-    _warn_of_world_size(snapshot, resume, varying)
-    _add_optimizers(plan, dense)
+    _warn_of_world_size(plan, resume, varying)
+    _warn_of_frozen(plan.model, dense)
+    _add_optimizers(plan, dense, resume)
     plan.after_rows.append(partial(_warn_of_resplit, plan))
     plan.after_rows += _plan_user_state(resume.state, dense, varying)
     # A new rank keeps its own generators: copies of rank 0's would repeat its dropout.
@@ -74,7 +86,7 @@ def add_training_state(plan: LoadPlan, dense: DenseState, resume: Resume) -> Non
         plan.after_rows.append(partial(set_generators, own.value(RANDOM, revive)))
 
 
-def _add_optimizers(plan: LoadPlan, dense: DenseState) -> None:
+def _add_optimizers(plan: LoadPlan, dense: DenseState, resume: Resume) -> None:
     model, optimizers = plan.model, plan.model.optimizers
     _check_same_optimizers(model, dense)
     columns = {
@@ -87,7 +99,14 @@ def _add_optimizers(plan: LoadPlan, dense: DenseState) -> None:
     ]
     plan.before_rows += [state.allocate for state in states if state.allocate]
     for key, optimizer in optimizers.opaque.items():
-        plan.after_rows.append(partial(optimizer.load_state_dict, dense.value(key, revive)))
+        sources = [dense]
+        if is_partitioned(optimizer) and resume.world_size != plan.snapshot.ranks:
+            sources = [plan.snapshot.dense(rank) for rank in range(plan.snapshot.ranks)]
+        saved = [source.value(key, revive) for source in sources]
+        plan.after_rows.append(partial(load_whole_state, optimizer, saved))
+        if side_key(key) in dense:
+            side = dense.value(side_key(key), revive)
+            plan.after_rows.append(partial(load_side_state, optimizer, side))
     for key, wrapper in optimizers.wrappers.items():
         plan.after_rows.append(partial(load_wrapper_state, wrapper, dense.value(key, revive)))
     for wrapper in optimizers.wrappers.values():
@@ -96,6 +115,7 @@ def _add_optimizers(plan: LoadPlan, dense: DenseState) -> None:
     # Last, because a warm-up has just recomputed the learning rates, and the saved ones must win.
     plan.after_rows += [state.apply for state in states if state.converted]
     plan.after_rows += [state.apply for state in states if not state.converted]
+    plan.after_rows += [partial(run_own_loading, each) for each in optimizers.self_loading]
 
 
 def _check_same_optimizers(model: LiveModel, dense: DenseState) -> None:
@@ -113,14 +133,15 @@ def _check_same_optimizers(model: LiveModel, dense: DenseState) -> None:
 
 
 def _plan_user_state(
-    state: Mapping[str, Any], dense: DenseState, varying: Collection[str]
+    state: Mapping[str, Stateful], dense: DenseState, varying: Collection[str]
 ) -> list[Action]:
     actions: list[Action] = []
     for key in dense.keys(STATE):
         if key.removeprefix(STATE) not in state:
             log.warning("The store has %r, which is not in state=, so it is not restored.", key)
     for name, stateful in state.items():
-        if STATE + name in varying:
+        load = stateful.load_on_other_ranks if STATE + name in varying else stateful.load_state_dict
+        if load is None:
             log.warning(
                 "state[%r] differed between ranks, and the world size has changed, so it is not "
                 "restored.",
@@ -129,12 +150,33 @@ def _plan_user_state(
         elif STATE + name not in dense:
             log.warning("state[%r] is not in the stored version, so it is left as it is.", name)
         else:
-            actions.append(partial(stateful.load_state_dict, dense.value(STATE + name, revive)))
+            actions.append(partial(load, dense.value(STATE + name, revive)))
     return actions
 
 
-def _warn_of_world_size(snapshot: Snapshot, resume: Resume, varying: Collection[str]) -> None:
-    names = [key.partition("/")[2] for key in varying if not key.startswith(STATE)]
+def _warn_of_frozen(model: LiveModel, dense: DenseState) -> None:
+    """Which parameters train is up to the script, but it is easy to forget after a restart."""
+    if FROZEN not in dense:
+        return
+    frozen = set(dense.value(FROZEN))
+    for now in (False, True):
+        names = [n for n, flag in model.requires_grad.items() if flag == now == (n in frozen)]
+        if names:
+            log.warning(
+                "The parameters %s have requires_grad=%s, and had requires_grad=%s when they were "
+                "saved. A restore leaves that flag to you.",
+                *(names[:20], now, not now),
+            )
+
+
+def _warn_of_world_size(plan: LoadPlan, resume: Resume, varying: Collection[str]) -> None:
+    snapshot, opaque = plan.snapshot, plan.model.optimizers.opaque
+    merged = {key for key, optimizer in opaque.items() if is_partitioned(optimizer)}
+    names = [
+        key.partition("/")[2]
+        for key in varying
+        if not key.startswith((STATE, FROZEN)) and key not in merged
+    ]
     if names:
         log.warning(
             "%s differed between the %d ranks that saved them. All %d ranks now get rank 0's.",

@@ -6,20 +6,29 @@ in a table into dense entries. Nothing here hooks a model or touches a store.
 
 from deltastore.model.generators import get_generators, set_generators
 from deltastore.model.live_model import LiveModel, discover
-from deltastore.model.training_state import (
-    capture_model,
-    capture_training_state,
-    checked_state,
+from deltastore.model.optimizer_loading import (
+    is_partitioned,
+    load_side_state,
+    load_whole_state,
     load_wrapper_state,
+    run_own_loading,
 )
+from deltastore.model.training_state import capture_model, capture_training_state
+from deltastore.model.user_state import Stateful, checked_state, generator_state
 
 __all__ = [
     "LiveModel",
+    "Stateful",
     "capture_model",
     "capture_training_state",
     "checked_state",
     "discover",
+    "generator_state",
     "get_generators",
+    "is_partitioned",
+    "load_side_state",
+    "load_whole_state",
     "load_wrapper_state",
+    "run_own_loading",
     "set_generators",
 ]

@@ -1,13 +1,13 @@
 """Finds everything in a model that a version holds."""
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from deltastore.errors import InvalidInputError
 from deltastore.model.module_tree import ModuleTree
@@ -27,7 +27,8 @@ class LiveModel:
         dense: The rest of the `state_dict`. A key whose values are in a table holds a `Tagged`
             that says where.
         optimizer_states: By parameter name, the optimizer state that is not in a table.
-        local_modules: See `Inventory.local_modules`.
+        requires_grad: By name, that flag of each parameter that a torch optimizer could step.
+        optional, local_modules: As in `Inventory`.
         reusable: Objects that the next walk uses again, because they hold hooks or copies.
     """
 
@@ -37,6 +38,8 @@ class LiveModel:
     shards: list[Shard]
     dense: dict[str, Any]
     optimizer_states: dict[str, OptimizerState]
+    requires_grad: Mapping[str, bool]
+    optional: Collection[str]
     local_modules: Mapping[str, tuple[str, ...]]
     reusable: Mapping[Hashable, Any]
 
@@ -76,7 +79,11 @@ class LiveModel:
 
 
 def discover(
-    model: nn.Module, optimizers: Sequence[Any] = (), previous: LiveModel | None = None
+    model: nn.Module,
+    optimizers: Sequence[Any] = (),
+    previous: LiveModel | None = None,
+    *,
+    as_first_release: bool = False,
 ) -> LiveModel:
     """Walks a model. That is cheap enough to repeat at each save, to notice what was rebuilt."""
     if not isinstance(model, nn.Module):
@@ -84,7 +91,8 @@ def discover(
     tree = ModuleTree(model)
     dense = tree.with_plain_model(_state_dict)  # First, because it makes FSDP2 put its shards back.
     parameters = _named_parameters(tree)
-    stepping = find_optimizers(optimizers, (parameter for parameter, _ in parameters.values()))
+    tensors = (parameter for parameter, _ in parameters.values())
+    stepping = find_optimizers(optimizers, tensors, as_first_release=as_first_release)
     found = Inventory(dense, parameters, stepping.holders, previous.reusable if previous else {})
     with_kind = [(site, kind) for site, kind in tree.sites if kind is not None]
     for site, kind in with_kind:
@@ -94,16 +102,22 @@ def discover(
     for key, value in dense.items():
         if id(value) in found.table_of:  # A tied weight is stored once, as a table.
             dense[key] = Tagged(ALIAS, [found.table_of[id(value)], WEIGHT])
-    states = found.states | _parameter_states(stepping, found)
+    requires_grad = {
+        name: parameter.requires_grad
+        for key, (parameter, name) in parameters.items()
+        if key not in found.fused and isinstance(parameter, Tensor)
+    }
     return LiveModel(
-        tree,
-        stepping,
-        found.tables,
-        found.shards,
-        dense,
-        states,
-        found.local_modules,
-        found.reusable,
+        tree=tree,
+        optimizers=stepping,
+        tables=found.tables,
+        shards=found.shards,
+        dense=dense,
+        optimizer_states=found.states | _parameter_states(stepping, found),
+        requires_grad=requires_grad,
+        optional=found.optional,
+        local_modules=found.local_modules,
+        reusable=found.reusable,
     )
 
 

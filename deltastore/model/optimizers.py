@@ -7,15 +7,12 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from deltastore.errors import InvalidInputError
+from deltastore.errors import InvalidInputError, UnsupportedError
 from deltastore.store.format import OPTIMIZER_WHOLE, OPTIMIZER_WRAPPER
 from deltastore.tables import Holder, is_a
 
-_STOCK_STATE_DICTS = {
-    "Optimizer.state_dict",
-    "KeyedOptimizer.state_dict",
-    "OptimizerWrapper.state_dict",
-}
+_STOCK_CLASSES = ("Optimizer", "KeyedOptimizer", "OptimizerWrapper")
+_STOCK_MODULES = ("torch.optim.optimizer", "torchrec.optim.keyed")
 
 
 @dataclass
@@ -27,43 +24,51 @@ class Optimizers:
         wrappers: Those that wrap others, by the key of their dense entry.
         opaque: Those with a `state_dict` of their own making, which is all that can be trusted.
             They are by key too.
+        self_loading: Those of the others that have a way of loading of their own.
     """
 
     holders: dict[int, list[Holder]] = field(default_factory=dict)
     wrappers: dict[str, Any] = field(default_factory=dict)
     opaque: dict[str, Any] = field(default_factory=dict)
+    self_loading: list[Any] = field(default_factory=list)
 
 
-def find_optimizers(given: Iterable[Any], parameters: Iterable[Tensor]) -> Optimizers:
-    """Looks through the user's `optimizer=`, and at the in-backward optimizers of `parameters`."""
+def find_optimizers(
+    given: Iterable[Any], parameters: Iterable[Tensor], *, as_first_release: bool = False
+) -> Optimizers:
+    """Looks through the user's `optimizer=`, and at the in-backward optimizers of `parameters`.
+
+    Release 0.1 told a stock `state_dict` by its name alone, and saw no optimizers inside lists. To
+    restore what it saved, they must be sorted `as_first_release` did.
+    """
     found, seen = Optimizers(), set()
 
-    def visit(optimizer: Any) -> None:
+    def visit(optimizer: Any, wrapper: str | None = None) -> None:
         if id(optimizer) in seen or is_a(optimizer, "FusedOptimizer"):
             return
         seen.add(id(optimizer))
-        if not (hasattr(optimizer, "state_dict") and hasattr(optimizer, "param_groups")):
-            raise InvalidInputError(
-                f"optimizer= takes an optimizer or a list of them, not a "
-                f"{type(optimizer).__name__}. Schedulers and the like go in state=."
-            )
-        inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
-        if _has_own_state_dict(optimizer):
+        _check_optimizer(optimizer)
+        inner = inner_optimizers(optimizer, in_lists=not as_first_release)
+        if _has_own_state_dict(optimizer, by_name=as_first_release):
             _add_numbered(found.opaque, OPTIMIZER_WHOLE, optimizer)
         elif is_a(optimizer, "CombinedOptimizer"):
             for _, each in optimizer.optimizers:
-                visit(each)
+                visit(each, wrapper)
         elif inner:
             if not is_a(optimizer, "KeyedOptimizerWrapper"):
                 _add_numbered(found.wrappers, OPTIMIZER_WRAPPER, optimizer)
+            if not type(optimizer).__module__.startswith("torchrec."):
+                wrapper = type(optimizer).__name__
             for each in inner:
-                visit(each)
+                visit(each, wrapper)
         elif optimizer.state is not optimizer.state:  # It is made anew each time: a mere view.
             _add_numbered(found.opaque, OPTIMIZER_WHOLE, optimizer)
         else:
+            if _has_own_loading(optimizer):
+                found.self_loading.append(optimizer)
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
-                    holder = Holder(parameter, optimizer, group)
+                    holder = Holder(parameter, optimizer, group, wrapper)
                     found.holders.setdefault(id(parameter), []).append(holder)
 
     for optimizer in given:
@@ -74,9 +79,48 @@ def find_optimizers(given: Iterable[Any], parameters: Iterable[Tensor]) -> Optim
     return found
 
 
-def _has_own_state_dict(optimizer: Any) -> bool:
+def inner_optimizers(optimizer: Any, *, in_lists: bool = True) -> list[Optimizer]:
+    """Those that a wrapper holds, directly or in a list."""
+    found = []
+    for value in vars(optimizer).values():
+        items = value if in_lists and isinstance(value, list | tuple) else [value]
+        found += [item for item in items if isinstance(item, Optimizer)]
+    return found
+
+
+def _check_optimizer(optimizer: Any) -> None:
+    is_instance = not isinstance(optimizer, type)
+    if not (
+        is_instance and hasattr(optimizer, "state_dict") and hasattr(optimizer, "param_groups")
+    ):
+        raise InvalidInputError(
+            f"optimizer= takes an optimizer or a list of them, not a "
+            f"{type(optimizer).__name__}. Schedulers and the like go in state=."
+        )
+    if is_a(optimizer, "ZeroRedundancyOptimizer") and optimizer._overlap_with_ddp:
+        raise UnsupportedError(
+            "The state of a ZeroRedundancyOptimizer is out of reach with overlap_with_ddp=True."
+        )
+
+
+def _has_own_loading(optimizer: Any) -> bool:
+    methods = (optimizer.load_state_dict, getattr(optimizer, "__setstate__", None))
     return bool(
-        type(optimizer).state_dict.__qualname__ not in _STOCK_STATE_DICTS
+        any(not str(getattr(each, "__module__", "torch.")).startswith("torch.") for each in methods)
+        or getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None)
+        or getattr(optimizer, "_optimizer_load_state_dict_post_hooks", None)
+    )
+
+
+def _has_own_state_dict(optimizer: Any, by_name: bool) -> bool:
+    if by_name:
+        stock = (
+            type(optimizer).state_dict.__qualname__.removesuffix(".state_dict") in _STOCK_CLASSES
+        )
+    else:
+        stock = getattr(optimizer.state_dict, "__module__", None) in _STOCK_MODULES
+    return bool(
+        not stock
         or getattr(optimizer, "_optimizer_state_dict_pre_hooks", None)
         or getattr(optimizer, "_optimizer_state_dict_post_hooks", None)
     )

@@ -6,10 +6,11 @@ Names, unlike positions in an optimizer, stay the same when a table moves to ano
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from deltastore.errors import MismatchError
 from deltastore.store.format import FUSED_STATE_KEYS, OPTIMIZER, OPTIMIZER_TENSOR, Column, Encoded
@@ -20,7 +21,9 @@ from deltastore.tables import (
     encode_tensor,
     encode_value,
     is_dense_tensor,
+    is_sharded,
     load_options,
+    memory_order,
     options_of,
     plan_copy,
     stored_entry,
@@ -56,7 +59,7 @@ class ParameterState:
 
     def capture(self, name: str) -> dict[str, Encoded]:
         state, shape = dict(self.holder.state), self.holder.parameter.shape
-        columns = {}
+        keys, columns = list(state), {}
         if self.is_table:
             for column, key in self.holder.columns().items():
                 value = state.pop(key)
@@ -65,6 +68,8 @@ class ParameterState:
         for key, value in list(state.items()):
             if isinstance(key, str) and shape and is_dense_tensor(value) and value.shape == shape:
                 tensors[key] = state.pop(key)
+        apart = [*tensors, *(key for key, _ in columns.values())]
+        orders = {key: memory_order(self.holder.state[key]) for key in apart}
         entry = {
             "kind": self.kind,
             "options": options_of(self.holder.group),
@@ -72,6 +77,8 @@ class ParameterState:
             "tensors": list(tensors),
             "columns": columns,
             "shared": self._shared(),
+            "keys": keys,
+            "orders": orders,
         }
         if not self.in_model:
             tensors[_VALUE] = self.holder.parameter
@@ -87,22 +94,30 @@ class ParameterState:
         if converted:
             entry = self._from_fused(name, entry, columns)
         state = {key: self._to_device(value) for key, value in entry["state"].items()}
-        copies = []
+        # Release 0.1 kept no `orders` and no `keys`. State is usually laid out as its parameter is.
+        usual = None if is_lazy(parameter) else memory_order(parameter)
+        copies, orders = [], entry.get("orders", dict.fromkeys(entry["tensors"], usual))
         for key in entry["tensors"]:
-            dtype, _ = dense.tensor_type(_tensor_key(key, name)) or ("", ())
-            state[key] = self._tensor(key, None, dtype)
-            copies.append(
-                plan_copy(dense, _tensor_key(key, name), state[key], f"{key} of {name!r}")
-            )
+            stored = _tensor_key(key, name)
+            dtype, shape = dense.tensor_type(stored) or ("", ())
+            if not is_lazy(parameter):
+                shape = parameter.shape
+            state[key] = self._tensor(key, shape, dtype, orders.get(key))
+            copies.append(plan_copy(dense, stored, state[key], f"{key} of {name!r}"))
         if not self.in_model:
             copies.append(plan_copy(dense, _tensor_key(_VALUE, name), parameter, name))
         for column, (key, row_shape) in entry["columns"].items():
-            state[key] = self._tensor(key, row_shape, columns[column].dtype)
+            shape = parameter.shape if row_shape is None else (len(parameter), *row_shape)
+            state[key] = self._tensor(key, shape, columns[column].dtype, orders.get(key))
+        state = {key: state[key] for key in entry.get("keys", state)}
 
         def apply() -> None:
             for copy in copies:
                 copy()
-            load_options(self.holder.group, entry["options"], converted)
+            defaults = getattr(self.holder.optimizer, "defaults", ())
+            load_options(
+                self.holder.group, entry["options"], defaults=defaults, converted=converted
+            )
 
         return StatePlan(apply, partial(self._install, state, entry["shared"]), converted)
 
@@ -140,16 +155,19 @@ class ParameterState:
             return value.to(self.holder.parameter.device)
         return value
 
-    def _tensor(self, key: str, row_shape: list[int] | None, dtype_name: str) -> Tensor:
-        """The state's own tensor if it fits, and else a new one."""
-        parameter, own = self.holder.parameter.detach(), self.holder.state.get(key)
-        shape = parameter.shape if row_shape is None else (len(parameter), *row_shape)
+    def _tensor(
+        self, key: str, shape: tuple[int, ...], dtype_name: str, order: list[int] | None
+    ) -> Tensor:
+        """The state's own tensor if it fits, and else a new one. `order` is its `memory_order`."""
+        parameter, own = self.holder.parameter, self.holder.state.get(key)
         dtype = getattr(torch, dtype_name)
-        if own is not None and is_dense_tensor(own) and (own.shape, own.dtype) == (shape, dtype):
-            return cast(Tensor, own)
-        if row_shape is None:
-            return torch.empty_like(parameter, dtype=dtype)
-        return torch.empty(shape, dtype=dtype, device=parameter.device)
+        wanted = (shape, dtype, order)
+        if isinstance(own, Tensor) and not own.is_sparse and _layout(own) == wanted:
+            return own
+        if is_sharded(parameter) and shape == parameter.shape:
+            return torch.empty_like(parameter.detach(), dtype=dtype)
+        order = order or list(range(len(shape)))
+        return torch.empty_permuted(shape, order, dtype=dtype, device=parameter.device)
 
     def _shared(self) -> dict[Any, Any]:
         """State that belongs to no parameter is saved with the optimizer's first one."""
@@ -158,6 +176,10 @@ class ParameterState:
         if first is not self.holder.parameter:
             return {}
         return {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, memory_order(tensor)
 
 
 def _tensor_key(key: str, parameter: str) -> str:

@@ -11,6 +11,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from deltastore.storage import is_exiting
+
 T = TypeVar("T")
 log = logging.getLogger("deltastore")
 
@@ -33,10 +35,15 @@ class Background(Generic[T]):
         self._ended, self._resolved = _Flag(), _Flag()
 
     @property
-    def has_ended(self) -> bool:
-        return self._ended.is_set
+    def is_resolved(self) -> bool:
+        return self._resolved.is_set
 
     def start(self) -> None:
+        if is_exiting():  # As in an `atexit` handler. Nobody would wait for a thread.
+            self._started = True
+            self._run()
+            _log_failure(self._error)
+            return
         _unfinished.add(self)
         threading.Thread(target=self._run, name="deltastore-background").start()
         self._started = True
@@ -53,8 +60,8 @@ class Background(Generic[T]):
         """If the work has started, waits for it and for the callbacks of its future."""
         if self._started and threading.current_thread() is not self._thread:
             self._resolved.wait()
-            assert self._thread is not None
-            self._thread.join()
+            if self._thread is not None and not is_exiting():
+                self._thread.join()
 
     def _run(self) -> None:
         try:
@@ -92,9 +99,12 @@ class _Flag:
 
 def _finish_all() -> None:
     while _unfinished:  # A save may start maintenance as it ends.
-        error = _unfinished.pop().outcome()
-        if error is not None:
-            log.error("The last save failed: %s", error)
+        _log_failure(_unfinished.pop().outcome())
+
+
+def _log_failure(error: BaseException | None) -> None:
+    if error is not None:
+        log.error("The last save failed: %s", error)
 
 
 # By the time that `atexit` runs, thread pools refuse new work. These hooks run earlier, last first.

@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import numbers
+import os
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
@@ -10,7 +12,8 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from deltastore.errors import CoordinationError, DeltaStoreError, InvalidInputError
+from deltastore.errors import CoordinationError, DeltaStoreError, InvalidInputError, MismatchError
+from deltastore.saving.forks import closed_in_forked_children
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -38,9 +41,13 @@ class Ranks:
         distributed = dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if distributed else 0
         self.size = dist.get_world_size() if distributed else 1
-        usable = isinstance(timeout, int | float) and 0 < timeout < 1e9
-        self._timeout = timeout if usable else TIMEOUT
-        self._group = self._connect() if self.size > 1 else None
+        usable = isinstance(timeout, numbers.Real) and 0 < float(timeout) < 1e9
+        self._timeout = float(timeout) if usable else TIMEOUT
+        self._process, self._call = os.getpid(), "attach"
+        self._group = None
+        if self.size > 1:
+            with closed_in_forked_children():
+                self._group = self._connect()
         self._why_disconnected = (
             f"Lost contact with the other ranks: one died, was interrupted, or did not answer "
             f"within {self._timeout:g} s. Restart the job. It resumes from the newest version."
@@ -55,17 +62,26 @@ class Ranks:
     def is_leader(self) -> bool:
         return self.rank == 0
 
+    def begin_call(self, name: str) -> None:
+        """Names the call that the next exchanges belong to. It must be the same on all ranks."""
+        self._call = name
+
     def agree(self, local: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
         """Runs `local` everywhere, then `decide` on the leader with the results, by rank.
 
         Every rank gets what `decide` returned. If either fails anywhere, all raise the same error.
         """
         own = _attempt(local, f"Rank {self.rank}: " if self.size > 1 else "")
-        results = self._gather(own)
-        answer: Any = None
-        if self.is_leader:
-            answer = _first_failure(results) or _attempt(partial(decide, results), "")
-        answer = self._broadcast(answer)
+        try:
+            calls, results = map(list, zip(*self._gather((self._call, own)), strict=True))
+            answer: Any = None
+            if self.is_leader:
+                failure = _different_calls(calls) or _first_failure(results)
+                answer = failure or _attempt(partial(decide, results), "")
+            answer = self._broadcast(answer)
+        except BaseException:
+            self.close()  # This rank has left in the middle, and can never be in step again.
+            raise
         if isinstance(answer, DeltaStoreError):
             raise answer
         return cast(R, answer)
@@ -105,7 +121,8 @@ class Ranks:
 
     def close(self) -> None:
         """Hangs up, which tells the ranks that wait for this one at once."""
-        self._group = None
+        if os.getpid() == self._process:  # A child would wait for threads that it does not have.
+            self._group = None
 
     def _gather(self, own: Any) -> list[Any]:
         results = [own] * self.size
@@ -120,6 +137,8 @@ class Ranks:
     def _collective(self, collective: Callable[..., object], *args: Any, **options: Any) -> None:
         if self.size == 1:
             return
+        if os.getpid() != self._process:
+            raise CoordinationError("A forked child cannot take part in calls between ranks.")
         if self._group is not None:
             # torch's own error is dropped, because its traceback would keep the connections open.
             with contextlib.suppress(RuntimeError, ValueError):
@@ -161,6 +180,16 @@ def _attempt(action: Callable[[], T], origin: str) -> T | DeltaStoreError:
         wrapped = DeltaStoreError(f"{origin}{type(error).__name__}: {error}")
         wrapped.__cause__ = error
         return wrapped
+
+
+def _different_calls(calls: Sequence[str]) -> DeltaStoreError | None:
+    for rank, call in enumerate(calls):
+        if call != calls[0]:
+            return MismatchError(
+                f"Rank 0 calls {calls[0]}, and rank {rank} calls {call}. Make the same calls on "
+                "every rank."
+            )
+    return None
 
 
 def _first_failure(results: Sequence[object]) -> DeltaStoreError | None:

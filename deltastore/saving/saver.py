@@ -1,6 +1,7 @@
 """Saves a tracked model again and again, each time relative to the last version."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -10,9 +11,15 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from deltastore.errors import ConflictError, InvalidInputError, MismatchError, NoStoreError, noting
+from deltastore.errors import (
+    DeltaStoreError,
+    InvalidInputError,
+    MismatchError,
+    NoStoreError,
+    noting,
+)
 from deltastore.loading import Resume, options_to_resume, plan_load
-from deltastore.model import LiveModel
+from deltastore.model import LiveModel, Stateful
 from deltastore.saving.auditing import count_missed_rows, mark_missed_rows
 from deltastore.saving.decision import Baseline, decide
 from deltastore.saving.job import Intent, SaveJob
@@ -21,10 +28,16 @@ from deltastore.saving.ranks import InterruptedEverywhereError, Ranks
 from deltastore.saving.selection import ChangedRows, Choice, Selector, select_all
 from deltastore.saving.staging import Staging
 from deltastore.saving.state import Call, Phase, State
+from deltastore.saving.store_checks import (
+    check_first_save,
+    check_same_url,
+    check_store_is_shared,
+    warn_if_another_model,
+)
 from deltastore.saving.tracked_model import TrackedModel
 from deltastore.saving.turns import Turns
 from deltastore.storage import Encoding, Folder
-from deltastore.store import Version, to_integer
+from deltastore.store import Version, to_flag, to_integer, to_version_or_step
 from deltastore.store.format import Encoded, Kind, Record, encode_extra
 from deltastore.store.read import History, Snapshot
 from deltastore.store.write import Committer, Draft, LostStoreError
@@ -49,6 +62,7 @@ class SaverOptions:
     encoding: Encoding
     staging_bytes: int
     keep_last: int | None
+    track: str
     may_append: bool
     view: Callable[[Shard], Shard] | None = None
 
@@ -71,17 +85,19 @@ class Saver:
         self, model: nn.Module, optimizer: Any, ranks: Ranks, options: SaverOptions
     ) -> None:
         self._ranks, self._options, self._folder = ranks, options, options.folder
-        self._model = TrackedModel(model, optimizer, ranks, options.view)
+        self._model = TrackedModel(model, optimizer, ranks, options.view, options.track)
         self._staging = Staging(options.staging_bytes)
         self._maintenance = BackgroundMaintenance(options.folder, options.keep_last)
         self._committer = Committer(options.folder, options.kind)
         self._turns = Turns()
         self._state = State()
+        self._process = os.getpid()
+        self._store_is_shared = ranks.size == 1
 
     def attach(self, check_shard: Callable[[Shard], None] | None = None) -> None:
         """Hooks the model. `check_shard` may refuse one by raising."""
         try:
-            self._ranks.agree(partial(str, self._folder), self._check_store)
+            self._ranks.agree(partial(str, self._folder), partial(check_same_url, self._folder))
             self._model.refresh()
             with self._ranks.all_or_none():
                 if check_shard is not None:
@@ -106,6 +122,9 @@ class Saver:
         def save() -> Future[Version]:
             with self._ranks.hang_up_if_interrupted():
                 self._model.refresh()
+                if not self._store_is_shared:
+                    check_store_is_shared(self._folder, self._ranks)
+                    self._store_is_shared = True
                 intent, dense = self._decide(step, extra, full, capture)  # Step 1.
                 job = SaveJob(
                     intent, self._folder, self._ranks, self._committer, self._maintenance, started
@@ -120,7 +139,7 @@ class Saver:
         return self._call("save", save)
 
     def restore(
-        self, version: int | None, step: int | None, state: Mapping[str, Any]
+        self, version: int | None, step: int | None, state: Mapping[str, Stateful]
     ) -> Version | None:
         """Loads a version, and makes it the baseline. Returns None if the store has none."""
 
@@ -128,7 +147,9 @@ class Saver:
         def restore() -> Version | None:
             # The saver takes this committer over only if the restore succeeds.
             committer = Committer(self._folder, self._options.kind)
-            record = self._ranks.agree(lambda: (version, step), partial(self._resolve, committer))
+            record = self._ranks.agree(
+                partial(to_version_or_step, version, step), partial(self._resolve, committer)
+            )
             if record is None:
                 return None
             self._model.refresh()
@@ -136,7 +157,7 @@ class Saver:
             with self._ranks.all_or_none():
                 snapshot = Snapshot.open(History.open(self._folder), record)
                 options = options_to_resume(snapshot, resume)
-                plan = plan_load(snapshot, self._model.live, options)
+                plan = plan_load(snapshot, self._model.to_restore_into(snapshot), options)
             self._state = State(Phase.PARTLY_LOADED, self._state.baseline)
             note = "The model is partly loaded: restore a sound version."
             with noting(note), self._ranks.all_or_none():
@@ -170,9 +191,12 @@ class Saver:
 
     def wait(self) -> None:
         """Waits for the pending save, and raises its error if it has one."""
-        self._in_turn(self._finish_pending)
+        if self._process == os.getpid():
+            self._in_turn(self._finish_pending)
 
     def close(self, *, cancel_compaction: bool = False) -> None:
+        """Like `wait`, it does nothing in a forked child: the pending save is the parent's."""
+
         def close() -> None:
             if self._state.job is not None:
                 self._state.job.background.outcome()  # If this is interrupted, we stay open.
@@ -185,7 +209,8 @@ class Saver:
                 self._ranks.close()
                 self._maintenance.finish(cancel_compaction=cancel_compaction)
 
-        self._in_turn(close)
+        if self._process == os.getpid():
+            self._in_turn(close)
 
     def _call(self, call: Call, action: Callable[[], T]) -> T:
         """Runs an action once the pending save has ended, if the state allows it."""
@@ -193,13 +218,28 @@ class Saver:
         def run() -> T:
             self._finish_pending()
             self._state.check(call)
+            self._ranks.begin_call(call)
             try:
                 return action()
             except LostStoreError as error:
                 self._state = self._state.after_failure(error)
                 raise
 
+        if self._process != os.getpid():
+            self._take_over_in_child()
         return self._in_turn(run)
+
+    def _take_over_in_child(self) -> None:
+        """A forked child may carry on in its parent's place, if nothing was left half done."""
+        job = self._state.job
+        if self._ranks.size > 1 or (job is not None and not job.background.is_resolved):
+            raise DeltaStoreError(
+                "This process was forked from the one that attached, during a save or on one of "
+                "several ranks. Make the call in the parent."
+            )
+        log.warning("A forked child uses %s. Once it saves, its parent cannot.", self._folder)
+        self._maintenance = BackgroundMaintenance(self._folder, self._options.keep_last)
+        self._process = os.getpid()
 
     def _in_turn(self, action: Callable[[], T]) -> T:
         """Waits for the pending save first, because the callbacks of its future may need a turn."""
@@ -231,7 +271,7 @@ class Saver:
 
         def request() -> _Request:
             dense.update(capture(self._model.live))
-            return _Request(to_integer(step, "step"), encode_extra(extra), bool(full))
+            return _Request(to_integer(step, "step"), encode_extra(extra), to_flag(full, "full"))
 
         return self._ranks.agree(request, self._decide_as_leader), dense
 
@@ -243,20 +283,18 @@ class Saver:
                     f"Rank 0 is saving step {first.step}, and rank {rank} step {request.step}. "
                     "Save at the same step on every rank."
                 )
+        tables, published = self._model.layout.tables, self._options.kind == "published"
         if baseline is None and not committer.has_begun:
-            committer.sync()
-            if committer.parent is not None and not self._options.may_append:
-                raise ConflictError(
-                    f"{self._folder} already has versions, up to step {committer.parent.step}. "
-                    "Call restore() first to go on from them, or pass start_over=True."
-                )
-        path, tables = committer.next_layer_path(), self._model.layout.tables
+            check_first_save(committer, self._folder, self._options.may_append)
+            if published:
+                warn_if_another_model(committer, self._folder, tables)
+        path = committer.next_layer_path()
         decision = decide(
             baseline,
             committer.parent,
             tables,
             force_full=any(request.full for request in requests),
-            continues_stream=self._options.kind == "published",
+            continues_stream=published,
         )
         encoding, ranks = self._options.encoding, self._ranks.size
         draft = Draft(path, encoding, tables, decision.whole, decision.full, ranks)
@@ -268,11 +306,6 @@ class Saver:
     def _open_baseline(self) -> Snapshot:
         assert self._state.baseline is not None
         return Snapshot.open(History.open(self._folder), self._state.baseline.record)
-
-    def _check_store(self, urls: list[str]) -> None:
-        if len(set(urls)) > 1:
-            raise InvalidInputError(f"The ranks name different stores: {sorted(set(urls))[:4]}.")
-        History.find(self._folder)  # Raises if something else is there.
 
     def _resolve(
         self, committer: Committer, wanted: list[tuple[int | None, int | None]]

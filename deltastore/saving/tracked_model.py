@@ -1,6 +1,5 @@
 """A model with a tracker on each shard, kept current as the model is rebuilt."""
 
-import logging
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
@@ -9,15 +8,16 @@ from torch import Tensor, nn
 
 from deltastore.errors import InvalidInputError, NotFoundError
 from deltastore.model import LiveModel, discover
+from deltastore.saving.cost_warnings import CostWarnings
 from deltastore.saving.layout import Layout, LocalLayout, merge_layouts
 from deltastore.saving.ranks import Ranks
 from deltastore.saving.selection import ChangedRows
 from deltastore.storage import Ids, thread_pool
-from deltastore.store import Selection, between, to_ids
+from deltastore.store import Selection, between, check_name, to_choice, to_ids
+from deltastore.store.format import FROZEN
+from deltastore.store.read import Snapshot
 from deltastore.tables import Region, Shard
 from deltastore.trackers import Tracker
-
-log = logging.getLogger("deltastore")
 
 
 class TrackedModel:
@@ -29,15 +29,22 @@ class TrackedModel:
     live: LiveModel
 
     def __init__(
-        self, model: nn.Module, optimizer: Any, ranks: Ranks, view: Callable[[Shard], Shard] | None
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        ranks: Ranks,
+        view: Callable[[Shard], Shard] | None,
+        track: str,
     ) -> None:
+        self._compare = to_choice(track, "track", ("auto", "compare")) == "compare"
         given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
         self._optimizers = [each for each in given if each is not None]
         self._model, self._ranks, self._view = model, ranks, view
         self._trackers: dict[tuple[Region, Hashable], Tracker] = {}
+        self._closing: list[Tracker] = []
         self._local = LocalLayout([], frozenset(), {})
         self._merged: LocalLayout | None = None
-        self._warned: set[tuple[str, str]] = set()
+        self._warnings = CostWarnings()
         self.shards: list[tuple[Shard, Tracker]] = []
         self.layout = Layout({}, {})
 
@@ -48,8 +55,14 @@ class TrackedModel:
             self.layout = self._ranks.agree(lambda: self._local, merge_layouts)
             self._merged = self._local
         for shard, tracker in self.shards:
-            if shard.region in self.layout.writers:
+            if shard.region in self.layout.writers and not self._compare:
                 tracker.use_comparing("several ranks train copies of them")
+
+    def to_restore_into(self, snapshot: Snapshot) -> LiveModel:
+        """The model, with its optimizers sorted as the release that saved the version did."""
+        if FROZEN in snapshot.dense():
+            return self.live
+        return discover(self._model, self._optimizers, self.live, as_first_release=True)
 
     def writes(self, shard: Shard) -> bool:
         """Of the ranks that hold a shard, one writes it."""
@@ -57,6 +70,7 @@ class TrackedModel:
 
     def mark_dirty(self, table: str, ids: Any) -> None:
         """`ids` are those of the whole table, or None for all."""
+        check_name(table, "table")
         if table not in self.layout.tables:
             raise NotFoundError(
                 f"The model has no table {table!r}. It has {list(self.layout.tables)}."
@@ -76,7 +90,7 @@ class TrackedModel:
 
         The tables in `whole` count as changed throughout.
         """
-        changes, deleted = [], {}
+        taken, deleted = [], {}
         for (shard, tracker), ids in zip(self.shards, self._take_from_trackers(), strict=True):
             region = shard.region
             if not self.writes(shard):
@@ -85,9 +99,10 @@ class TrackedModel:
                 ids = range(len(region.rows))
             else:
                 deleted[region] = tracker.deleted + region.rows.start
-            changes.append(ChangedRows(shard, ids, region.table in whole, tracker.never_saved))
-        self._log_warnings()
-        return changes, deleted
+            change = ChangedRows(shard, ids, region.table in whole, tracker.never_saved)
+            taken.append((change, tracker))
+        self._warnings.note(taken)
+        return [change for change, _ in taken], deleted
 
     def mark_saved(self) -> None:
         for _, tracker in self.shards:
@@ -116,11 +131,15 @@ class TrackedModel:
     def _attach(self, shards: Sequence[Shard]) -> None:
         keys = [(shard.region, shard.rebuild_key()) for shard in shards]
         for key in self._trackers.keys() - set(keys):
-            self._trackers.pop(key).close()
+            self._closing.append(self._trackers[key])
+            del self._trackers[key]
+        while self._closing:  # A close that is interrupted is made again.
+            self._closing[-1].close()
+            self._closing.pop()
         attached = []
         for key, shard in zip(keys, shards, strict=True):
             if key not in self._trackers:
-                self._trackers[key] = shard.track()
+                self._trackers[key] = shard.track(compare=self._compare)
             attached.append((shard, self._trackers[key]))
         self.shards = attached
 
@@ -128,18 +147,8 @@ class TrackedModel:
         """Large masks are searched on threads meanwhile. Those threads change nothing."""
         trackers = [tracker for _, tracker in self.shards]
         with thread_pool(local=True) as pool:
-            searches = {t: pool.submit(t.large_mask.marked) for t in trackers if t.large_mask}
+            masks = {tracker: tracker.large_mask for tracker in trackers}
+            searches = {tracker: pool.submit(m.marked) for tracker, m in masks.items() if m}
             taken = {tracker: tracker.take() for tracker in trackers if tracker not in searches}
             taken |= {tracker: tracker.take(found.result()) for tracker, found in searches.items()}
         return [taken[tracker] for tracker in trackers]
-
-    def _log_warnings(self) -> None:
-        """Says, once per table and reason, why saves cost more than they could."""
-        news: dict[str, list[str]] = {}
-        for shard, tracker in self.shards:
-            table, warning = shard.region.table, tracker.warning
-            if warning and self.writes(shard) and (table, warning) not in self._warned:
-                self._warned.add((table, warning))
-                news.setdefault(warning, []).append(table)
-        for warning, tables in news.items():
-            log.warning("The tables %s %s.", tables, warning)

@@ -16,7 +16,7 @@ from deltastore.saving import Turns
 from deltastore.serving.shared_lock import SharedLock
 from deltastore.serving.update import plan_update
 from deltastore.storage import Folder, Url
-from deltastore.store import Version, to_integer
+from deltastore.store import Version, to_flag, to_integer, to_number, to_version_or_step
 from deltastore.store.format import Record
 from deltastore.store.read import History
 
@@ -62,7 +62,7 @@ class Follower:
         staging_bytes: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        if interval is not None and not (isinstance(interval, int | float) and interval > 0):
+        if interval is not None and not 0 < to_number(interval, "interval") < 1e9:
             raise InvalidInputError(f"interval must be a positive number, not {interval!r}.")
         budget = None if staging_bytes is None else to_integer(staging_bytes, "staging_bytes")
         self._folder = Folder(url, storage_options)
@@ -70,8 +70,8 @@ class Follower:
         self._options = LoadOptions(
             advice="Pass tables=, rename= or dense=False.",
             tables=tables,
-            rename=rename or {},
-            dense="all" if dense else "none",
+            rename={} if rename is None else rename,
+            dense="all" if to_flag(dense, "dense") else "none",
             skip_unused=True,
         )
         self._lock, self._refreshes = SharedLock(), Turns()
@@ -115,14 +115,13 @@ class Follower:
 
     def pin(self, version: int | None = None, *, step: int | None = None) -> None:
         """Makes refreshes go to that version and stay there. With no argument, to the newest."""
-        if version is not None and step is not None:
-            raise InvalidInputError("Give either a version or a step, not both.")
-        self._pin = _Pin(version, step)
+        self._pin = _Pin(*to_version_or_step(version, step))
 
     def refresh(self) -> Version | None:
         """Returns the version now served, or None if nothing is new.
 
-        If it raises, the model still holds `version`, whole.
+        If it raises or is interrupted, the model still holds `version`, whole. Only if `version`
+        is None is the model mixed, until a refresh succeeds.
         """
         self._lock._check_not_held()
         return self._refreshes.take(self._refresh)

@@ -11,7 +11,7 @@ from deltastore.errors import noting
 from deltastore.loading import LoadOptions, plan_load
 from deltastore.model import discover
 from deltastore.storage import Folder, Url
-from deltastore.store import Version
+from deltastore.store import Version, to_flag
 from deltastore.store.format import BOOKKEEPING
 from deltastore.store.read import History, Snapshot
 
@@ -39,10 +39,11 @@ def load(
         rename: Maps name prefixes in the store to prefixes in the model.
         strict: If False, what does not match is skipped, and listed in the result's `skipped`.
     """
+    strict = to_flag(strict, "strict")
     options = LoadOptions(
         advice="Pass tables= or rename=, or strict=False to skip these.",
         tables=tables,
-        rename=rename or {},
+        rename={} if rename is None else rename,
         dense="all" if tables is None else "renamed",
         columns=BOOKKEEPING,
         skip_unfit=not strict,

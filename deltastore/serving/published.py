@@ -34,8 +34,11 @@ class PublishedShard(Shard):
     def rebuild_key(self) -> Hashable:
         return self.source.rebuild_key()
 
-    def track(self) -> Tracker:
-        return self.source.track()
+    def track(self, *, compare: bool) -> Tracker:
+        return self.source.track(compare=compare)
+
+    def why_all_rows_move(self) -> str | None:
+        return self.source.why_all_rows_move()
 
     def columns(self) -> dict[str, Column]:
         return self._columns

@@ -13,7 +13,7 @@ from deltastore.saving import STAGING_BYTES, TIMEOUT, Ranks, Saver, SaverOptions
 from deltastore.serving.published import PRECISIONS, PublishedShard
 from deltastore.serving.ranking import RANKINGS, Ranking
 from deltastore.storage import Codec, Encoding, Folder, Url
-from deltastore.store import Version
+from deltastore.store import Version, to_choice, to_flag, to_number
 from deltastore.store.format import IDENTITIES, MODEL, WEIGHT, Encoded, Tagged
 
 
@@ -40,6 +40,7 @@ class Publisher:
         fraction: float = 1.0,
         rank_by: Literal["weight_change", "momentum", "momentum_diff"] | None = None,
         optimizer: Any = None,
+        track: Literal["auto", "compare"] = "auto",
         keep_last: int | None = None,
         staging_bytes: int = STAGING_BYTES,
         timeout: float = TIMEOUT,
@@ -57,6 +58,7 @@ class Publisher:
                 Encoding(codec, chunk_bytes),
                 staging_bytes,
                 keep_last,
+                track,
                 may_append=True,
                 view=partial(PublishedShard, precision),
             )
@@ -71,7 +73,8 @@ class Publisher:
 
     def publish(self, step: int, *, extra: Any = None, flush: bool = False) -> Future[Version]:
         """Like `Checkpointer.save`. `flush` sends every row that is waiting."""
-        select = partial(self._ranking.select, flush=bool(flush)) if self._ranking else None
+        flush = to_flag(flush, "flush")
+        select = partial(self._ranking.select, flush=flush) if self._ranking else None
         return self._saver.save(step, extra, _capture, select=select)
 
     def mark_dirty(self, table: str, ids: Any = None) -> None:
@@ -88,11 +91,10 @@ class Publisher:
 
 
 def _check_options(precision: str, fraction: float, rank_by: str | None) -> None:
-    if precision not in PRECISIONS:
-        raise InvalidInputError(f"precision must be one of {list(PRECISIONS)}, not {precision!r}.")
-    if rank_by is not None and rank_by not in RANKINGS:
-        raise InvalidInputError(f"rank_by must be one of {list(RANKINGS)}, not {rank_by!r}.")
-    if not isinstance(fraction, int | float) or not 0 < fraction <= 1:
+    to_choice(precision, "precision", PRECISIONS)
+    if rank_by is not None:
+        to_choice(rank_by, "rank_by", RANKINGS)
+    if not 0 < to_number(fraction, "fraction") <= 1:
         raise InvalidInputError(f"fraction must be above 0 and at most 1, not {fraction!r}.")
 
 

@@ -1,7 +1,9 @@
 """A lock that many requests hold at once, and an update holds alone."""
 
+import os
 import queue
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable
 
@@ -22,6 +24,7 @@ class SharedLock:
         self._update: RunningCall[None] | None = None
         self._left = queue.SimpleQueue[None]()  # Wakes the update.
         self._ended = queue.SimpleQueue[None]()  # Wakes the requests.
+        _locks.add(self)
 
     def __enter__(self) -> None:
         thread = threading.get_ident()
@@ -73,6 +76,20 @@ class SharedLock:
         ended = self._ended
         if self._is_updating() and _wait_briefly(ended):
             ended.put(None)  # For the next request that waits.
+
+
+_locks: weakref.WeakSet[SharedLock] = weakref.WeakSet()
+
+
+def _forget_other_threads() -> None:
+    """A forked child has only the thread that forked, so the others would hold on for ever."""
+    thread = threading.get_ident()
+    for lock in _locks:
+        lock._mutex = threading.Lock()
+        lock._holders = Counter({t: count for t, count in lock._holders.items() if t == thread})
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def _wait_briefly(signals: "queue.SimpleQueue[None]") -> bool:

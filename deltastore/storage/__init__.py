@@ -27,9 +27,10 @@ from deltastore.storage.dtypes import (
     rows_differ,
     stored_name,
 )
+from deltastore.storage.failures import OutOfSpaceError
 from deltastore.storage.folder import Folder, Url
 from deltastore.storage.names import path_segment
-from deltastore.storage.parallel import in_order, map_in_threads, run_all, thread_pool
+from deltastore.storage.parallel import in_order, is_exiting, map_in_threads, run_all, thread_pool
 
 __all__ = [
     "DTYPE_NAMES",
@@ -40,6 +41,7 @@ __all__ = [
     "Encoding",
     "Folder",
     "Ids",
+    "OutOfSpaceError",
     "Stamp",
     "Url",
     "ZarrArray",
@@ -48,6 +50,7 @@ __all__ = [
     "group_metadata",
     "in_native_order",
     "in_order",
+    "is_exiting",
     "is_float",
     "map_in_threads",
     "numpy_dtype",

@@ -35,7 +35,7 @@ class Encoding:
     chunk_bytes: int = 4 << 20
 
     def __post_init__(self) -> None:
-        if self.codec not in get_args(Codec):
+        if not isinstance(self.codec, str) or self.codec not in get_args(Codec):
             raise InvalidInputError(f"Unknown codec {self.codec!r}. Use zstd, lz4 or none.")
         if not isinstance(self.chunk_bytes, int) or not 0 < self.chunk_bytes <= MAX_CHUNK_BYTES:
             raise InvalidInputError(

@@ -9,7 +9,7 @@ _OLDEST = {"s3fs": (2025, 3), "gcsfs": (2025, 3), "adlfs": (2024, 12)}
 _PACKAGES = {
     **dict.fromkeys(["s3", "s3a"], "s3fs"),
     **dict.fromkeys(["gs", "gcs"], "gcsfs"),
-    **dict.fromkeys(["az", "abfs"], "adlfs"),
+    **dict.fromkeys(["az", "abfs", "abfss"], "adlfs"),
     **dict.fromkeys(["sftp", "ssh"], "paramiko"),
 }
 

@@ -13,7 +13,13 @@ from typing import Any, BinaryIO, Literal, TypeVar
 
 from deltastore.errors import DamagedStoreError, InvalidInputError, StorageError
 from deltastore.storage.backend import Backend
-from deltastore.storage.failures import explain, is_transient, without_credentials
+from deltastore.storage.failures import (
+    OutOfSpaceError,
+    explain,
+    is_out_of_space,
+    is_transient,
+    without_credentials,
+)
 from deltastore.storage.local import LocalBackend
 
 log = logging.getLogger("deltastore")
@@ -32,7 +38,10 @@ class Folder:
     def __init__(self, url: Url, options: Mapping[str, Any] | None = None) -> None:
         text = os.fspath(url) if isinstance(url, str | os.PathLike) else None
         if not isinstance(text, str) or not text or "\0" in text:
-            raise InvalidInputError(f"Expected a URL or a path, but got {url!r}.")
+            raise InvalidInputError(f"url must be a URL or a path, not {url!r}.")
+        options = {} if options is None else options
+        if not isinstance(options, Mapping) or not all(isinstance(key, str) for key in options):
+            raise InvalidInputError("storage_options must be a dict of fsspec's options.")
         text = re.sub(r"^(file|local)://", "", text)
         self._remote = "://" in text
         protocol = re.match(r"([a-z][a-z0-9]+):/", text)
@@ -42,7 +51,7 @@ class Folder:
                 "Pass it as a string. For a local folder of that name, put ./ in front."
             )
         self._url = text if self._remote else os.path.abspath(os.path.expanduser(text))
-        self._options = dict(options or {})
+        self._options = dict(options)
         self._rewriting = self._reached = False
         self._opened: tuple[int, Backend] | None = None
 
@@ -91,6 +100,23 @@ class Folder:
         if data is None:
             raise self.damaged(path, "is missing")
         return data
+
+    def wait_if_listed(self, path: str) -> bool:
+        """For an object that should be there, and was not found. Tells whether it can now be read.
+
+        NFS remembers that a name was absent, if someone asked just before it appeared. Listing the
+        folder usually makes it forget, and otherwise time does.
+        """
+        parent, name = posixpath.split(path)
+        for delay in RETRY_DELAYS:
+            if name not in self.names(parent):
+                return False
+            with contextlib.suppress(DamagedStoreError):  # Any content is above the limit of 0.
+                if self.get(path, 0) is None:
+                    time.sleep(delay)
+                    continue
+            return True
+        raise StorageError(f"{path} in {self} is listed, but cannot be read yet. Try again.")
 
     def put(self, path: str, *pieces: bytes) -> None:
         self.start_put(path, *pieces)()
@@ -183,6 +209,7 @@ class Folder:
                 result = action(self._backend())
             except Exception as error:
                 message = self._explain(verb, path, error)
+                failure = OutOfSpaceError if is_out_of_space(error) else StorageError
                 slow = time.monotonic() - started > SLOW_SECONDS
                 # Its library has retried already, and with no answer yet the URL may be wrong.
                 if not delays or not is_transient(error) or (slow and not self._reached):
@@ -195,7 +222,7 @@ class Folder:
             time.sleep(delays.pop(0) * _jitter.uniform(0.5, 1.5))
             with contextlib.suppress(Exception):  # The next attempt reports what is still wrong.
                 self._backend().reconnect()  # type: ignore[attr-defined]
-        raise StorageError(message)  # Outside the handler: the cause may quote credentials.
+        raise failure(message)  # Outside the handler: the cause may quote credentials.
 
     def _explain(self, verb: str, path: str, error: Exception) -> str:
         where = f"{path} in {self}" if path else str(self)

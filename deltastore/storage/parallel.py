@@ -1,10 +1,11 @@
 """Thread pools for chunk I/O. Each lives for one operation, so none crosses a fork."""
 
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -14,9 +15,29 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 THREADS = min(16, CORES + 6)
 
 
+def is_exiting() -> bool:
+    """Whether the interpreter has stopped its thread pools, as it does before `atexit` runs."""
+    return bool(sys.modules[ThreadPoolExecutor.__module__]._shutdown)
+
+
+class _Pool(ThreadPoolExecutor):
+    """At exit, it does the work on the caller's thread, so that a last save can still be made."""
+
+    def submit(self, function: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
+        if not is_exiting():
+            return super().submit(function, *args, **kwargs)
+        future: Future[R] = Future()
+        try:
+            future.set_result(function(*args, **kwargs))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
 def thread_pool(*, local: bool = False) -> ThreadPoolExecutor:
+    """`local` work waits for no server, so it gets about one thread per core."""
     threads = min(THREADS, CORES + 1) if local else THREADS
-    return ThreadPoolExecutor(threads, thread_name_prefix="deltastore-io")
+    return _Pool(threads, thread_name_prefix="deltastore-io")
 
 
 def in_order(

@@ -1,9 +1,12 @@
 """Any fsspec filesystem, with the quirks of each kept out of sight."""
 
+import base64
 import contextlib
+import hashlib
 import os
 import posixpath
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, cast
 
@@ -11,9 +14,12 @@ import fsspec
 
 from deltastore.storage.backend import temporary_name
 from deltastore.storage.drivers import check_release, protocol_of
-from deltastore.storage.parallel import run_all
+from deltastore.storage.parallel import is_exiting, run_all, thread_pool
 
-_OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az"}
+_AZURE = {"abfs", "abfss", "az"}
+_OBJECT_STORES = {"s3", "gs", "gcs", *_AZURE}
+_COPY_SECONDS = 3600
+_MOST_BYTES_IN_ONE_PUT = 64 << 20
 # fsspec shares instances across the process, and most synchronous ones are not thread-safe.
 _serial = threading.RLock()
 
@@ -38,9 +44,10 @@ class RemoteBackend:
         protocol = self._fs.protocol
         protocols = {protocol} if isinstance(protocol, str) else set(protocol)
         self._flat = bool(protocols & _OBJECT_STORES)
-        self._sftp = "sftp" in protocols
+        self._sftp, self._s3 = "sftp" in protocols, "s3" in protocols
+        self._azure = bool(protocols & _AZURE)
         # Otherwise s3fs asks for the size before each read.
-        self._get_options = {"max_concurrency": 1} if "s3" in protocols else {}
+        self._get_options = {"max_concurrency": 1} if self._s3 else {}
 
     def reconnect(self) -> None:
         """Asynchronous filesystems do this by themselves."""
@@ -85,7 +92,10 @@ class RemoteBackend:
 
     def create(self, path: str, data: bytes) -> None:
         if self._flat:
-            self._fs.pipe_file(self._full(path), data, mode="create")
+            with self._turn():
+                self._fs.pipe_file(
+                    self._full(path), data, mode="create", **self._all_or_nothing(data)
+                )
             return
         with _serial:  # Only SFTP has a way to keep other processes out: its plain rename.
             if self._fs.exists(self._full(path)):
@@ -94,7 +104,8 @@ class RemoteBackend:
 
     def replace(self, path: str, data: bytes) -> None:
         if self._flat:
-            self.put(path, data)
+            with self._turn():
+                self._fs.pipe_file(self._full(path), data, **self._all_or_nothing(data))
             return
         with _serial:
             self._stage(path, data, self._rename)
@@ -124,11 +135,14 @@ class RemoteBackend:
 
     def remove(self, path: str) -> None:
         # fsspec's own `rm` and `mv` would take brackets and stars in the URL for patterns.
-        found = self._find(path, withdirs=not self._flat)
+        found = self._find(path, withdirs=self._azure or not self._flat)
         folders = [name for name, item in found.items() if item.get("type") == "directory"]
         run_all(lambda name: self._drop(self._fs.rm_file, name), found.keys() - set(folders))
+        if self._azure:
+            # With a hierarchical namespace, folders are objects too. adlfs makes up the others.
+            folders = [name for name in folders if "metadata" in found[name]] + [self._full(path)]
         for folder in sorted(folders, reverse=True):
-            self._drop(self._fs.rmdir, folder)
+            self._drop(self._fs.rm_file if self._azure else self._fs.rmdir, folder)
 
     def move(self, source: str, target: str) -> None:
         if self._sftp:
@@ -137,12 +151,15 @@ class RemoteBackend:
             return
 
         def copy(path: str) -> None:
+            new = target + path.removeprefix(source)
             with self._turn():
-                self._make_parent(target + path.removeprefix(source))
-                self._fs.cp_file(self._full(path), self._full(target + path.removeprefix(source)))
+                self._make_parent(new)
+                self._fs.cp_file(self._full(path), self._full(new))
+            if self._azure:
+                self._wait_for_copy(new, paths[path])
 
         # A folder cannot appear at once, but readers start from its root document. That goes last.
-        paths = list(self.sizes(source))
+        paths = self.sizes(source)
         roots = [path for path in paths if path in (f"{source}/zarr.json", f"{source}/.metadata")]
         try:
             run_all(copy, set(paths) - set(roots))
@@ -153,9 +170,26 @@ class RemoteBackend:
         with contextlib.suppress(Exception):  # A retry would start from half a source.
             self.remove(source)
 
+    def _all_or_nothing(self, data: bytes) -> dict[str, str]:
+        """Makes an S3 server reject an upload that was cut. Some would keep what had arrived."""
+        if not self._s3 or len(data) > _MOST_BYTES_IN_ONE_PUT:
+            return {}
+        digest = hashlib.md5(data, usedforsecurity=False).digest()
+        return {"ContentMD5": base64.b64encode(digest).decode()}
+
+    def _wait_for_copy(self, path: str, size: int) -> None:
+        """adlfs only starts a copy. Until Azure has finished it, the new blob is empty."""
+        deadline = time.monotonic() + _COPY_SECONDS
+        while self._fs.info(self._full(path), refresh=True)["size"] != size:
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"Azure has not finished copying it in {_COPY_SECONDS} s")
+            time.sleep(0.2)
+
     def _find(self, path: str, withdirs: bool = False) -> dict[str, dict[str, Any]]:
         with self._turn():
             found = self._fs.find(self._full(path), withdirs=withdirs, detail=True)
+            if isinstance(found, list):  # What adlfs gives for a file, whatever `detail` says.
+                found = {name: self._fs.info(name) for name in found}
             if not self._flat:  # `find` takes a lost connection for an empty folder. This raises.
                 with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                     self._fs.info(self._full(path))
@@ -191,7 +225,12 @@ class RemoteBackend:
         return f"{self._root}/{path}" if path else self._root
 
     def _turn(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if self._fs.async_impl else _serial
+        if not self._fs.async_impl:
+            return _serial
+        if is_exiting() and hasattr(self._fs, "loop"):
+            # The loop looks host names up on a thread pool, and its own has stopped.
+            self._fs.loop.set_default_executor(thread_pool())
+        return contextlib.nullcontext()
 
 
 class _InTurn:

@@ -4,7 +4,16 @@
 imports only from those before it: `format`, `read`, `write` and `maintenance`.
 """
 
-from deltastore.store.arguments import check_name, to_ids, to_integer
+from deltastore.store.arguments import (
+    check_name,
+    to_choice,
+    to_flag,
+    to_ids,
+    to_integer,
+    to_names,
+    to_number,
+    to_version_or_step,
+)
 from deltastore.store.delta_store import DeltaStore
 from deltastore.store.maintenance import Problem, Pruned, Report
 from deltastore.store.progress import Progress
@@ -41,7 +50,12 @@ __all__ = [
     "common_ids",
     "merge_sorted",
     "shift",
+    "to_choice",
+    "to_flag",
     "to_ids",
     "to_integer",
+    "to_names",
+    "to_number",
+    "to_version_or_step",
     "union",
 ]

@@ -1,7 +1,11 @@
 """Checks what users hand in, and names the argument that is wrong."""
 
 import contextlib
+import logging
+import math
+import numbers
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +14,8 @@ from numpy.typing import ArrayLike
 from deltastore.errors import InvalidInputError
 from deltastore.storage import Array, Ids
 
+log = logging.getLogger("deltastore")
+
 
 def to_integer(value: Any, what: str) -> int:
     with contextlib.suppress(TypeError):
@@ -17,6 +23,52 @@ def to_integer(value: Any, what: str) -> int:
         if not isinstance(value, bool) and abs(number) < 1 << 63:
             return number
     raise InvalidInputError(f"{what} must be a 64-bit integer, not {value!r}.")
+
+
+def to_number(value: Any, what: str) -> float:
+    if not isinstance(value, numbers.Real) or math.isnan(value):
+        raise InvalidInputError(f"{what} must be a number, not {value!r}.")
+    return float(value)
+
+
+def to_flag(value: Any, what: str) -> bool:
+    """Any single value will do. Text draws a warning, because "false" counts as true."""
+    if isinstance(value, str) and value:
+        log.warning("%s=%r is text, and counts as True. Pass True or False.", what, value)
+    try:
+        return bool(value)
+    except (ValueError, RuntimeError):
+        raise InvalidInputError(f"{what} must be True or False, not {value!r}.") from None
+
+
+def to_choice(value: Any, what: str, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise InvalidInputError(f"{what} must be one of {list(choices)}, not {value!r}.")
+    return value
+
+
+def to_names(values: Any, what: str) -> list[str]:
+    if isinstance(values, str):
+        raise InvalidInputError(f"{what} must be a list of names, such as [{values!r}].")
+    with contextlib.suppress(TypeError):
+        names = list(values)
+        if all(isinstance(name, str) for name in names):
+            return names
+    raise InvalidInputError(f"{what} must be a list of names, not {values!r}.")
+
+
+def to_version_or_step(version: Any, step: Any) -> tuple[int | None, int | None]:
+    if version is not None and step is not None:
+        raise InvalidInputError("Give either a version or a step, not both.")
+    return (
+        None if version is None else to_integer(version, "version"),
+        None if step is None else to_integer(step, "step"),
+    )
+
+
+def check_callable(value: Any, what: str) -> None:
+    if value is not None and not callable(value):
+        raise InvalidInputError(f"{what} must be a function, not {value!r}.")
 
 
 def to_ids(values: ArrayLike, what: str) -> Ids:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from deltastore.errors import InvalidInputError
 from deltastore.storage import Codec, Encoding, Folder, Url
-from deltastore.store.arguments import to_ids, to_integer
+from deltastore.store.arguments import check_callable, to_flag, to_ids, to_integer
 from deltastore.store.maintenance import (
     Pruned,
     Report,
@@ -146,7 +146,7 @@ class DeltaStore:
 
     def turnover(self, table: str, since: int, until: int | None = None) -> Turnover:
         """The raw ids that a ZCH or keyed table admitted and evicted between two versions."""
-        return turnover(self._snapshot(since, None), self._snapshot(until, None), table)
+        return turnover(*self._two_snapshots(since, until), table)
 
     def changes(
         self, since: int, until: int | None = None, *, top: int | None = None
@@ -157,7 +157,7 @@ class DeltaStore:
         """
         if top is not None and to_integer(top, "top") < 0:
             raise InvalidInputError(f"top cannot be negative, but is {top}.")
-        return net_changes(self._snapshot(since, None), self._snapshot(until, None), top)
+        return net_changes(*self._two_snapshots(since, until), top)
 
     def commit(self, tables: Mapping[str, Rows], *, step: int, extra: Any = None) -> Version:
         """Writes and deletes rows of keyed tables, as one durable version.
@@ -185,6 +185,9 @@ class DeltaStore:
 
         An `executor` gets one task per window of rows. Its workers must reach the store's URL.
         """
+        check_callable(progress, "progress")
+        if executor is not None and not hasattr(executor, "submit"):
+            raise InvalidInputError(f"executor must be an Executor, not {executor!r}.")
         history = self._open()
         record = history.resolve(version, step)
         compact_version(
@@ -204,16 +207,24 @@ class DeltaStore:
 
         The newest version always stays. With no option, all do, and only debris goes.
         """
-        return prune_store(self._open(), Retention(keep_last, keep_every, keep_within), dry_run)
+        retention = Retention(keep_last, keep_every, keep_within)
+        return prune_store(self._open(), retention, to_flag(dry_run, "dry_run"))
 
     def verify(self, *, quick: bool = False, progress: Progress | None = None) -> Report:
         """Checks every byte, or if `quick` only sizes. Damage is reported, and not raised."""
-        return verify_store(self._open(), quick, progress)
+        check_callable(progress, "progress")
+        return verify_store(self._open(), to_flag(quick, "quick"), progress)
 
     def _open(self) -> History:
         if self._history is None:
             self._history = History.open(self._folder)
         return self._history
+
+    def _two_snapshots(self, since: int, until: int | None) -> tuple[Snapshot, Snapshot]:
+        for what, version in (("since", since), ("until", until)):
+            if version is not None:
+                to_integer(version, what)
+        return self._snapshot(since, None), self._snapshot(until, None)
 
     def _snapshot(self, version: int | None, step: int | None) -> Snapshot:
         history = self._open()

@@ -43,7 +43,7 @@ class Rows:
 def sorted_rows(table: str, rows: Rows) -> Rows:
     """Sorts by id. Of a repeated id, the last row wins."""
     if not isinstance(rows, Rows):
-        raise InvalidInputError(f"Table {table!r} needs a Rows, not a {type(rows).__name__}.")
+        raise InvalidInputError(f"tables[{table!r}] needs a Rows, not a {type(rows).__name__}.")
     ids, columns = rows.ids, rows.columns
     if not (ids[1:] > ids[:-1]).all():
         ids, from_end = np.unique(ids[::-1], return_index=True)

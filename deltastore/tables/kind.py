@@ -69,6 +69,7 @@ class Inventory:
         tables: Every table that this rank knows of, also those with no shard here.
         table_of: By a weight's `id`, its table's name.
         fused: The `id`s of the weights that their own kernel updates, and no torch optimizer.
+        optional: Keys of `dense` that release 0.1 did not save, so that a version may lack them.
         states: By name, state that is in neither the `state_dict` nor a torch optimizer.
         local_modules: The prefixes of modules whose parts are on some ranks only, each with the
             prefixes of the parts that are here.
@@ -86,6 +87,7 @@ class Inventory:
         self.shards: list[Shard] = []
         self.table_of: dict[int, str] = {}
         self.fused: set[int] = set()
+        self.optional: set[str] = set()
         self.states: dict[str, OptimizerState] = {}
         self.local_modules: dict[str, tuple[str, ...]] = {}
         self.reusable: dict[Hashable, Any] = {}

@@ -4,7 +4,8 @@ A table may move between a fused kernel and a torch optimizer, so both write the
 under the name of the table's weight.
 """
 
-from collections.abc import Mapping
+import enum
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -26,15 +27,20 @@ _COLUMNS = {
 # These choose an implementation for the device at hand, and are no part of the state.
 _NOT_OPTIONS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 _RATES = ("lr", "initial_lr")
+_SET_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
 
 
 @dataclass(frozen=True)
 class Holder:
-    """A torch optimizer that steps a parameter, and the parameter's group in it."""
+    """A torch optimizer that steps a parameter, and the parameter's group in it.
+
+    `wrapper` names an optimizer around it that is not known to leave the parameter alone.
+    """
 
     parameter: Tensor
     optimizer: Optimizer
     group: dict[str, Any]
+    wrapper: str | None = None
 
     @property
     def state(self) -> dict[Any, Any]:
@@ -89,15 +95,38 @@ def stored_entry(name: str, dense: DenseState, kind: str) -> dict[str, Any]:
 
 def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
     """What is saved of a parameter group."""
-    return {k: v for k, v in group.items() if k not in _NOT_OPTIONS and not callable(v)}
+    return {
+        key: value.value if isinstance(value, enum.Enum) else value
+        for key, value in group.items()
+        if key not in _NOT_OPTIONS and not callable(value)
+    }
 
 
-def load_options(group: dict[str, Any], options: Mapping[str, Any], converted: bool) -> None:
-    """From another kind of kernel, only the learning rates mean the same."""
+def load_options(
+    group: dict[str, Any],
+    options: Mapping[str, Any],
+    *,
+    defaults: Collection[str] = (),
+    converted: bool = False,
+) -> None:
+    """Makes a parameter group as it was saved. From another kind of kernel, only rates carry over.
+
+    A key that the optimizer has added since, such as a step count, is removed. One that today's
+    script needs stays: a label, a scheduler's setting, or one of the optimizer's `defaults`.
+    """
+    if converted:
+        options = {key: value for key, value in options.items() if key in _RATES}
+    else:
+        for key in options_of(group).keys() - {*options, *defaults, *_SET_BY_SCHEDULERS}:
+            if not isinstance(group[key], str):
+                del group[key]
     for key, value in options.items():
-        if converted and key not in _RATES:
-            continue
-        if isinstance(group.get(key), Tensor) and isinstance(value, Tensor):
-            group[key].copy_(value)
-        else:
-            group[key] = value
+        own = group.get(key)
+        if isinstance(own, enum.Enum):
+            value = type(own)(value)
+        elif isinstance(own, Tensor) and isinstance(value, Tensor):
+            if key in _RATES and (own.shape, own.dtype) == (value.shape, value.dtype):
+                value = own.copy_(value)  # A compiled step or a CUDA graph holds on to this tensor.
+            else:
+                value = value.to(own.device)
+        group[key] = value

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from deltastore.errors import UnsupportedError
@@ -9,7 +10,7 @@ from deltastore.store.format import WEIGHT
 from deltastore.tables.kind import Inventory, Site, TableKind
 from deltastore.tables.optimizer_state import Holder
 from deltastore.tables.shard import Region, Shard
-from deltastore.tables.tensors import is_sharded, local_pieces
+from deltastore.tables.tensors import is_in_shared_memory, is_sharded, local_pieces
 from deltastore.trackers import Tracker, track_steps
 
 
@@ -78,8 +79,20 @@ class ParameterShard(Shard):
             tracker.use_comparing(self._reason_to_compare)
         elif len(self._holders) != 1:
             tracker.use_comparing("optimizer= does not hold exactly one optimizer for them")
+        elif self._holders[0].wrapper:
+            tracker.use_comparing(f"{self._holders[0].wrapper} may write to them as it steps")
         else:
             track_steps(tracker, self._parameter, self._holders[0].optimizer)
+
+    def why_all_rows_move(self) -> str | None:
+        for holder in self._holders:
+            name, group = type(holder.optimizer).__name__, holder.group
+            if group.get("weight_decay"):
+                return f"{name} has weight decay, which shrinks every row at every step"
+            has_momentum = group.get("momentum") or group.get("betas")
+            if has_momentum and not isinstance(holder.optimizer, torch.optim.SparseAdam):
+                return f"{name}'s momentum goes on moving a row after its last lookup"
+        return None
 
     def _local_rows(self, tensor: Tensor) -> Tensor:
         _, local = local_pieces(tensor, self.region.table)[0]
@@ -97,7 +110,7 @@ def _reason_to_compare(module: nn.Embedding | nn.EmbeddingBag, found: Inventory)
     others = (other for other, _ in found.parameters.values() if other is not weight)
     if (
         is_sharded(weight)
-        or (weight.is_cpu and weight.is_shared())
+        or is_in_shared_memory(weight)
         or _address(weight) in map(_address, others)
     ):
         return "their memory is shared"

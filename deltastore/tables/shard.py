@@ -99,10 +99,16 @@ class Shard(ABC):
         """Installs hooks and calls `tracker.use_marks`, if hooks can see every change."""
         tracker.use_comparing("nothing is known of what changes them")
 
-    def track(self) -> Tracker:
+    def track(self, *, compare: bool) -> Tracker:
+        """With `compare`, it installs no hook."""
         tracker = Tracker(len(self.region.rows), self.tensor_list)
-        self.hook(tracker)
+        if not compare:
+            self.hook(tracker)
         return tracker
+
+    def why_all_rows_move(self) -> str | None:
+        """A setting of its optimizer that changes rows which were not looked up, if it has one."""
+        return None
 
     def tensor_list(self) -> list[Tensor]:
         return list(self.tensors().values())

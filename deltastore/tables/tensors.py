@@ -1,6 +1,6 @@
 """Between torch tensors, sharded or not, and what a store holds."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -44,6 +44,20 @@ def is_sharded(value: Any) -> bool:
 
 def is_dense_tensor(value: Any) -> bool:
     return is_sharded(value) or (isinstance(value, Tensor) and value.layout == torch.strided)
+
+
+def is_in_shared_memory(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_shared()
+
+
+def memory_order(tensor: Tensor) -> list[int] | None:
+    """The dimensions from the outermost in memory to the innermost. None if it is contiguous.
+
+    Results of matrix products can depend on it in their last bits, so it is part of the state.
+    """
+    if is_sharded(tensor) or tensor.is_contiguous():
+        return None
+    return sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
 
 
 def local_pieces(tensor: Any, name: str) -> list[tuple[tuple[int, ...], Tensor]]:
@@ -93,7 +107,8 @@ def encode_value(value: Any, where: str) -> Encoded:
         if value.layout != torch.strided:
             return value
         check_readable(value, f"A tensor in {where}")
-        return Tagged(TENSOR, to_numpy(value))
+        order = memory_order(value)
+        return Tagged(TENSOR, to_numpy(value), {"order": order} if order else {})
 
     return encode_tagged(value, where, convert)
 
@@ -115,10 +130,12 @@ def _is_later_replica(tensor: Any) -> bool:
     return any(placement.is_replicate() and index > 0 for placement, index in coordinates)
 
 
-def revive(tag: str, value: Any) -> Any:
+def revive(tag: str, value: Any, hints: Mapping[str, Any]) -> Any:
     """Rebuilds the torch values that `encode_value` tagged."""
     if tag == TENSOR:
-        return to_torch(np.array(value))
+        order = hints.get("order", range(value.ndim))
+        in_memory = value.transpose(order).copy()
+        return to_torch(in_memory).permute(np.argsort(order).tolist())
     match tag:
         case "sparse":
             return torch.sparse_coo_tensor(*value[:3], is_coalesced=value[3], check_invariants=True)
@@ -130,7 +147,7 @@ def revive(tag: str, value: Any) -> Any:
             dtype = vars(torch)[value.removeprefix("torch.")]
             if isinstance(dtype, torch.dtype):
                 return dtype
-    return Tagged(tag, value)
+    return Tagged(tag, value, hints)
 
 
 def tensor_mismatch(dense: DenseState, key: str, live: Any, *, cast: bool = False) -> str | None:

@@ -96,6 +96,10 @@ class LogTracker(Tracker):
     def use_comparing(self, reason: str) -> None:
         raise UnsupportedError(f"SSD tables cannot be tracked where {reason}.")
 
+    @property
+    def uses_marks(self) -> bool:
+        return True
+
     def mark(self, ids: Selection | None = None) -> None:
         """Someone else wrote those rows, so their captured values are stale."""
         if ids is None:

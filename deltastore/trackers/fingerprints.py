@@ -7,27 +7,50 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_WORDS_AT_ONCE = {"cpu": 1 << 18}  # Small enough to stay in cache.
+from deltastore.storage import thread_pool
+
+_BYTES_AT_ONCE = 16 << 20
 
 
 def fingerprints(columns: Sequence[Tensor]) -> Tensor:
-    """A sum of each row's 16-bit words times random keys, modulo 2**64.
+    """A sum of each row's 32-bit words times random 64-bit keys, modulo 2**64.
 
-    Two different rows collide with a chance of 2**-49 at worst. The keys are the same everywhere,
-    so that ranks can compare replicas.
+    Two different rows collide with a chance of 2**-64 if some word differs in its lowest bit. Each
+    higher bit doubles that, up to 2**-33 if nothing but signs differ. Wider words would let two
+    flipped signs cancel. The keys are the same everywhere, so that ranks can compare replicas.
     """
     rows, device = len(columns[0]), columns[0].device
     prints = torch.zeros(rows, dtype=torch.int64, device=device)
-    for position, column in enumerate(columns if rows else ()):
-        word = torch.int16 if column.element_size() > 1 else torch.uint8
-        width = column[0].numel() * column.element_size() // word.itemsize
-        keys = _keys(position, width).to(column.device)
-        step = max(1, _WORDS_AT_ONCE.get(column.device.type, 1 << 24) // width)
-        for start in range(0, rows, step):
-            piece = column[start : start + step].reshape(-1).contiguous()
-            words = piece.view(word).view(-1, width).to(torch.int64)
-            prints[start : start + step] += words.mul_(keys).sum(1).to(device)
+    row_bytes = sum(column[:1].nbytes for column in columns)
+    step = max(1, _BYTES_AT_ONCE // max(1, row_bytes))
+
+    def fill(start: int) -> None:
+        for position, column in enumerate(columns):
+            words = _words(column[start : start + step])
+            keys = _keys(position, words.shape[1])
+            if words.is_cpu and prints.is_cpu:  # Four times as fast as torch, which makes copies.
+                sums = np.einsum("ij,j->i", words.numpy(), keys.numpy())
+                prints.numpy()[start : start + step] += sums
+            else:
+                products = words.to(torch.int64).mul_(keys.to(words.device, non_blocking=True))
+                prints[start : start + step] += products.sum(1).to(device)
+
+    starts = range(0, rows, step)
+    if len(starts) > 1 and all(column.is_cpu for column in columns):
+        with thread_pool(local=True) as pool:
+            list(pool.map(fill, starts))
+    else:
+        for start in starts:
+            fill(start)
     return prints
+
+
+def _words(rows: Tensor) -> Tensor:
+    """The rows' bits as integers, of 32 bits wherever their size and their place allow it."""
+    raw = rows.reshape(-1).contiguous().view(torch.uint8).view(len(rows), -1)
+    if raw.shape[1] % 4:
+        return raw.view(torch.int16) if raw.shape[1] % 2 == 0 and rows.itemsize > 1 else raw
+    return (raw.clone() if raw.storage_offset() % 4 else raw).view(torch.int32)
 
 
 @functools.cache

@@ -27,7 +27,10 @@ class Hook:
 
 
 def listen(
-    owner: object, method: str, after: Callable[..., None], before: Callable[[], None] | None = None
+    owner: object,
+    method: str,
+    after: Callable[..., None] | None = None,
+    before: Callable[[], None] | None = None,
 ) -> Callable[[], None]:
     """Calls `after(result, *args, **kwargs)` whenever a method returns. Returns the way to stop."""
     present = vars(owner).get(method)
@@ -60,13 +63,14 @@ class _Patch:
         return functools.partial, (getattr(type(self.owner), self.method), self.owner)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for before, _ in self.listeners:
+        listeners = list(self.listeners)  # Another thread may attach or close meanwhile.
+        for before, _ in listeners:
             before()
         if self.shadowed is None:
             result = getattr(type(self.owner), self.method)(self.owner, *args, **kwargs)
         else:
             result = self.shadowed(*args, **kwargs)
-        for _, after in self.listeners:
+        for _, after in listeners:
             after(result, *args, **kwargs)
         return result
 

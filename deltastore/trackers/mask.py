@@ -8,10 +8,16 @@ from deltastore.storage import Ids
 
 
 class Mask:
-    """`flags` lies on the table's device, so that marking never makes the host wait."""
+    """`flags` lies on the table's device, so that marking never makes the host wait.
 
-    def __init__(self, flags: Tensor) -> None:
-        self.flags = flags
+    A hook marks rows just before they are written. A save from another thread or a signal handler
+    can come in between, and read them too early. So after the write, the hook marks them again if
+    `clears` has moved.
+    """
+
+    def __init__(self, flags: Tensor, whole: "Mask | None" = None) -> None:
+        self.flags, self._whole = flags, whole
+        self.clears = 0
 
     @staticmethod
     def empty(rows: int, device: torch.device) -> "Mask":
@@ -19,7 +25,7 @@ class Mask:
 
     def part(self, start: int, stop: int) -> "Mask":
         """The flags of one table, where several tables share a mask."""
-        return Mask(self.flags[start:stop])
+        return Mask(self.flags[start:stop], self)
 
     def mark(self, ids: Tensor) -> None:
         """Ids outside the mask are moved to its ends. As in indexing, -1 is the last row."""
@@ -36,6 +42,7 @@ class Mask:
             self.flags.numpy()[marked] = False
         else:
             self.flags.index_fill_(0, torch.from_numpy(marked).to(self.flags.device), False)
+        (self._whole or self).clears += 1
 
 
 def true_positions(flags: Tensor) -> Ids:

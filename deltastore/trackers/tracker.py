@@ -1,6 +1,7 @@
 """The rows of one shard that differ from the last saved version."""
 
 import hashlib
+import threading
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from deltastore.storage import Ids
 from deltastore.store import Selection, union
 from deltastore.trackers.fingerprints import fingerprints
 from deltastore.trackers.mask import Mask, true_positions
+from deltastore.trackers.spot_check import Sample
 
 
 class Tracker:
@@ -19,7 +21,11 @@ class Tracker:
     A save calls `take`, and once it is durable `mark_saved`. Rows count as changed until then, so
     a failed save loses none. A new tracker knows nothing, and counts every row as changed.
 
-    Ids are local to the shard. `tensors` returns the shard's live columns.
+    Marks are not taken on trust. Each `take` checks them against a sample of rows, and if a row
+    has changed with no mark, the tracker compares from then on.
+
+    Ids are local to the shard. `tensors` returns the shard's live columns. Hooks may call from any
+    thread, and the saver from one at a time.
     """
 
     def __init__(self, rows: int, tensors: Callable[[], Sequence[Tensor]]) -> None:
@@ -30,6 +36,9 @@ class Tracker:
         self._write_counters = write_counters(tensors())
         self._changed: Selection = range(rows)
         self._taken: Selection = range(0)
+        self._lock = threading.RLock()  # For `_changed`.
+        self._sample: Sample | None = None
+        self._reason_to_compare: Callable[[], str | None] | None = None
         self._closers: list[Callable[[], None]] = []
         self.never_saved = True
         self.deleted: Ids = np.empty(0, np.int64)
@@ -39,15 +48,24 @@ class Tracker:
 
     # A kind of table calls these to set the tracker up.
 
-    def use_marks(self, mask: Mask) -> None:
-        """Trusts that hooks will mark every row that training writes."""
-        self._mask = mask
+    def use_marks(
+        self, mask: Mask, reason_to_compare: Callable[[], str | None] | None = None
+    ) -> None:
+        """Expects hooks to mark every row that training writes.
+
+        `reason_to_compare` is asked at each save whether they may have been bypassed.
+        """
+        self._mask, self._reason_to_compare = mask, reason_to_compare
 
     def use_comparing(self, reason: str) -> None:
         """Stops trusting hooks, for good."""
         if self._mask is not None or self.warning is None:
-            self._mask = None
             self.warning = f"are compared row by row at each save, because {reason}"
+            self._mask = None
+
+    @property
+    def uses_marks(self) -> bool:
+        return self._mask is not None
 
     def compare_until_marked(self) -> None:
         """For a kernel that has run before our hooks were attached.
@@ -64,12 +82,14 @@ class Tracker:
 
     def mark(self, ids: Selection | None = None) -> None:
         """Counts those rows as changed, by default all."""
-        self._changed = union(self._changed, range(self._rows) if ids is None else ids)
+        with self._lock:
+            self._changed = union(self._changed, range(self._rows) if ids is None else ids)
 
     def mark_on_device(self, ids: Tensor) -> None:
         """Like `mark`, without making the host wait for the device."""
-        if self._mask is not None:
-            self._mask.mark(ids)
+        mask = self._mask
+        if mask is not None:
+            mask.mark(ids)
 
     def notice_writes(self) -> None:
         """Marks every row if torch has written to the tensors since `accept_writes`."""
@@ -92,17 +112,25 @@ class Tracker:
 
     def changed(self, marked: Ids | None = None) -> Selection:
         """Every row not known to be saved. `marked` is `large_mask.marked()`, if at hand."""
-        if self._mask is None:
+        reason = self._reason_to_compare() if self._reason_to_compare else None
+        if reason:
+            self.use_comparing(reason)
+        mask = self._mask
+        if mask is None:
             self._compare_fingerprints()
         else:
             self.notice_writes()
-            self._collect(self._mask, self._mask.marked() if marked is None else marked)
+            self._collect(mask, mask.marked() if marked is None else marked)
         return union(self._taken, self._changed)
 
     def take(self, marked: Ids | None = None) -> Selection:
         """Like `changed`, for a save that is about to read those rows."""
-        self._taken = self.changed(marked)
-        self._changed = range(0)
+        known = self.changed(marked)
+        if self._mask is not None:
+            self._spot_check(known)
+        with self._lock:
+            self._taken = union(self._taken, self._changed)
+            self._changed = range(0)
         return self._taken
 
     def mark_saved(self) -> None:
@@ -111,6 +139,7 @@ class Tracker:
 
     def reset(self) -> None:
         """Says that the shard now equals the stored version."""
+        self._sample = None
         self.accept_writes()
         self.take()
         self.mark_saved()
@@ -124,6 +153,17 @@ class Tracker:
         while self._closers:
             self._closers[-1]()
             self._closers.pop()
+
+    def _spot_check(self, known: Selection) -> None:
+        columns = self._tensors()
+        if self._sample is not None and self._sample.changed_outside(columns, known):
+            self.mark()
+            self.use_comparing(
+                "rows changed that no hook saw. Something writes to them through .data, NumPy or "
+                "another process"
+            )
+            self._compare_fingerprints()
+        self._sample = Sample.draw(columns, known) if self._mask is not None else None
 
     def _collect(self, mask: Mask, marked: Ids) -> None:
         """Moves marks out of the mask. They are noted before they are cleared, so none is lost."""

@@ -1,9 +1,10 @@
 """Exact incremental checkpoints of a model in training."""
 
-from collections.abc import Mapping
+import signal
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from torch import nn
 
@@ -11,24 +12,27 @@ from deltastore.errors import InvalidInputError
 from deltastore.model import capture_training_state, checked_state
 from deltastore.saving import STAGING_BYTES, TIMEOUT, Ranks, Saver, SaverOptions
 from deltastore.storage import Codec, Encoding, Folder, Url
-from deltastore.store import Version
-from deltastore.training.preemption import Preemption
+from deltastore.store import Version, to_flag
+from deltastore.training.preemption import Preemption, to_signals
 
 
 class Checkpointer:
     """Saves the rows of a model that changed, and restores the whole of it bit for bit.
 
-    Call it from the training thread. With several ranks, every rank makes the same calls, and
-    gets the same result or the same error.
+    Call it between training steps. With several ranks, every rank makes the same calls, and gets
+    the same result or the same error. Any call may be interrupted by Ctrl-C.
 
     Args:
         optimizer: A torch or TorchRec optimizer, or a list of them. Fused and in-backward
             optimizers are found without it.
-        state: Objects with `state_dict` and `load_state_dict`, by name. They are kept per rank.
+        state: By name, objects with `state_dict` and `load_state_dict`, random generators and
+            dataclasses. They are kept per rank.
+        track: "compare" trusts no hook, and compares every table at each save. That is exact
+            under any write.
         keep_last: Compacts in the background, and prunes all but that many versions. Without
             it, nothing is ever deleted.
         start_over: Allows a first save, with no `restore`, into a store that has versions.
-        handle_signals: Catches SIGTERM, for `stop_requested`.
+        handle_signals: The signals to catch for `stop_requested`. True means SIGTERM.
         staging_bytes: The most that a save copies. A larger one is written before it returns.
         timeout: Seconds to wait for another rank.
     """
@@ -42,7 +46,8 @@ class Checkpointer:
         state: Mapping[str, Any] | None = None,
         keep_last: int | None = None,
         start_over: bool = False,
-        handle_signals: bool = False,
+        handle_signals: bool | Collection[signal.Signals] = False,
+        track: Literal["auto", "compare"] = "auto",
         staging_bytes: int = STAGING_BYTES,
         timeout: float = TIMEOUT,
         codec: Codec = Encoding.codec,
@@ -54,14 +59,21 @@ class Checkpointer:
         ranks = Ranks(timeout)
         with ranks.all_or_none():
             self._state = checked_state(state)
-            folder, encoding = Folder(url, storage_options), Encoding(codec, chunk_bytes)
+            signals = to_signals(handle_signals)
             options = SaverOptions(
-                folder, "checkpoints", encoding, staging_bytes, keep_last, may_append=start_over
+                Folder(url, storage_options),
+                "checkpoints",
+                Encoding(codec, chunk_bytes),
+                staging_bytes,
+                keep_last,
+                track,
+                may_append=to_flag(start_over, "start_over"),
             )
             self._saver = Saver(model, optimizer, ranks, options)
+        ranks.agree(partial(bool, signals), _check_all_handle_signals)
         self._saver.attach()
         try:
-            self._preemption = Preemption(timeout) if handle_signals else None
+            self._preemption = Preemption(signals, timeout) if signals else None
         except BaseException:
             self.close()
             raise
@@ -103,7 +115,7 @@ class Checkpointer:
         return self._saver.audit()
 
     def stop_requested(self) -> bool:
-        """True on all ranks at once, after any has had SIGTERM. All call it at the same steps."""
+        """True on all ranks at once, after any has had a signal. All call it at the same steps."""
         self._saver.check("stop_requested")
         if self._preemption is None:
             raise InvalidInputError("stop_requested() needs Checkpointer(handle_signals=True).")
@@ -124,3 +136,8 @@ class Checkpointer:
         finally:
             if self._preemption is not None:
                 self._preemption.close()
+
+
+def _check_all_handle_signals(handles: list[bool]) -> None:
+    if any(handles) and not all(handles):
+        raise InvalidInputError("Only some ranks pass handle_signals=. Pass it on all or on none.")

@@ -1,36 +1,65 @@
-"""Turns a SIGTERM on any rank into a flag that all ranks see at the same step."""
+"""Turns a signal on any rank into a flag that all ranks see at the same step."""
 
 import os
 import signal
 import threading
+from collections.abc import Sequence
 from types import FrameType
+from typing import Any
 
 from deltastore.errors import InvalidInputError
 from deltastore.saving import Ranks
+from deltastore.store import to_flag
+from deltastore.training.loader_workers import shield_loader_workers
+
+
+def to_signals(handle_signals: Any) -> list[signal.Signals]:
+    """Checks the user's `handle_signals=`. True means SIGTERM."""
+    if isinstance(handle_signals, signal.Signals):
+        handle_signals = [handle_signals]
+    if not isinstance(handle_signals, list | tuple | set | frozenset):
+        handle_signals = [signal.SIGTERM] if to_flag(handle_signals, "handle_signals") else []
+    catchable = set(signal.Signals) - {signal.SIGKILL, signal.SIGSTOP}
+    if not all(isinstance(each, int) and each in catchable for each in handle_signals):
+        raise InvalidInputError(
+            "handle_signals takes True, or a list of signals that can be caught, such as "
+            f"[signal.SIGUSR1]. It got {handle_signals!r}."
+        )
+    if handle_signals and threading.current_thread() is not threading.main_thread():
+        raise InvalidInputError("handle_signals works only in the main thread.")
+    return sorted(set(map(signal.Signals, handle_signals)))
 
 
 class Preemption:
-    def __init__(self, timeout: float) -> None:
-        if threading.current_thread() is not threading.main_thread():
-            raise InvalidInputError("handle_signals=True works only in the main thread.")
+    """All ranks make one together. A handler that was there before is still called."""
+
+    def __init__(self, signals: Sequence[signal.Signals], timeout: float) -> None:
         self._ranks = Ranks(timeout)  # Its own, because a save may be using the other.
         self._process = os.getpid()
         self._signalled = False
-        self._previous = signal.signal(signal.SIGTERM, self._handle)
+        self._previous = {number: signal.getsignal(number) for number in signals}
+        self._stop_shielding = shield_loader_workers(signals)
+        for number in signals:
+            signal.signal(number, self._handle)
 
     def requested(self) -> bool:
         return self._ranks.any(self._signalled)
 
     def close(self) -> None:
         self._ranks.close()
-        on_main = threading.current_thread() is threading.main_thread()
-        if on_main and signal.getsignal(signal.SIGTERM) == self._handle:
-            signal.signal(signal.SIGTERM, self._previous or signal.SIG_DFL)
+        self._stop_shielding()
+        if threading.current_thread() is threading.main_thread():
+            for number, previous in self._previous.items():
+                if signal.getsignal(number) == self._handle:
+                    signal.signal(number, signal.SIG_DFL if previous is None else previous)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self._signalled = True
-        if callable(self._previous):
-            self._previous(number, frame)
-        elif os.getpid() != self._process:  # A forked worker has no loop that would ask.
+        previous, in_child = self._previous[signal.Signals(number)], os.getpid() != self._process
+        if callable(previous):
+            # Python's own handler of Ctrl-C would raise KeyboardInterrupt, before the last save.
+            if in_child or previous is not signal.default_int_handler:
+                previous(number, frame)
+        elif in_child and previous != signal.SIG_IGN:  # It has no loop that would ask.
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)

@@ -6,6 +6,7 @@ docs/format.md describes the same things for people who write a reader of their 
 from deltastore.store.format.dense_entries import (
     ABSENT,
     ALIAS,
+    FROZEN,
     MODEL,
     OPTIMIZER,
     OPTIMIZER_TENSOR,
@@ -21,6 +22,7 @@ from deltastore.store.format.dense_entries import (
     encode_pieces,
     entry_digest,
     name_in_model,
+    side_key,
 )
 from deltastore.store.format.manifest import (
     DENSE,
@@ -82,6 +84,7 @@ from deltastore.store.format.schema import (
 from deltastore.store.format.tagged_json import (
     MALFORMED,
     Encoded,
+    Revive,
     Tagged,
     decode_tagged,
     encode_tagged,
@@ -96,6 +99,7 @@ __all__ = [
     "DENSE",
     "EXPIRED",
     "FORMAT",
+    "FROZEN",
     "FULL",
     "FUSED_STATE_KEYS",
     "HEAD",
@@ -135,6 +139,7 @@ __all__ = [
     "PackedEntry",
     "Part",
     "Record",
+    "Revive",
     "Slots",
     "Span",
     "Table",
@@ -159,6 +164,7 @@ __all__ = [
     "parse_document",
     "part_array",
     "part_documents",
+    "side_key",
     "tag_of",
     "weight_key",
     "widest_row",

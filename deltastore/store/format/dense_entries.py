@@ -26,10 +26,14 @@ OPTIMIZER_WRAPPER = "optimizer-wrapper/"
 """The counters of an optimizer that wraps others."""
 OPTIMIZER_WHOLE = "optimizer-whole/"
 """An optimizer's own `state_dict`."""
+OPTIMIZER_SIDE = "optimizer-side/"
+"""What such an optimizer keeps beside the one that it wraps. Release 0.1 did not write it."""
 STATE = "state/"
 """An object in the user's `state=`."""
 RANDOM = "random"
 """The global random generators. Every Checkpointer's version has it, and no import does."""
+FROZEN = "frozen"
+"""The names of the parameters that did not require gradients. Release 0.1 did not write it."""
 
 # Tags of an entry's value.
 TENSOR = "tensor"
@@ -61,6 +65,10 @@ class PackedEntry(Struct):
 
     value: Any
     arrays: list[PackedArray] = []
+
+
+def side_key(whole_key: str) -> str:
+    return OPTIMIZER_SIDE + whole_key.removeprefix(OPTIMIZER_WHOLE)
 
 
 def name_in_model(key: str) -> str | None:

@@ -7,8 +7,8 @@ refers to them by position.
 import base64
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,10 +25,18 @@ _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list,
 
 @dataclass(frozen=True)
 class Tagged:
-    """A value whose meaning a higher layer knows, such as a torch tensor."""
+    """A value whose meaning a higher package knows, such as a torch tensor.
+
+    `hints` is JSON that goes beside the tag and the value, and that a reader may ignore.
+    """
 
     tag: str
     value: Any
+    hints: Mapping[str, Any] = field(default_factory=dict)
+
+
+Revive = Callable[[str, Any, Mapping[str, Any]], Any]
+"""Rebuilds a value from the three fields of its `Tagged`."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +92,7 @@ def encode_tagged(value: Any, where: str, convert: Callable[[Any], Any] | None =
         if kind is bytes:
             return _node("bytes", base64.b64encode(value).decode())
         if kind is Tagged:
-            return _node(value.tag, visit(value.value, where, depth + 1))
+            return _node(value.tag, visit(value.value, where, depth + 1)) | dict(value.hints)
         converted = value if convert is None else convert(value)
         if converted is not value:
             return visit(converted, where, depth + 1)
@@ -100,9 +108,7 @@ def encode_tagged(value: Any, where: str, convert: Callable[[Any], Any] | None =
     return Encoded(visit(value, where, 0), arrays)
 
 
-def decode_tagged(
-    node: Any, arrays: Sequence[Any] = (), revive: Callable[[str, Any], Any] = Tagged
-) -> Any:
+def decode_tagged(node: Any, arrays: Sequence[Any] = (), revive: Revive = Tagged) -> Any:
     """Undoes `encode_tagged`. A malformed node raises one of MALFORMED."""
 
     def visit(node: Any) -> Any:
@@ -132,7 +138,7 @@ def decode_tagged(
                 return arrays[value]
             case "scalar":
                 return arrays[value][()]
-        return revive(tag, value)
+        return revive(tag, value, {k: v for k, v in node.items() if k not in (_TAG, "value")})
 
     return visit(node)
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 
-from deltastore.storage import Folder, run_all, target_of
+from deltastore.storage import Folder, OutOfSpaceError, run_all, target_of
 from deltastore.store.format import (
     EXPIRED,
     FULL,
@@ -54,8 +54,8 @@ def prune_store(
     folder = history.folder
     history.check_identity()  # A later release may have raised the format since it was opened.
     names = folder.names(LAYERS)  # First, so that no layer listed is newer than what follows.
-    expiry, expiry_paths = history.expiry_with_paths()
-    records = history.kept()
+    files = history.read_expiry()
+    expiry, records = files.expiry, history.kept()
     if not records:
         return Pruned([], [], 0, 0, None, 0)
 
@@ -72,10 +72,17 @@ def prune_store(
 
     if not dry_run:
         new_anchors = set(anchors) - set(expiry.anchors)
-        if len(kept) < len(records) or (unneeded and new_anchors):
-            _record_expiry(folder, Expiry(expiry.store, _gaps(numbers), anchors), expiry_paths)
-        for name in unneeded:
-            folder.remove(f"{LAYERS}/{name}")
+        paths = [f"{LAYERS}/{name}" for name in unneeded]
+        if len(kept) < len(records) or (unneeded and new_anchors) or files.damage:
+            new = Expiry(expiry.store, _gaps(numbers), anchors)
+            try:
+                _record_expiry(folder, new, files.paths)
+            except OutOfSpaceError:
+                # The other order is the only way out. A crash in between leaves the dropped
+                # versions looking damaged, until the same prune is run again.
+                _remove_all(folder, paths)
+                _record_expiry(folder, new, files.paths)
+        _remove_all(folder, paths)
         if thorough:
             _remove_temporaries(folder)
     dropped = [record.number for record in records if record.number not in numbers]
@@ -173,6 +180,11 @@ def _record_expiry(folder: Folder, expiry: Expiry, replaced: Sequence[str]) -> N
     for _ in range(2):
         folder.create(f"{EXPIRED}/{secrets.token_hex(16)}.json", with_checksum(expiry))
     run_all(folder.remove, replaced)
+
+
+def _remove_all(folder: Folder, paths: Sequence[str]) -> None:
+    for path in paths:
+        folder.remove(path)
 
 
 def _remove_temporaries(folder: Folder) -> None:

@@ -62,7 +62,10 @@ class _Verifier:
 
     def run(self) -> Report:
         history = self._history
-        expiry = self._attempt(history.expiry)
+        expiry_files = self._attempt(history.read_expiry)
+        expiry = expiry_files.expiry if expiry_files else None
+        for error in expiry_files.damage if expiry_files else ():
+            self._problems[error.path] = Problem(error.path, error.reason)
         head = self._attempt(history.head)
         newest = max([head or 0, *history.numbers(VERSIONS)])
         if head is None and newest:

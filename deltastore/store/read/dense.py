@@ -1,6 +1,6 @@
 """Reads a version's dense state: the entries of everything that is not per row."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from deltastore.store.format import (
     TENSOR,
     PackedArray,
     PackedEntry,
+    Revive,
     Tagged,
     decode_tagged,
     tag_of,
@@ -78,8 +79,8 @@ class DenseState:
         for reader, places in wanted.items():
             reader.arrays(places)
 
-    def value(self, key: str, revive: Callable[[str, Any], Any] = Tagged) -> Any:
-        """`revive(tag, value)` rebuilds what only a higher package knows, such as a tensor."""
+    def value(self, key: str, revive: Revive = Tagged) -> Any:
+        """`revive` rebuilds what only a higher package knows, such as a tensor."""
         reader, entry = self._reader_of[key], self._entry(key)
         arrays = reader.arrays(entry.arrays)
         try:

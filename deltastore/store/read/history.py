@@ -5,17 +5,17 @@ import json
 import logging
 import re
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import dataclass
 
 from deltastore.errors import (
     ConflictError,
-    InvalidInputError,
+    DamagedStoreError,
     NoStoreError,
     NotFoundError,
     UnsupportedError,
 )
 from deltastore.storage import TEMPORARY, Folder, run_all
-from deltastore.store.arguments import to_integer
+from deltastore.store.arguments import to_version_or_step
 from deltastore.store.format import (
     EXPIRED,
     FORMAT,
@@ -42,6 +42,15 @@ _IGNORED_NAMES = (TEMPORARY, "lost+found", ".DS_Store", ".lock")
 _MOST_RECORDS_AHEAD = 64
 
 
+@dataclass(frozen=True)
+class ExpiryFiles:
+    """The union of the files in EXPIRED, their `paths`, and what is wrong with any of them."""
+
+    expiry: Expiry
+    paths: list[str]
+    damage: list[DamagedStoreError]
+
+
 class History:
     """The versions of one store. If another store takes its place, every method raises."""
 
@@ -66,6 +75,7 @@ class History:
                     f"{folder} holds something other than a store ({names[0]!r}). "
                     "Check the URL. A new store needs an empty or new folder."
                 )
+            folder.wait_if_listed(IDENTITY)
             data = folder.require(IDENTITY, MAX_RECORD_BYTES)
         _check_format(folder, data)
         return History(folder, parse_checked(folder, IDENTITY, data, Identity))
@@ -88,14 +98,17 @@ class History:
 
     def newest(self, known: Record | None = None) -> Record | None:
         """`known` is a record that the caller has read before, and saves a request."""
-        number = self.head()
+        try:
+            number, problem = self.head(), "is missing"
+        except DamagedStoreError as error:
+            number, problem = None, error.reason
         if number is None:
             number = max(self.numbers(VERSIONS), default=0)
             if number and (known is None or known.number != number):
                 log.warning(
-                    "%s in %s is missing, so a lost record of a version after %d would go "
-                    "unnoticed. The next save writes it again.",
-                    *(HEAD, self.folder, number),
+                    "%s in %s %s, so a lost record of a version after %d would go unnoticed. "
+                    "The next save writes it again.",
+                    *(HEAD, self.folder, problem, number),
                 )
         if known is not None and known.number == number:
             record: Record | None = known
@@ -120,6 +133,8 @@ class History:
 
     def record(self, number: int) -> Record:
         record = (self.cache or {}).get(number) or self.find_record(number)
+        if record is None and self.folder.wait_if_listed(numbered(VERSIONS, number)):
+            record = self.find_record(number)
         if record is None:
             self.check_identity()
             raise self.folder.damaged(numbered(VERSIONS, number), "is missing")
@@ -147,6 +162,7 @@ class History:
 
     def resolve(self, version: int | None = None, step: int | None = None) -> Record:
         """The version that a user's `version=` or `step=` names, by default the newest."""
+        version, step = to_version_or_step(version, step)
         record = self._find(version, step)
         if (version, step) != (None, None) and record.number in self.expiry():
             raise self._pruned(record)
@@ -154,24 +170,39 @@ class History:
 
     def expiry(self) -> Expiry:
         """What all prunes so far have dropped."""
-        expiry, _ = self.expiry_with_paths()
-        return expiry
+        return self.read_expiry().expiry
 
-    def expiry_with_paths(self) -> tuple[Expiry, list[str]]:
-        """Also lists the objects that say so, for a prune to replace."""
+    def read_expiry(self) -> ExpiryFiles:
+        """A prune writes two copies, so one that is damaged only draws a warning."""
         while True:
             paths = self._expiry_paths()
-            found = run_all(partial(self.folder.get, limit=MAX_RECORD_BYTES), paths)
-            gone = {path for path, data in zip(paths, found, strict=True) if data is None}
+            found = dict(zip(paths, run_all(self._read_expiry_file, paths), strict=True))
+            gone = {path for path, each in found.items() if each is None}
             if not gone or gone.intersection(self._expiry_paths()):
                 break  # Otherwise a prune has just merged them into a new one.
-        ranges, anchors = set(), set()
-        for path, data in zip(paths, found, strict=True):
-            expiry = parse_checked(self.folder, path, data or b"", Expiry)
+        sound = [each for each in found.values() if isinstance(each, Expiry)]
+        damage = [each for each in found.values() if isinstance(each, DamagedStoreError)]
+        damage += [self.folder.damaged(path, "is missing") for path in gone]
+        if damage and not sound:
+            raise damage[0]
+        for error in damage:
+            log.warning(
+                "%s in %s %s. The next prune mends it.", error.path, self.folder, error.reason
+            )
+        ranges = sorted({each for expiry in sound for each in expiry.ranges})
+        anchors = sorted({each for expiry in sound for each in expiry.anchors})
+        return ExpiryFiles(Expiry(self.identity.id, ranges, anchors), paths, damage)
+
+    def _read_expiry_file(self, path: str) -> Expiry | DamagedStoreError | None:
+        try:
+            data = self.folder.get(path, MAX_RECORD_BYTES)
+            if data is None:
+                return None
+            expiry = parse_checked(self.folder, path, data, Expiry)
             self._check_store(path, expiry.store)
-            ranges.update(expiry.ranges)
-            anchors.update(expiry.anchors)
-        return Expiry(self.identity.id, sorted(ranges), sorted(anchors)), paths
+        except DamagedStoreError as error:
+            return error
+        return expiry
 
     def _expiry_paths(self) -> list[str]:
         names = self.folder.names(EXPIRED)
@@ -194,10 +225,7 @@ class History:
         )
 
     def _find(self, version: int | None, step: int | None) -> Record:
-        if version is not None and step is not None:
-            raise InvalidInputError("Give either a version or a step, not both.")
         if version is not None:
-            version = to_integer(version, "version")
             found = self.find_record(version) if 0 < version < 10**12 else None
             if found is not None:
                 return found
@@ -212,7 +240,6 @@ class History:
             )
         if step is None:
             return newest
-        step = to_integer(step, "step")
         for record in self.lineage(newest):
             if record.step == step:
                 return record

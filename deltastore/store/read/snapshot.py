@@ -9,6 +9,7 @@ import numpy as np
 
 from deltastore.errors import DamagedStoreError, InvalidInputError, NotFoundError
 from deltastore.storage import Encoding, Folder, Ids, map_in_threads, run_all
+from deltastore.store.arguments import to_names
 from deltastore.store.format import LayerRef, Record, Table, dequantize
 from deltastore.store.read.blocks import PendingWrite, RowRequest, StoredBlock, load_block
 from deltastore.store.read.chunk_cache import ChunkCache
@@ -34,6 +35,7 @@ class Snapshot:
     ) -> None:
         self.record, self.layers, self.history = record, layers, history
         self._cache = ChunkCache()
+        self._dense: dict[tuple[str, int], DenseState] = {}  # By layer and rank.
 
     @staticmethod
     def open(history: History, record: Record) -> "Snapshot":
@@ -82,6 +84,8 @@ class Snapshot:
         return len(self.layers) == 1 and not sharded
 
     def schema(self, table: str) -> Table:
+        if not isinstance(table, str):
+            raise InvalidInputError(f"table must be a table's name, not {table!r}.")
         entry = self.layers[-1].manifest.tables.get(table)
         if entry is None:
             raise NotFoundError(
@@ -93,7 +97,10 @@ class Snapshot:
         """The dense state as `rank` sees it. Keys that start with `prefetch` are fetched now."""
 
         def fetch() -> DenseState:
-            dense = DenseState(self.layers[-1], rank)
+            layer = self.layers[-1]
+            if (layer.path, rank) not in self._dense:
+                self._dense[layer.path, rank] = DenseState(layer, rank)
+            dense = self._dense[layer.path, rank]
             if prefetch is not None:
                 dense.prefetch(dense.keys(prefetch))
             return dense
@@ -103,9 +110,7 @@ class Snapshot:
     def read(self, table: str, ids: Selection, columns: Iterable[str] | None = None) -> Rows:
         """`ids` must all exist: see `existing` and `batches`. Quantized columns come as floats."""
         schema, out = self.schema(table), {}
-        if isinstance(columns, str):
-            raise InvalidInputError(f"columns must be a list of names, such as [{columns!r}].")
-        for name in schema.columns if columns is None else columns:
+        for name in schema.columns if columns is None else to_names(columns, "columns"):
             if name not in schema.columns:
                 raise NotFoundError(
                     f"Table {table!r} has no column {name!r}. It has {list(schema.columns)}."

@@ -24,7 +24,7 @@ def commit_rows(
     """Tables that `changes` leaves out stay as they are. Bad input writes nothing."""
     step, extra = to_integer(step, "step"), encode_extra(extra)
     if not isinstance(changes, Mapping):
-        raise InvalidInputError("commit takes a dict that maps table names to Rows.")
+        raise InvalidInputError("tables must be a dict that maps table names to Rows.")
     changes = {name: sorted_rows(name, rows) for name, rows in changes.items()}
     given = {name: _schema_of(name, rows) for name, rows in changes.items()}
     path = committer.next_layer_path()

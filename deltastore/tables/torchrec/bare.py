@@ -1,5 +1,6 @@
 """An FBGEMM kernel that is used on its own, with no TorchRec module around it."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ from torch import nn
 
 from deltastore.errors import UnsupportedError
 from deltastore.tables.classes import is_a
-from deltastore.tables.kind import Site
+from deltastore.tables.kind import Inventory, Site
 from deltastore.tables.shard import Region
 from deltastore.tables.torchrec.kernels import (
     FUSED_TBE,
@@ -17,13 +18,28 @@ from deltastore.tables.torchrec.kernels import (
     keyed_if_virtual,
 )
 
+# FBGEMM's own buffers. Any other is the user's, and is dense state.
+_OWN_BUFFERS = re.compile(
+    r"(weights|momentum[12]|prev_iter|row_counter)_(dev|host|uvm|offsets|placements)"
+    r"|D_offsets|feature_dims|table_dims|rows_per_table|(table_|cache_|total_cache_)?hash_size\w*"
+    r"|bounds_check_warning|iter|max_counter|lru_state|lxu_\w+|(local_)?(uvm|ssd)_cache_stats"
+    r"|cache_index_table_map|cache_miss_counter|table_wise_cache_miss"
+    r"|res_(copy_done|count|identities|indices|runtime_meta|weights)"
+)
+
 
 class BareKernel(KernelModule):
     def matches(self, module: nn.Module) -> bool:
         return is_a(module, FUSED_TBE, SSD_TBE)
 
     def is_machinery(self, module: Any, registry: str, name: str) -> bool:
-        return registry == "_buffers" or name in ("placeholder_autograd_tensor", "weights_dev")
+        if registry == "_buffers":
+            return _OWN_BUFFERS.fullmatch(name) is not None
+        return name in ("placeholder_autograd_tensor", "weights_dev")
+
+    def add_tables(self, site: Site, found: Inventory) -> None:
+        super().add_tables(site, found)
+        found.optional |= {site.prefix + name for name in site.module._buffers}
 
     def weights(self, site: Site) -> dict[str, Any]:
         count = len(site.module.embedding_specs)

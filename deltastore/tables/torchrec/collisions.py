@@ -20,6 +20,7 @@ from deltastore.tables.shard import Shard
 from deltastore.tables.torchrec.kernels import tables_attribute
 from deltastore.tables.torchrec.mch import Mch
 from deltastore.tables.torchrec.mpzch import Mpzch
+from deltastore.tables.torchrec.quantized import QuantizedShard
 from deltastore.tables.torchrec.ssd import SsdShard
 from deltastore.trackers import Tracker, listen
 
@@ -125,6 +126,14 @@ class ManagedShard(Shard):
         self._collisions.hook(tracker)
         if self._evictor is not None:
             tracker.on_close(listen(self._evictor, "_evict", after_evict, tracker.notice_writes))
+
+    def why_all_rows_move(self) -> str | None:
+        return self._inner.why_all_rows_move()
+
+    def track(self, *, compare: bool) -> Tracker:
+        if isinstance(self._inner, QuantizedShard):
+            return self._inner.track(compare=compare)  # It refuses.
+        return super().track(compare=compare)
 
     def columns(self) -> dict[str, Column]:
         return super().columns() | self._inner.columns()

@@ -12,7 +12,7 @@ from deltastore.store.format import FUSED_STATE_KEYS, OPTIMIZER, WEIGHT, Column,
 from deltastore.store.read import DenseState
 from deltastore.tables.optimizer_state import StatePlan, load_options, options_of, stored_entry
 from deltastore.tables.shard import Region, Shard
-from deltastore.tables.tensors import check_readable, encode_value
+from deltastore.tables.tensors import check_readable, encode_value, is_in_shared_memory
 from deltastore.tables.torchrec.lookups import LookupMarks
 from deltastore.trackers import Tracker
 
@@ -73,9 +73,11 @@ class FusedShard(Shard):
             tracker.use_comparing(self._reason_to_compare)
         elif optimizer not in _SPARSE:
             tracker.use_comparing(f"{optimizer} may move rows that were not looked up")
+        elif any(map(is_in_shared_memory, self.tensor_list())):
+            tracker.use_comparing("their memory is shared, so other processes may train them")
         else:
             marks = self._kernel.marks
-            tracker.use_marks(marks.of_table(self._index))
+            tracker.use_marks(marks.of_table(self._index), marks.reason_to_compare)
             tracker.on_close(marks.close)
             if marks.attached_late:
                 tracker.compare_until_marked()
@@ -135,7 +137,7 @@ class FusedState:
         def apply() -> None:
             options = [entry["options"], *entry.get("own", ())]
             for at, group in enumerate(self.groups):
-                load_options(group, options[min(at, len(options) - 1)], converted)
+                load_options(group, options[min(at, len(options) - 1)], converted=converted)
             tbe.set_learning_rate(kernel["lr"])
             settings = {key: kernel[key] for key in _SETTINGS if key in kernel}
             tbe.optimizer_args = tbe.optimizer_args._replace(**settings)

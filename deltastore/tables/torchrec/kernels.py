@@ -70,7 +70,8 @@ class KernelModule(TableKind):
 
     def stand_in(self, module: Any) -> nn.Module:
         """The module's own `state_dict` would flush caches and snapshot SSD tables."""
-        stand_in = StandIn(module)
+        has_extra_state = type(module).get_extra_state is not nn.Module.get_extra_state
+        stand_in = _StandInWithExtraState(module) if has_extra_state else StandIn(module)
         for registry in ("_parameters", "_buffers", "_modules"):
             for name, value in getattr(module, registry).items():
                 if not self.is_machinery(module, registry, name):
@@ -79,6 +80,7 @@ class KernelModule(TableKind):
 
     def add_tables(self, site: Site, found: Inventory) -> None:
         check_releases()
+        found.optional.add(f"{site.prefix}_extra_state")
         weights = self.weights(site)
         added = [found.add_table(name, weight) for name, weight in weights.items()]
         if not all(added):
@@ -106,6 +108,14 @@ class StandIn(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._real(*args, **kwargs)
+
+
+class _StandInWithExtraState(StandIn):
+    def get_extra_state(self) -> Any:
+        return self._real.get_extra_state()
+
+    def set_extra_state(self, state: Any) -> None:
+        self._real.set_extra_state(state)
 
 
 def tables_attribute(collection: Any) -> str:

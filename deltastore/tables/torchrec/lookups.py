@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -42,14 +43,14 @@ def on_update(tbe: nn.Module, callback: Callable[[Lookup], None]) -> Callable[[]
     The ids are those that the TBE prepared, in which the bounds check has rewritten bad ones. The
     call comes in backward, because a save may come between forward and backward.
     """
-    prepared: list[Lookup] = []
+    prepared = threading.local()  # Several threads may be inside one TBE's forward.
 
     def after_prepare(inputs: tuple[Any, ...], *_: Any, **__: Any) -> None:
-        prepared[:] = [Lookup(inputs[0], inputs[1], inputs[3].B_offsets)]
+        prepared.lookup = Lookup(inputs[0], inputs[1], inputs[3].B_offsets)
 
     def after_forward(output: Tensor, *_: Any, **__: Any) -> None:
-        lookup = prepared.pop()
-        if output.requires_grad:
+        lookup = vars(prepared).pop("lookup", None)
+        if lookup is not None and output.requires_grad:
             output.register_hook(lambda _: callback(lookup))
 
     def stop() -> None:
@@ -72,9 +73,11 @@ class LookupMarks:
         self._mask = Mask.empty(self._starts[-1], device)
         starts = [self._starts[table] for table in tbe.feature_table_map]
         self._feature_starts = torch.tensor(starts, device=device)
+        self._tbe, self._forwards = tbe, tbe.step
         self._stops = [
             on_update(tbe, self._before_update),
             listen(tbe, "reset_embedding_weight_momentum", self._after_reset),
+            listen(tbe, "forward", before=self._count_forward),
         ]
         self.attached_late = bool(tbe.step)
         """Whether forwards came before the hooks did. Their backward may be yet to come."""
@@ -86,8 +89,24 @@ class LookupMarks:
         for stop in self._stops:
             stop()
 
+    def reason_to_compare(self) -> str | None:
+        """The TBE counts its own forwards, so those that bypass our hooks show up there."""
+        if self._tbe.step > self._forwards:
+            return "their kernel's forward is called through a reference from before attaching"
+        return None
+
+    def _count_forward(self) -> None:
+        self._forwards += 1
+
     def _before_update(self, lookup: Lookup) -> None:
-        self._mask.mark(lookup.linear(self._feature_starts))
+        rows, clears = lookup.linear(self._feature_starts), self._mask.clears
+        self._mask.mark(rows)
+
+        def after_backward() -> None:
+            if self._mask.clears != clears:
+                self._mask.mark(rows)
+
+        torch.autograd.Variable._execution_engine.queue_callback(after_backward)
 
     def _after_reset(
         self,

@@ -47,7 +47,7 @@ class QuantizedShard(Shard):
     def rebuild_key(self) -> Hashable:
         return self._tbe, self._index
 
-    def hook(self, tracker: Tracker) -> None:
+    def track(self, *, compare: bool) -> Tracker:
         raise UnsupportedError(f"Table {self.region.table!r} is quantized. Save the float model.")
 
     def view(self, ids: Selection) -> dict[str, Array] | None:

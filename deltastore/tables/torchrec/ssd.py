@@ -71,7 +71,11 @@ class SsdShard(Shard):
     def rebuild_key(self) -> Hashable:
         return self._kernel, self._index
 
-    def track(self) -> Tracker:
+    def track(self, *, compare: bool) -> Tracker:
+        if compare:
+            raise UnsupportedError(
+                f'SSD table {self.region.table!r} is too large to compare. Use track="auto".'
+            )
         policy = self._tbe.kv_zch_params and self._tbe.kv_zch_params.eviction_policy
         evicts = self.region.keyed and policy and policy.eviction_trigger_mode
         capture = self._kernel.capture

@@ -1,0 +1,84 @@
+"""What a saver checks about its store before its first version."""
+
+import contextlib
+import logging
+from collections.abc import Mapping, Sequence
+
+from deltastore.errors import (
+    ConflictError,
+    DamagedStoreError,
+    InvalidInputError,
+    MismatchError,
+    StorageError,
+)
+from deltastore.saving.ranks import Ranks
+from deltastore.storage import Folder, temporary_name
+from deltastore.store.format import HEAD, WEIGHT, Table
+from deltastore.store.read import History
+from deltastore.store.write import Committer
+
+log = logging.getLogger("deltastore")
+
+
+def check_same_url(folder: Folder, urls: Sequence[str]) -> None:
+    """Runs on the leader. `urls` are those of all ranks."""
+    if len(set(urls)) > 1:
+        raise InvalidInputError(f"The ranks name different stores: {sorted(set(urls))[:4]}.")
+    History.find(folder)  # Raises if something other than a store is there.
+
+
+def check_store_is_shared(folder: Folder, ranks: Ranks) -> None:
+    """The same path may be a disk of its own on each host. All ranks call this together."""
+
+    def write_probe(_: object) -> str:
+        name = temporary_name(HEAD)  # If we crash, a prune takes it for debris.
+        folder.create(name, b"probe")
+        return name
+
+    def check_seen(seen: list[bool]) -> None:
+        with contextlib.suppress(StorageError):
+            folder.remove(name)
+        if not all(seen):
+            raise MismatchError(
+                f"Rank {seen.index(False)} does not see what rank 0 writes to {folder}. All ranks "
+                "must share the store: use a network filesystem or an object store."
+            )
+
+    name = ranks.agree(lambda: None, write_probe)
+    ranks.agree(lambda: folder.get(name, 64) is not None, check_seen)
+
+
+def check_first_save(committer: Committer, folder: Folder, may_append: bool) -> None:
+    """A saver with no baseline must not bury the versions of a run that it forgot to resume."""
+    committer.sync()
+    if committer.parent is not None and not may_append:
+        raise ConflictError(
+            f"{folder} already has versions, up to step {committer.parent.step}. "
+            "Call restore() first to go on from them, or pass start_over=True."
+        )
+
+
+def warn_if_another_model(committer: Committer, folder: Folder, own: Mapping[str, Table]) -> None:
+    """A restarted Publisher goes on with the stream at its URL, which may be someone else's."""
+    try:
+        stored = committer.parent_tables()
+    except DamagedStoreError:
+        return  # The first publish is full, and needs nothing of it.
+    differences = [
+        f"{name!r} is {_size(stored.get(name))} there, and {_size(own.get(name))} here"
+        for name in sorted({*stored, *own})
+        if _size(stored.get(name)) != _size(own.get(name))
+    ]
+    if committer.parent is not None and differences:
+        log.warning(
+            "The stream at %s has another model's tables: %s. Its followers will get this model "
+            "from now on. If that is a mistake, give each model its own URL.",
+            folder,
+            "; ".join(differences[:5]),
+        )
+
+
+def _size(table: Table | None) -> str:
+    if table is None:
+        return "absent"
+    return f"{'keyed' if table.keyed else table.rows} x {table.columns[WEIGHT].logical.width}"

@@ -1,0 +1,101 @@
+"""What `Batches` needs to know of a loader: how to seed it, and how to tell it from another."""
+
+import itertools
+import numbers
+import random
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deltastore.model import Stateful, generator_state
+from deltastore.storage import DTYPE_NAMES
+from deltastore.tables import dtype_name, to_numpy
+
+_PARTS = ("dataset", "datasets", "sampler", "batch_sampler", "collate_fn", "transform")
+_MOST_PARTS = 64
+_MOST_LEAVES = 8
+_VALUES_PER_LEAF = 64
+
+
+def seed_epoch(loader: Any, seed: int, epoch: int, rank: int) -> None:
+    """Seeds the global generators and the loader's shuffling, and calls every `set_epoch`."""
+    seeds = np.random.SeedSequence([seed, epoch]).generate_state(2 + rank)
+    on_all_ranks, own = int(seeds[0]), int(seeds[-1])
+    random.seed(own)
+    np.random.seed(own)
+    torch.default_generator.manual_seed(own)
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    samplers = [getattr(loader, "sampler", None), batch_sampler]
+    samplers.append(getattr(batch_sampler, "sampler", None))
+    for part in (loader, getattr(loader, "dataset", None), *samplers):
+        if part is not None and hasattr(part, "set_epoch"):
+            part.set_epoch(epoch)
+        generator = getattr(part, "generator", None)
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(on_all_ranks)  # Ranks may slice one permutation between them.
+    if getattr(loader, "persistent_workers", False):
+        loader._iterator = None  # Their generators would carry one epoch into the next.
+
+
+def own_generators(loader: Any) -> dict[str, Stateful]:
+    """By path, the random generators that a loader, its datasets and its samplers hold."""
+    found, parts = {}, [("loader", loader)]
+    for path, part in itertools.islice(parts, _MOST_PARTS):  # The list grows as it is read.
+        for name, value in getattr(part, "__dict__", {}).items():
+            generator = generator_state(value)
+            if generator is not None:
+                found[f"{path}.{name}"] = generator
+            elif name == "datasets" and isinstance(value, list | tuple):
+                parts += [(f"{path}.{name}[{at}]", each) for at, each in enumerate(value)]
+            elif name in _PARTS:
+                parts.append((f"{path}.{name}", value))
+    return found
+
+
+def length_of(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def describe_loader(loader: Any) -> dict[str, Any]:
+    """The settings on which the meaning of a position depends."""
+    batch_size = getattr(loader, "batch_size", None)
+    return {
+        "batch size": int(batch_size) if isinstance(batch_size, numbers.Integral) else None,
+        "dataset length": length_of(getattr(loader, "dataset", None)),
+        "number of batches": length_of(loader),
+        "type of loader": type(loader).__name__,
+        "type of sampler": type(getattr(loader, "sampler", None)).__name__,
+    }
+
+
+def batch_digest(batch: Any) -> int:
+    """A checksum of a few of a batch's values. It is taken of every batch, so it must be cheap."""
+    digest = 0
+    for leaf in itertools.islice(_leaves(batch, depth=4), _MOST_LEAVES):
+        digest = zlib.crc32(leaf, digest)
+    return digest
+
+
+def _leaves(value: Any, depth: int) -> Iterator[bytes]:
+    if isinstance(value, Tensor):
+        plain = type(value) is Tensor and value.layout == torch.strided and not value.is_nested
+        if plain and value.is_cpu and dtype_name(value) in DTYPE_NAMES:
+            yield from _leaves(to_numpy(value), depth)
+    elif isinstance(value, np.ndarray):
+        if not value.dtype.hasobject:
+            yield value.flat[:: max(1, value.size // _VALUES_PER_LEAF)].tobytes()
+    elif isinstance(value, numbers.Number | str):
+        yield ascii(value)[:256].encode()
+    elif depth:
+        items: Iterable[Any] = getattr(value, "__dict__", {}).values()  # As in a TorchRec batch.
+        if isinstance(value, Mapping | list | tuple):
+            items = value.values() if isinstance(value, Mapping) else value
+        for item in itertools.islice(items, 4 * _MOST_LEAVES):
+            yield from _leaves(item, depth - 1)
