@@ -9,7 +9,7 @@ import pytest
 from deltastore import ConflictError, DamagedStoreError, DeltaStore, Follower, NoStoreError
 from deltastore.cli import main
 from deltastore.storage.folder import Folder
-from tests.support import sftp
+from tests.support import azure, sftp
 from tests.support.plain import Job, Net, assert_resumes_exactly
 from tests.support.states import assert_same
 from tests.support.stores import contents, rows, small_store
@@ -23,7 +23,13 @@ def sftp_server(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(params=["local", "memory", "s3", "sftp"])
+@pytest.fixture(scope="module")
+def azure_server(tmp_path_factory):
+    with azure.serve(tmp_path_factory.mktemp("azure")) as server:
+        yield server
+
+
+@pytest.fixture(params=["local", "memory", "s3", "sftp", "azure"])
 def place(request, tmp_path):
     """A URL with awkward characters, and its options."""
     root, options = f"file://{tmp_path}", {}
@@ -31,9 +37,13 @@ def place(request, tmp_path):
         root = "memory://"
     elif request.param == "s3":
         root, options = "s3://bucket", request.getfixturevalue("s3_server").options
-    elif request.param == "sftp":
-        root, options = request.getfixturevalue("sftp_server")
+    elif request.param in ("sftp", "azure"):
+        root, options = request.getfixturevalue(f"{request.param}_server")
     return f"{root}/{uuid.uuid4().hex}/my run[1]", options
+
+
+def as_flags(options):
+    return [f"--storage-option={k}={'false' if v is False else v}" for k, v in options.items()]
 
 
 def test_a_store_lives_its_whole_life(place):
@@ -48,6 +58,18 @@ def test_a_store_lives_its_whole_life(place):
     assert [contents(store, v.number) for v in store.versions()] == [expected[2], expected[3]]
     assert store.verify().ok and store.verify(quick=True).ok and neighbour.verify().ok
     assert not any(name.startswith("layers/1-") for name in Folder(url, options).sizes("layers"))
+
+
+def test_the_command_line_prunes_again_and_again_and_leaves_no_empty_folder(place):
+    url, options = place
+    store, expected = small_store(url, storage_options=options)
+    for command in ["compact", "prune --keep-last 2", "prune --keep-last 1", "verify", "log"]:
+        assert main([*command.split(), url, *as_flags(options)]) == 0
+    assert [contents(store, v.number) for v in store.versions()] == [expected[3]]
+    folder = Folder(url, options)
+    # SeaweedFS keeps empty folders of its own for a while.
+    left = folder.sizes("layers") if url.startswith("s3") else folder.names("layers")
+    assert {name.removeprefix("layers/")[:2] for name in left} == {"3-"}
 
 
 def test_names_round_trip(place):
@@ -105,9 +127,7 @@ def test_a_model_resumes_and_is_followed(place):
 @pytest.mark.parametrize("form", ["zarr", "safetensors", "torch", "dcp"])
 def test_exports_and_imports_go_to_any_url(place, url, form):
     remote, options = place
-    flags = [
-        f"--storage-option={k}={str(v).lower() if v is False else v}" for k, v in options.items()
-    ]
+    flags = as_flags(options)
     with Job().attach(url) as checkpointer:
         checkpointer.save(0)
     command = ["restore", str(url), remote, "--format", form, *flags]

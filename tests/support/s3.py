@@ -40,6 +40,14 @@ def free_ports(count):
     return ports
 
 
+def wait_for_port(port, server, log):
+    for _ in range(600):
+        assert server.poll() is None, log.read_text()[-2000:]
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            break
+        time.sleep(0.1)
+
+
 @contextlib.contextmanager
 def serve(folder):
     import s3fs
@@ -60,11 +68,7 @@ def serve(folder):
             command = [weed, "server", f"-dir={folder}", *command]
         server = subprocess.Popen(command, env=os.environ | keys, stdout=log, stderr=log)
         try:
-            for _ in range(600):
-                assert server.poll() is None, (folder / "server.log").read_text()[-2000:]
-                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                    break
-                time.sleep(0.1)
+            wait_for_port(port, server, folder / "server.log")
             s3fs.S3FileSystem(**options).mkdir("bucket")
             yield Server(options)
         finally:

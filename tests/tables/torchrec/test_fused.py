@@ -291,3 +291,21 @@ def test_what_a_subclass_adds_to_a_collection_is_saved(url):
     with Checkpointer(fresh, url) as checkpointer:
         checkpointer.restore()
     assert_same(fresh.state_dict(), saved.state_dict())
+
+
+def test_what_a_subclass_adds_to_a_bare_kernel_is_saved(url):
+    def kernel(seen=None):
+        tbe = plain_tbe([(50, 4)], [0], torch.float32)
+        tbe.__class__ = type("Counting", (type(tbe),), {})
+        if seen is not None:
+            tbe.register_buffer("seen", torch.tensor(seen))
+        return tbe
+
+    for step, saved in enumerate([kernel(), kernel(7)]):
+        with Checkpointer(saved, url, start_over=True) as checkpointer:
+            checkpointer.save(step)
+    with Checkpointer(fresh := kernel(0), url) as checkpointer:
+        checkpointer.restore(1)  # Like a version of release 0.1, it lacks the buffer.
+        assert fresh.seen == 0
+        checkpointer.restore(2)
+        assert fresh.seen == 7

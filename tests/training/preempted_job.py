@@ -1,0 +1,32 @@
+"""Trains on a loader with workers until it is told to stop. Started by test_preemption.py."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from deltastore import Batches
+from tests.support.plain import Job
+
+folder, name = Path(sys.argv[1]), sys.argv[2]
+if "RANK" in os.environ:
+    dist.init_process_group("gloo")
+rank, job = os.environ.get("RANK", "0"), Job()
+batches = Batches(DataLoader(range(40), num_workers=2), epochs=None)
+options = {"state": {"batches": batches}, "handle_signals": [signal.Signals[name]]}
+with job.attach(folder / "store", **options) as checkpointer:
+    for step, batch in enumerate(batches, 1):
+        job.train(int(batch))
+        batches.trained()
+        if step == 3:
+            (folder / f"started-{rank}").touch()
+            time.sleep(2)  # The signal comes now, and a worker that it kills would raise here.
+        if checkpointer.stop_requested() or step == 10_000:
+            checkpointer.save(step)
+            break
+torch.save([step, job.state()], folder / f"last-{rank}.pt")

@@ -1,0 +1,49 @@
+"""Real processes get real signals, while a DataLoader's workers are running."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from deltastore import Batches, DeltaStore
+from tests.support.plain import Job, restored
+from tests.support.s3 import free_ports
+from tests.support.states import assert_same
+
+
+def family(pid):
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return [pid, *(each for child in children for each in family(int(child)))]
+
+
+def preempt(folder, launcher, ranks, number, send):
+    command = [sys.executable, *launcher, "-m", "tests.training.preempted_job", folder, number.name]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            while len(list(folder.glob("started-*"))) < ranks:
+                assert process.poll() is None, process.stderr.read()
+                time.sleep(0.02)
+            send(process.pid)
+            errors = process.communicate(timeout=100)[1]  # So the workers have ended too.
+        finally:
+            process.kill()
+    assert len(list(folder.glob("last-*"))) == ranks, errors
+    step, state = torch.load(folder / "last-0.pt")
+    assert DeltaStore(folder / "store").versions()[-1].step == step < 10_000
+    assert_same(restored(Job, folder / "store", state={"batches": Batches([])}), state)
+
+
+def test_torchrun_passes_sigterm_to_whole_process_groups(tmp_path):
+    address = ["--master-addr", "127.0.0.1", "--master-port", str(*free_ports(1))]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", "2", *address]
+    preempt(tmp_path, torchrun, 2, signal.SIGTERM, lambda pid: os.kill(pid, signal.SIGTERM))
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
+def test_slurm_signals_every_process_of_the_job(tmp_path, number):
+    preempt(tmp_path, [], 1, number, lambda pid: [os.kill(each, number) for each in family(pid)])
