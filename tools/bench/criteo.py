@@ -24,8 +24,10 @@ from bench.measuring import (
     repeats,
     seconds,
     size,
+    timing,
 )
 from bench.workloads import CRITEO, STEPS, Workload
+from deltastore.trackers import Tracker
 
 DELTAS = 20
 _COMPACT = """
@@ -141,7 +143,7 @@ class Criteo:
     def deltas(
         self, checkpointer: deltastore.Checkpointer, dcp_save: float, dcp_stall: float
     ) -> None:
-        work, report, versions, gathers = self.work, self.report, [], []
+        work, report, versions, gathers, checks = self.work, self.report, [], [], []
         work.sparse_step(work.features())
         full = checkpointer.save(0).result()
         model = Workload(self.sizes, 16).model
@@ -153,7 +155,9 @@ class Criteo:
             for batch in batches:
                 (work.step if number == 1 else work.sparse_step)(batch)
             if number % 2:  # In turn, so neither finds rows that the other warmed.
-                versions.append(checkpointer.save(number * STEPS).result())
+                with timing(Tracker, "_spot_check") as calls:
+                    versions.append(checkpointer.save(number * STEPS).result())
+                checks.append(sum(calls))
             else:
                 gathers.append(peers.bare_gather(work, batches))
                 peak = max(peak, extra_memory(lambda: checkpointer.save(number * STEPS).result()))
@@ -165,6 +169,14 @@ class Criteo:
         report.faster("Stall of a delta save, against `dcp.async_save`", stall, dcp_stall, 50)
         report.within(
             "That stall, against a bare `index_select`", stall, statistics.median(gathers), 2
+        )
+        check = statistics.median(checks)
+        report.target(
+            "The spot check, as a share of that stall",
+            f"{check / stall:.1%}",
+            "under 5%",
+            check / stall < 0.05,
+            f"{duration(check)} of {duration(stall)}",
         )
         report.faster("Time until a delta is durable, against `dcp.save`", durable, dcp_save, 40)
         raw = sum(tensor.nbytes for tensor in work.tensors().values())

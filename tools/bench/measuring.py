@@ -1,13 +1,15 @@
 """Clocks, memory, and the table that the results go into."""
 
+import contextlib
 import os
 import re
 import shutil
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 Note = tuple[str, str]
 
@@ -23,6 +25,19 @@ def seconds(action: Callable[[], object]) -> float:
     start = time.perf_counter()
     action()
     return time.perf_counter() - start
+
+
+@contextlib.contextmanager
+def timing(owner: type, method: str) -> Iterator[list[float]]:
+    """Collects the seconds of each call of a method."""
+    original = getattr(owner, method)
+    calls: list[float] = []
+
+    def timed(*arguments: object) -> None:
+        calls.append(seconds(lambda: original(*arguments)))
+
+    with mock.patch.object(owner, method, timed):
+        yield calls
 
 
 def median_seconds(

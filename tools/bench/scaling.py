@@ -93,6 +93,13 @@ def one_table(report: Report, folder: Path, scale: float) -> None:
             }.items():
                 report.curves.setdefault(name, {})[share * 100] = value
         report.row("a full save", *cells(fulls), "")
+    with deltastore.Checkpointer(work.model, url, track="compare", start_over=True) as comparing:
+        comparing.save(0).result()
+        versions = []
+        for _ in repeats(5):
+            work.touch(rows // 100)
+            versions.append(comparing.save(0).result())
+        report.row('1.0%, with `track="compare"`', *cells(versions), "")
     discard(url, peer)
 
 
