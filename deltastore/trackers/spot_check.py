@@ -7,11 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deltastore.storage import Array, Ids, rows_differ
+from deltastore.storage import Array, Ids
 from deltastore.store import Selection, as_ids
 
 _UNIFORM_ROWS = 256  # They miss a write to 5% of a shard twice in a million times.
-_HOT_ROWS = 256
+_HOT_ROWS = 64
+_ROWS = _UNIFORM_ROWS + _HOT_ROWS
+_RENEWED = _ROWS // 4  # At each save. Every row that is read is a cache miss, so not all are.
+_HOT_EVERY = _ROWS // _HOT_ROWS
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # By size.
 
 # The global generators are part of the state being saved. Seeded by the system, this one also
 # samples other rows after a restart.
@@ -23,43 +27,58 @@ class Sample:
     """Copies of a few hundred rows of a shard, as they were at a save. `ids` may repeat."""
 
     ids: Ids
-    values: list[Tensor]
+    values: list[Array]
 
-    @staticmethod
-    def draw(columns: Sequence[Tensor], saved: Selection) -> "Sample":
-        """Half come from the whole shard, and half from the hot rows: those just `saved`."""
-        rows = len(columns[0])
-        if rows <= _UNIFORM_ROWS + _HOT_ROWS:
-            ids = np.arange(rows)
-        else:
-            shares = _random.random(_UNIFORM_ROWS + _HOT_ROWS)
-            ids = (shares * rows).astype(np.int64)
-            if len(saved) and not isinstance(saved, range):
-                ids[:_HOT_ROWS] = saved[(shares[:_HOT_ROWS] * len(saved)).astype(np.int64)]
-        return Sample(ids, _gather(columns, ids))
 
-    def changed_outside(self, columns: Sequence[Tensor], known: Selection) -> bool:
-        """Whether a row has changed that is not among those `known` to have."""
-        if len(known) == len(columns[0]):
-            return False
-        if len(columns) != len(self.values):
+def spot_check(
+    before: Sample | None, columns: Sequence[Tensor], known: Selection
+) -> tuple[bool, Sample]:
+    """Whether a row has changed that is not `known` to have, and the sample for the next save.
+
+    One reading serves both: new rows go in front of the old sample, whose end is then dropped.
+    """
+    rows = len(columns[0])
+    if rows <= _ROWS:
+        ids = np.arange(rows)
+    elif before is None:
+        ids = _draw(_ROWS, rows, known)
+    else:
+        ids = np.concatenate([_draw(_RENEWED, rows, known), before.ids])
+    values = [_gather(column, ids) for column in columns]
+    missed = before is not None and len(known) < rows and _changed_outside(known, before, values)
+    return missed, Sample(ids[:_ROWS], [each[:_ROWS] for each in values])
+
+
+def _draw(count: int, rows: int, saved: Selection) -> Ids:
+    """Most come from the whole shard. The others are hot rows: some of those just `saved`."""
+    shares = _random.random(count)
+    ids = (shares * rows).astype(np.int64)
+    if len(saved) and not isinstance(saved, range):
+        ids[::_HOT_EVERY] = saved[(shares[::_HOT_EVERY] * len(saved)).astype(np.int64)]
+    return ids
+
+
+def _gather(column: Tensor, ids: Ids) -> Array:
+    """The rows' bits, as integers."""
+    column = column.view(_INTEGERS.get(column.itemsize, torch.int64))
+    if column.is_cpu and column.is_contiguous():  # NumPy is the faster for so few rows.
+        return column.numpy().take(ids, 0)
+    return column.index_select(0, torch.from_numpy(ids).to(column.device)).cpu().numpy()
+
+
+def _changed_outside(known: Selection, before: Sample, values: Sequence[Array]) -> bool:
+    if len(values) != len(before.values):
+        return True
+    count = len(before.ids)
+    differs = np.zeros(count, np.bool_)
+    for old, new in zip(before.values, values, strict=True):
+        if old.shape[1:] != new.shape[1:]:
             return True
-        differs = np.zeros(len(self.ids), np.bool_)
-        for before, now in zip(self.values, _gather(columns, self.ids), strict=True):
-            if (before.dtype, before.shape) != (now.dtype, now.shape):
-                return True
-            differs |= rows_differ(_bits(before), _bits(now))
-        changed = self.ids[differs]
-        if not len(changed) or not len(known):
-            return len(changed) > 0
-        known = as_ids(known)
-        return bool((known.take(known.searchsorted(changed), mode="clip") != changed).any())
-
-
-def _gather(columns: Sequence[Tensor], ids: Ids) -> list[Tensor]:
-    index = torch.from_numpy(ids)
-    return [column.index_select(0, index.to(column.device)) for column in columns]
-
-
-def _bits(values: Tensor) -> Array:
-    return values.view(-1).view(torch.uint8).cpu().numpy().reshape(len(values), -1)
+        (cells,) = (old != new[-count:]).ravel().nonzero()
+        if len(cells):
+            differs[cells // (old.size // count)] = True
+    changed = before.ids[differs]
+    if not len(changed) or not len(known):
+        return len(changed) > 0
+    known = as_ids(known)
+    return bool((known.take(known.searchsorted(changed), mode="clip") != changed).any())

@@ -12,7 +12,7 @@ from deltastore.storage import Ids
 from deltastore.store import Selection, union
 from deltastore.trackers.fingerprints import fingerprints
 from deltastore.trackers.mask import Mask, true_positions
-from deltastore.trackers.spot_check import Sample
+from deltastore.trackers.spot_check import Sample, spot_check
 
 
 class Tracker:
@@ -155,15 +155,15 @@ class Tracker:
             self._closers.pop()
 
     def _spot_check(self, known: Selection) -> None:
-        columns = self._tensors()
-        if self._sample is not None and self._sample.changed_outside(columns, known):
+        missed, sample = spot_check(self._sample, self._tensors(), known)
+        if missed:
             self.mark()
             self.use_comparing(
                 "rows changed that no hook saw. Something writes to them through .data, NumPy or "
                 "another process"
             )
             self._compare_fingerprints()
-        self._sample = Sample.draw(columns, known) if self._mask is not None else None
+        self._sample = None if missed else sample
 
     def _collect(self, mask: Mask, marked: Ids) -> None:
         """Moves marks out of the mask. They are noted before they are cleared, so none is lost."""
