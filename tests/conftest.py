@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -23,6 +24,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+# Tests leave gloo groups behind as garbage. A forked loader worker that collected one would hang,
+# waiting for threads that it does not have.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 def pytest_runtest_setup(item):

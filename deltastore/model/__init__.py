@@ -4,7 +4,7 @@
 in a table into dense entries. Nothing here hooks a model or touches a store.
 """
 
-from deltastore.model.generators import get_generators, set_generators
+from deltastore.model.generators import generators_set_aside, get_generators, set_generators
 from deltastore.model.live_model import LiveModel, discover
 from deltastore.model.optimizer_loading import (
     is_partitioned,
@@ -24,6 +24,7 @@ __all__ = [
     "checked_state",
     "discover",
     "generator_state",
+    "generators_set_aside",
     "get_generators",
     "is_partitioned",
     "load_side_state",

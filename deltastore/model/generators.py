@@ -1,10 +1,31 @@
 """The global random generators of Python, NumPy and torch."""
 
+import contextlib
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
+
+_set_aside: list[dict[str, Any]] = []
+
+
+@contextlib.contextmanager
+def generators_set_aside() -> Iterator[None]:
+    """Lends the CPU's generators to a loader, and then gives training's back."""
+    training, depth = get_generators(cuda=False), len(_set_aside)
+    try:
+        _set_aside.append(training)
+        yield
+    finally:
+        set_generators(training)
+        del _set_aside[depth:]
+
+
+def training_generators() -> dict[str, Any]:
+    """Right even for a save from a signal handler, which may come while a loader has them."""
+    return get_generators() | next(iter(_set_aside), {})
 
 
 def get_generators(*, cuda: bool = True) -> dict[str, Any]:

@@ -89,14 +89,31 @@ def load_whole_state(optimizer: Any, states: Sequence[Any]) -> None:
 def run_own_loading(optimizer: Any) -> None:
     """Lets an optimizer load the state that it already has, to rebuild whatever it derives from it.
 
-    Then its state and groups are put back. torch's loading casts every tensor to the dtype of its
-    parameter, and makes new dicts where wrappers and trackers hold on to the old.
+    torch's loading makes new dicts, to which the optimizer may now refer, so those stay. They go
+    into the old containers, which wrappers share. It also casts tensors, and copies or garbles
+    other values. That is undone.
     """
     state, groups = optimizer.state, optimizer.param_groups
     try:
         optimizer.load_state_dict(optimizer.state_dict())
+        for key, loaded in optimizer.state.items():
+            if isinstance(loaded, dict):
+                loaded |= {
+                    name: value
+                    for name, value in state.get(key, {}).items()
+                    if not _is_same_kind_of_tensor(value, loaded.get(name))
+                }
+        for loaded, group in zip(optimizer.param_groups, groups, strict=True):
+            loaded |= group
+        state.update(optimizer.state)
+        groups[:] = optimizer.param_groups
     finally:
         optimizer.state, optimizer.param_groups = state, groups
+
+
+def _is_same_kind_of_tensor(first: Any, second: Any) -> bool:
+    both = isinstance(first, Tensor) and isinstance(second, Tensor)
+    return both and (first.dtype, first.device) == (second.dtype, second.device)
 
 
 def _keeps_own_state(wrapper: Any) -> bool:

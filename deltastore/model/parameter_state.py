@@ -163,7 +163,9 @@ class ParameterState:
         dtype = getattr(torch, dtype_name)
         wanted = (shape, dtype, order)
         if isinstance(own, Tensor) and not own.is_sparse and _layout(own) == wanted:
-            return own
+            others = [value for name, value in self.holder.state.items() if name != key]
+            if not any(_is_alias(own, other) for other in [*others, parameter, parameter.grad]):
+                return own
         if is_sharded(parameter) and shape == parameter.shape:
             return torch.empty_like(parameter.detach(), dtype=dtype)
         order = order or list(range(len(shape)))
@@ -176,6 +178,14 @@ class ParameterState:
         if first is not self.holder.parameter:
             return {}
         return {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
+
+
+def _is_alias(tensor: Tensor, other: Any) -> bool:
+    """Two names for one tensor may have held different values when they were saved."""
+    plain = (Tensor, torch.nn.Parameter)
+    if type(tensor) not in plain or type(other) not in plain or other.is_sparse:
+        return tensor is other
+    return bool(tensor.data_ptr() == other.data_ptr())
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ The entries share memory with the model, so a save must copy them before trainin
 
 from collections.abc import Mapping
 
-from deltastore.model.generators import get_generators
+from deltastore.model.generators import training_generators
 from deltastore.model.live_model import LiveModel
 from deltastore.model.optimizer_loading import side_state, whole_state, wrapper_state
 from deltastore.model.user_state import Stateful
@@ -32,7 +32,7 @@ def capture_training_state(model: LiveModel, state: Mapping[str, Stateful]) -> d
             entries[side_key(key)] = encode_value(side, f"{type(optimizer).__name__}'s state")
     for name, stateful in state.items():
         entries[STATE + name] = encode_value(stateful.state_dict(), f"state[{name!r}]")
-    entries[RANDOM] = encode_value(get_generators(), "The random generators")
+    entries[RANDOM] = encode_value(training_generators(), "The random generators")
     frozen = [name for name, requires_grad in model.requires_grad.items() if not requires_grad]
     entries[FROZEN] = encode_value(frozen, "The frozen parameters")
     return entries

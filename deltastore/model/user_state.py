@@ -5,10 +5,11 @@ import dataclasses
 import logging
 import operator
 import random
+import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeGuard, cast
 
 import numpy as np
 import torch
@@ -101,7 +102,9 @@ def _load_fields(instance: Any, state: Mapping[str, Any]) -> None:
     for name in names & state.keys():
         own, value = getattr(instance, name, None), state[name]
         if isinstance(value, Tagged):
-            if _is_frozen(own):  # Others may share it, as a field's default does.
+            if own is None:
+                own = _blank_dataclass(type(instance), name)
+            elif _is_frozen(own):  # Others may share it, as a field's default does.
                 own = copy.copy(own)
             stateful = as_stateful(own)
             if stateful is None:
@@ -111,9 +114,28 @@ def _load_fields(instance: Any, state: Mapping[str, Any]) -> None:
                 )
             stateful.load_state_dict(value.value)
             value = own
+        elif _is_trained(own) and isinstance(value, Tensor) and value.shape == own.shape:
+            own.detach().copy_(value)  # An optimizer may hold it.
+            value = own
         elif isinstance(own, Tensor) and isinstance(value, Tensor):
             value = value.to(own.device)
         object.__setattr__(instance, name, value)  # It may be frozen.
+
+
+def _blank_dataclass(owner: type, field: str) -> Any:
+    """For a field like `best: Best | None`, a `Best` whose fields are yet to be set."""
+    try:
+        annotation = typing.get_type_hints(owner)[field]
+    except NameError:  # It names a class that is local to a function.
+        return None
+    options = typing.get_args(annotation) or [annotation]
+    kinds = [each for each in options if isinstance(each, type) and dataclasses.is_dataclass(each)]
+    return object.__new__(kinds[0]) if len(kinds) == 1 else None
+
+
+def _is_trained(value: Any) -> TypeGuard[Tensor]:
+    leaf = isinstance(value, Tensor) and value.is_leaf and value.requires_grad
+    return leaf or isinstance(value, torch.nn.Parameter)
 
 
 def _is_frozen(value: Any) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from deltastore.saving.selection import Choice, Selector
 from deltastore.saving.staging import Staging
 from deltastore.saving.tracked_model import TrackedModel
 from deltastore.saving.turns import RunningCall
-from deltastore.storage import Folder
+from deltastore.storage import Folder, is_exiting
 from deltastore.store import Version
 from deltastore.store.format import Encoded, Record
 from deltastore.store.write import Committer, Draft, Share, Transaction
@@ -119,7 +120,7 @@ class SaveJob:
         duration = time.perf_counter() - self._started
         stall = duration if self._stall is None else self._stall
         version = dataclasses.replace(record.version(), stall=stall, duration=duration)
-        log.info(
+        _log_without_blocking(
             "Saved version %d at step %d: %s, %d rows, %d bytes, stall %.3f s, durable in %.3f s.",
             *(version.number, version.step, version.kind, version.rows, version.bytes),
             *(stall, duration),
@@ -165,3 +166,13 @@ class SaveJob:
             restored_from=intent.restored_from,
             shares=shares,
         )
+
+
+def _log_without_blocking(message: str, *values: object) -> None:
+    """A signal handler that waits for this save may have stopped its thread inside `logging`."""
+    if is_exiting() or not log.isEnabledFor(logging.INFO):
+        log.info(message, *values)
+        return
+    thread = threading.Thread(target=log.info, args=(message, *values), daemon=True)
+    thread.start()
+    thread.join(timeout=1)

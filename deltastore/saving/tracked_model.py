@@ -77,7 +77,8 @@ class TrackedModel:
             )
         rows = self.layout.tables[table].rows
         if ids is not None:
-            ids = np.unique(to_ids(ids.cpu() if isinstance(ids, Tensor) else ids, "ids"))
+            on_device = isinstance(ids, Tensor) and not ids.is_meta
+            ids = np.unique(to_ids(ids.cpu() if on_device else ids, "ids"))
             if len(ids) and rows is not None and not 0 <= ids[0] <= ids[-1] < rows:
                 raise InvalidInputError(f"Table {table!r} has only the ids 0 to {rows - 1}.")
         for shard, tracker in self.shards:

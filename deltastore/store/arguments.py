@@ -26,9 +26,10 @@ def to_integer(value: Any, what: str) -> int:
 
 
 def to_number(value: Any, what: str) -> float:
-    if not isinstance(value, numbers.Real) or math.isnan(value):
-        raise InvalidInputError(f"{what} must be a number, not {value!r}.")
-    return float(value)
+    with contextlib.suppress(OverflowError):
+        if isinstance(value, numbers.Real) and not math.isnan(value):
+            return float(value)
+    raise InvalidInputError(f"{what} must be a number, not {value!r:.60}.")
 
 
 def to_flag(value: Any, what: str) -> bool:

@@ -44,7 +44,7 @@ def track_steps(tracker: Tracker, parameter: Tensor, optimizer: Optimizer) -> No
 
     def after_step(*_: object) -> None:
         mark_gradient()  # Again, in case a save has come in the middle of the step.
-        tracker.accept_writes()
+        tracker.accept_step(writes=int(parameter.grad is not None))
 
     def mark_gradient() -> None:
         if parameter.grad is not None and parameter.grad.is_sparse:

@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -94,13 +94,22 @@ class Tracker:
     def notice_writes(self) -> None:
         """Marks every row if torch has written to the tensors since `accept_writes`."""
         if self._mask is not None and write_counters(self._tensors()) != self._write_counters:
-            self.mark()
-            self.warning = "were written outside of training, so they are saved whole this time"
+            self._mark_outside_write()
             self.accept_writes()
 
     def accept_writes(self) -> None:
         """Says that torch's writes so far are accounted for."""
         self._write_counters = write_counters(self._tensors())
+
+    def accept_step(self, *, writes: int) -> None:
+        """Like `accept_writes`, after a step that wrote to each tensor at most so many times.
+
+        Any more were another thread's.
+        """
+        before, now = dict(self._write_counters), write_counters(self._tensors())
+        if any(count > before.get(memory, count) + writes for memory, count in now):
+            self._mark_outside_write()
+        self._write_counters = now
 
     # The saver calls these.
 
@@ -154,6 +163,10 @@ class Tracker:
             self._closers[-1]()
             self._closers.pop()
 
+    def _mark_outside_write(self) -> None:
+        self.mark()
+        self.warning = "were written outside of training, so they are saved whole this time"
+
     def _spot_check(self, known: Selection) -> None:
         missed, sample = spot_check(self._sample, self._tensors(), known)
         if missed:
@@ -182,10 +195,10 @@ class Tracker:
         self._fingerprints = now
 
 
-def write_counters(tensors: Iterable[Tensor]) -> list[object]:
-    """Changes with each of torch's own writes. Fused kernels and `.data` leave it alone."""
+def write_counters(tensors: Iterable[Tensor]) -> list[tuple[Hashable, int]]:
+    """Each tensor's memory, and a count of torch's writes. Kernels and `.data` do not count."""
     # An address would not do: new memory is often handed out where the old was.
     return [
-        (StorageWeakRef(t.untyped_storage()), t.data_ptr(), 0 if t.is_inference() else t._version)
+        ((StorageWeakRef(t.untyped_storage()), t.data_ptr()), 0 if t.is_inference() else t._version)
         for t in tensors
     ]

@@ -13,7 +13,13 @@ from typing import Any, Generic, Self, TypeVar, cast
 import torch.distributed as dist
 
 from deltastore.errors import InvalidInputError
-from deltastore.model import Stateful, get_generators, set_generators
+from deltastore.model import (
+    Stateful,
+    generator_state,
+    generators_set_aside,
+    get_generators,
+    set_generators,
+)
 from deltastore.store import to_integer
 from deltastore.training.loaders import (
     batch_digest,
@@ -52,7 +58,8 @@ class Batches(Generic[T]):
     """
 
     def __init__(self, loader: Iterable[T], *, epochs: int | None = 1, seed: int = 0) -> None:
-        if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
+        iterable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
+        if not iterable or isinstance(loader, type) or getattr(loader, "ndim", None) == 0:
             raise InvalidInputError(f"loader must be iterable, and not a {type(loader).__name__}.")
         self._loader: Any = loader
         self._epochs = _to_epochs(epochs)
@@ -64,7 +71,9 @@ class Batches(Generic[T]):
         self._trained = self._read
         self._ahead: deque[_Position] = deque()  # After each batch that is read and not trained.
         self._read_ahead: int | None = None  # How many there were at the first `trained()`.
+        self._lagging = False  # Whether there were more at the last.
         self._warned_of_trained = False
+        self._resuming = False
 
     @property
     def epoch(self) -> int:
@@ -98,6 +107,7 @@ class Batches(Generic[T]):
 
         A save after an epoch's inner loop resumes with the next epoch. One inside it resumes with
         the rest of that epoch, even if no batch is left, so that what follows the loop still runs.
+        After a `break`, the epoch ends only when the outer loop goes on.
         """
         while self._has_epochs_left():
             epoch = self._read["epoch"]
@@ -109,14 +119,15 @@ class Batches(Generic[T]):
         """Says that the oldest batch handed out has now been trained on."""
         if not self._ahead:
             raise InvalidInputError("trained() was called more often than batches were read.")
-        if self._read_ahead is None:
-            self._read_ahead = len(self._ahead)
+        untrained = self._count_untrained()
+        self._read_ahead = self._read_ahead or untrained
+        self._lagging = untrained > self._read_ahead
         self._trained = self._ahead.popleft()
         self._pass_ended_epochs()
 
     def state_dict(self) -> dict[str, Any]:
-        untrained = sum(position["batches"] > 0 for position in self._ahead)
-        if untrained > (self._read_ahead or 1) and not self._warned_of_trained:
+        untrained = self._count_untrained()
+        if (self._lagging or untrained > (self._read_ahead or 1)) and not self._warned_of_trained:
             self._warned_of_trained = True
             log.warning(
                 "Batches.trained() was %s, so a resume will repeat the last %d batches. Call it "
@@ -127,7 +138,7 @@ class Batches(Generic[T]):
         return {**self._trained, "ranks": _world_size(), "about": describe_loader(self._loader)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if not isinstance(state, Mapping) or not {"seed", "epoch", "batches", "ranks"} <= {*state}:
+        if not _is_state(state):
             raise InvalidInputError("state must come from Batches.state_dict().")
         position = {key: value for key, value in state.items() if key not in ("ranks", "about")}
         difference = _difference(state, describe_loader(self._loader))
@@ -141,7 +152,7 @@ class Batches(Generic[T]):
         if not self._stateful:
             position.pop("loader", None)
         self._read = self._trained = position
-        self._iterator = None
+        self._iterator, self._resuming, self._lagging = None, True, False
         self._ahead.clear()
 
     def _load_on_other_ranks(self, state: dict[str, Any]) -> None:
@@ -150,6 +161,9 @@ class Batches(Generic[T]):
             log.warning("The world size has changed, so the loader's state is not restored.")
         else:
             self.load_state_dict({key: value for key, value in state.items() if key != "own"})
+
+    def _count_untrained(self) -> int:
+        return sum(position["batches"] > 0 for position in self._ahead)
 
     def _has_epochs_left(self) -> bool:
         return self._epochs is None or self._read["epoch"] < self._epochs
@@ -197,11 +211,14 @@ class Batches(Generic[T]):
         """Brings the loader to the position."""
         position, loader = self._read, self._loader
         rank = dist.get_rank() if _world_size() > 1 else 0
-        seed_epoch(loader, position["seed"], position["epoch"], rank)
-        self._own = own_generators(loader)
-        if "loader" not in position:
+        self._find_own_generators()
+        if self._resuming:
             self._set_own_states(position)
-            self._read = {**position, "own": self._own_states()}
+        # Before `set_epoch`, which may seed them or make new ones.
+        self._read, self._resuming = {**position, "own": self._own_states()}, False
+        seed_epoch(loader, position["seed"], position["epoch"], rank)
+        self._find_own_generators()
+        if "loader" not in position:
             return self._replayed(iter(loader), position)
         if getattr(loader, "num_workers", 0):
             log.warning(
@@ -213,7 +230,6 @@ class Batches(Generic[T]):
         iterator: Iterator[T] = iter(loader)
         set_generators(position["generators"])
         self._set_own_states(position)
-        self._read = {**position, "own": self._own_states()}
         return iterator
 
     def _replayed(self, iterator: Iterator[T], position: _Position) -> Iterator[T]:
@@ -226,6 +242,10 @@ class Batches(Generic[T]):
             )
         return iterator
 
+    def _find_own_generators(self) -> None:
+        states = {path: generator_state(g) for path, g in own_generators(self._loader).items()}
+        self._own = {path: state for path, state in states.items() if state is not None}
+
     def _own_states(self) -> dict[str, Any]:
         return {name: generator.state_dict() for name, generator in self._own.items()}
 
@@ -237,14 +257,34 @@ class Batches(Generic[T]):
     @contextlib.contextmanager
     def _loaders_generators(self) -> Iterator[None]:
         """Swaps the global generators for the loader's."""
-        training = get_generators(cuda=False)
-        try:
-            if self._generators:
-                set_generators(self._generators)
-            yield
-        finally:
-            self._generators = get_generators(cuda=False)
-            set_generators(training)
+        with generators_set_aside():
+            try:
+                if self._generators:
+                    set_generators(self._generators)
+                yield
+            finally:
+                self._generators = get_generators(cuda=False)
+
+
+def warn_of_shared_generators(state: Mapping[str, Any]) -> None:
+    """A resume winds a loader's generators back, after those in `state=` have been restored."""
+    loaders = [each._loader for each in state.values() if isinstance(each, Batches)]
+    theirs = {id(each) for loader in loaders for each in own_generators(loader).values()}
+    shared = [name for name, value in state.items() if id(value) in theirs]
+    if shared:
+        log.warning(
+            "The generators %s in state= are also a loader's, which Batches saves. If training "
+            "draws from them too, a resume is not exact: give it a generator of its own.",
+            shared,
+        )
+
+
+def _is_state(state: Any) -> bool:
+    return (
+        isinstance(state, Mapping)
+        and all(isinstance(state.get(key), int) for key in ("seed", "epoch", "batches", "ranks"))
+        and all(isinstance(state.get(key, {}), Mapping) for key in ("about", "own"))
+    )
 
 
 def _difference(state: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:

@@ -13,6 +13,7 @@ from deltastore.model import capture_training_state, checked_state
 from deltastore.saving import STAGING_BYTES, TIMEOUT, Ranks, Saver, SaverOptions
 from deltastore.storage import Codec, Encoding, Folder, Url
 from deltastore.store import Version, to_flag
+from deltastore.training.batches import warn_of_shared_generators
 from deltastore.training.preemption import Preemption, to_signals
 
 
@@ -59,6 +60,7 @@ class Checkpointer:
         ranks = Ranks(timeout)
         with ranks.all_or_none():
             self._state = checked_state(state)
+            warn_of_shared_generators(state or {})
             signals = to_signals(handle_signals)
             options = SaverOptions(
                 Folder(url, storage_options),

@@ -9,13 +9,17 @@ import gc
 import importlib
 import logging
 import multiprocessing
+import multiprocessing.synchronize
+import multiprocessing.util
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
+
+from torch.utils.data._utils import signal_handling
 
 log = logging.getLogger("deltastore")
 
@@ -37,6 +41,8 @@ def shield_loader_workers(signals: Sequence[signal.Signals]) -> Callable[[], Non
     _shields.append(own)
     _patch_loaders()
     _move_running_workers()
+    # At exit, multiprocessing sends its children SIGTERM and waits for them. This runs just before.
+    multiprocessing.util.Finalize(None, _end_workers, exitpriority=0)
     return stop
 
 
@@ -51,36 +57,52 @@ def _patch_loaders() -> None:
 
 def _run_worker(module: str, signals: set[signal.Signals], *args: Any) -> None:
     """Runs in the worker, forked or spawned."""
+    done = next(each for each in args if isinstance(each, multiprocessing.synchronize.Event))
+    set_torchs_handlers = signal_handling._set_worker_signal_handlers
+
+    def end_if_loader_has_ended() -> None:
+        if done.is_set():
+            os._exit(0)
+
+    def handle(*_: object) -> None:
+        """On another thread, because this one may be holding the event's lock."""
+        threading.Thread(target=end_if_loader_has_ended, daemon=True).start()
+
+    def set_handlers() -> None:
+        """A subprocess of the dataset's would inherit a blocked or ignored signal, but not this."""
+        set_torchs_handlers()
+        for number in signals:
+            signal.signal(number, handle)
+
     os.setpgid(0, 0)
-    for number in signals - {signal.SIGTERM}:
-        signal.signal(number, signal.SIG_IGN)
-    if signal.SIGTERM in signals:
-        # torch is about to install a handler of its own, so the signal is blocked instead.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=_end_if_parent_asks, daemon=True).start()
+    set_handlers()
+    signal_handling._set_worker_signal_handlers = set_handlers  # The loop is about to call it.
     (_originals.get(module) or importlib.import_module(module)._worker_loop)(*args)
 
 
-def _end_if_parent_asks() -> None:
-    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
-        pass
-    os._exit(0)
+def _end_workers() -> None:
+    for iterator in _iterators_with_workers():
+        iterator._workers_done_event.set()
 
 
 def _move_running_workers() -> None:
     """All that can be done for those from outside is to give each a process group of its own."""
-    if not multiprocessing.active_children():
-        return
-    for each in gc.get_objects():
-        if type(each).__name__.endswith("MultiProcessingDataLoaderIter"):
-            for worker in getattr(each, "_workers", ()):
-                try:
-                    os.setpgid(worker.pid, worker.pid)
-                except ProcessLookupError:
-                    pass  # It has ended.
-                except PermissionError:
-                    log.warning(
-                        "A loader's workers were spawned before the Checkpointer was made, so a "
-                        "signal will kill them before the last save. Start the loader afterwards."
-                    )
-                    return
+    for iterator in _iterators_with_workers():
+        for worker in iterator._workers:
+            try:
+                os.setpgid(worker.pid, worker.pid)
+            except ProcessLookupError:
+                pass  # It has ended.
+            except PermissionError:
+                log.warning(
+                    "A loader's workers were spawned before the Checkpointer was made, so a "
+                    "signal will kill them before the last save. Start the loader afterwards."
+                )
+                return
+
+
+def _iterators_with_workers() -> Iterator[Any]:
+    if multiprocessing.active_children():
+        for each in gc.get_objects():
+            if type(each).__name__.endswith("MultiProcessingDataLoaderIter"):
+                yield from [each] if hasattr(each, "_workers") else []

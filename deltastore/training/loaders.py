@@ -1,23 +1,25 @@
 """What `Batches` needs to know of a loader: how to seed it, and how to tell it from another."""
 
 import itertools
+import math
 import numbers
 import random
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from deltastore.model import Stateful, generator_state
+from deltastore.model import generator_state
 from deltastore.storage import DTYPE_NAMES
 from deltastore.tables import dtype_name, to_numpy
 
 _PARTS = ("dataset", "datasets", "sampler", "batch_sampler", "collate_fn", "transform")
 _MOST_PARTS = 64
-_MOST_LEAVES = 8
+_MOST_LEAVES = 32
 _VALUES_PER_LEAF = 64
 
 
@@ -41,19 +43,26 @@ def seed_epoch(loader: Any, seed: int, epoch: int, rank: int) -> None:
         loader._iterator = None  # Their generators would carry one epoch into the next.
 
 
-def own_generators(loader: Any) -> dict[str, Stateful]:
-    """By path, the random generators that a loader, its datasets and its samplers hold."""
+def own_generators(loader: Any) -> dict[str, Any]:
+    """By path, the random generators of a loader, its datasets, its samplers and their helpers."""
     found, parts = {}, [("loader", loader)]
     for path, part in itertools.islice(parts, _MOST_PARTS):  # The list grows as it is read.
-        for name, value in getattr(part, "__dict__", {}).items():
-            generator = generator_state(value)
-            if generator is not None:
-                found[f"{path}.{name}"] = generator
-            elif name == "datasets" and isinstance(value, list | tuple):
+        for name, value in _attributes(part).items():
+            if name == "datasets" and isinstance(value, list | tuple):
                 parts += [(f"{path}.{name}[{at}]", each) for at, each in enumerate(value)]
             elif name in _PARTS:
                 parts.append((f"{path}.{name}", value))
+            elif generator_state(value) is not None:
+                found[f"{path}.{name}"] = value
+            elif part is not loader and not isinstance(value, type | ModuleType | nn.Module):
+                for inner, each in _attributes(value).items():
+                    if generator_state(each) is not None:
+                        found[f"{path}.{name}.{inner}"] = each
     return found
+
+
+def _attributes(value: Any) -> Mapping[str, Any]:
+    return getattr(value, "__dict__", {})
 
 
 def length_of(value: Any) -> int | None:
@@ -90,12 +99,15 @@ def _leaves(value: Any, depth: int) -> Iterator[bytes]:
             yield from _leaves(to_numpy(value), depth)
     elif isinstance(value, np.ndarray):
         if not value.dtype.hasobject:
-            yield value.flat[:: max(1, value.size // _VALUES_PER_LEAF)].tobytes()
+            stride = max(1, value.size // _VALUES_PER_LEAF)
+            while value.size and math.gcd(stride, value.size) > 1:  # So as to meet every column.
+                stride += 1
+            yield value.flat[::stride].tobytes()
     elif isinstance(value, numbers.Number | str):
         yield ascii(value)[:256].encode()
     elif depth:
         items: Iterable[Any] = getattr(value, "__dict__", {}).values()  # As in a TorchRec batch.
         if isinstance(value, Mapping | list | tuple):
             items = value.values() if isinstance(value, Mapping) else value
-        for item in itertools.islice(items, 4 * _MOST_LEAVES):
+        for item in itertools.islice(items, _MOST_LEAVES):
             yield from _leaves(item, depth - 1)

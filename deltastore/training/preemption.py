@@ -15,7 +15,8 @@ from deltastore.training.loader_workers import shield_loader_workers
 
 def to_signals(handle_signals: Any) -> list[signal.Signals]:
     """Checks the user's `handle_signals=`. True means SIGTERM."""
-    if isinstance(handle_signals, signal.Signals):
+    is_number = isinstance(handle_signals, int) and handle_signals > 1  # 0 and 1 are flags.
+    if is_number or isinstance(handle_signals, signal.Signals):
         handle_signals = [handle_signals]
     if not isinstance(handle_signals, list | tuple | set | frozenset):
         handle_signals = [signal.SIGTERM] if to_flag(handle_signals, "handle_signals") else []

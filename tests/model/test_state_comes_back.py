@@ -28,6 +28,44 @@ class Counting(torch.optim.SGD):
         super().step()
 
 
+class FlatMomentum(torch.optim.Optimizer):
+    """Its state is views of one buffer. Loading rebuilds that, and finds its group again."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"calls": 0})
+        self.link()
+
+    def link(self):
+        (self.group,) = self.param_groups
+        parameters = self.group["params"]
+        momenta = [self.state[p].get("m", torch.zeros_like(p)) for p in parameters]
+        self.flat = torch.cat([each.flatten() for each in momenta])
+        for p, view in zip(parameters, self.flat.split([*map(torch.numel, momenta)]), strict=True):
+            self.state[p]["m"] = view.view_as(p)
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.link()
+
+    def step(self):
+        self.group["calls"] += 1
+        self.flat.mul_(0.9).add_(torch.cat([p.grad.flatten() for p in self.group["params"]]))
+        for p in self.group["params"]:
+            p.data.sub_(self.state[p]["m"], alpha=0.01 / self.param_groups[0]["calls"])
+
+
+class Anchored(torch.optim.SGD):
+    """At some steps, two keys of its state hold the same tensor."""
+
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            state = self.state[p]
+            state["calls"], state["m"] = state.get("calls", 0) + 1, state.get("m", 0) + p.grad
+            if state["calls"] in (1, optimizer_sweep.STEPS):
+                state["anchor"] = state["m"]
+            p.data.sub_(state["m"] + state["anchor"], alpha=0.01)
+
+
 class SlowWeights(torch.optim.Optimizer):
     """Lookahead, with a stock `state_dict`."""
 
@@ -92,6 +130,7 @@ class Deriving(torch.optim.SGD):
 
 
 HOMEMADE = {k.__name__: k for k in (Counting, SlowWeights, Forwarding, OptimizerWrapper, Deriving)}
+HOMEMADE |= {"FlatMomentum": FlatMomentum, "Anchored": Anchored}
 PUBLIC = ["adabelief", "soap", "scion", "muon", "spam", "torch.LBFGS", "Lookahead", "TRAC", "SAM"]
 
 
@@ -234,3 +273,19 @@ def test_generators_and_dataclasses_are_restored_in_place(url):
     assert draw(fresh) == draw(saved)
     assert dataclasses.astuple(fresh["progress"])[:3] == (3, ["a"], (0.5,))
     assert Progress().best.loss == 9.0
+
+
+@dataclasses.dataclass
+class Tuning:
+    temperature: nn.Parameter
+    best: Best | None = None
+
+
+def test_a_dataclass_keeps_its_parameter_and_gets_back_an_optional_field(url):
+    saved = Tuning(nn.Parameter(torch.tensor(2.0)), Best(0.5))
+    fresh = Tuning(parameter := nn.Parameter(torch.tensor(1.0)))
+    with Checkpointer(Net(), url, state={"tuning": saved}) as checkpointer:
+        checkpointer.save(0)
+    with Checkpointer(Net(), url, state={"tuning": fresh}) as checkpointer:
+        checkpointer.restore()
+    assert fresh == saved and fresh.temperature is parameter

@@ -182,6 +182,21 @@ def test_a_save_from_a_signal_handler_inside_a_step_loses_nothing(url, monkeypat
     assert_same(restored(Job, url), job.state())
 
 
+def test_another_threads_write_inside_a_step_is_noticed(url, monkeypatch):
+    def step_beside_a_write(*arguments, **options):
+        job.model.items.weight.detach()[12345] = 0
+        return update(*arguments, **options)
+
+    job, module = Job(), sys.modules["torch.optim.adagrad"]
+    update = module.adagrad
+    with job.attach(url) as checkpointer:
+        checkpointer.save(0)
+        monkeypatch.setattr(module, "adagrad", step_beside_a_write)
+        job.train(1)
+        checkpointer.save(1)
+    assert_same(job.state(), restored(Job, url))
+
+
 def test_a_second_optimizer_is_noticed_even_if_it_writes_one_row(url, caplog):
     job = Job()
     weight = job.model.items.weight

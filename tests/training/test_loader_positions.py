@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, DataLoader
 
-from deltastore import Batches, InvalidInputError
+from deltastore import Batches, Checkpointer, InvalidInputError
 
 GENERATORS = {
     "python": (random.Random, random.Random.random),
@@ -61,6 +61,48 @@ def test_a_datasets_own_generator_resumes_exactly(caplog, kind, at, stateful):
     assert caplog.messages == []
 
 
+def test_what_set_epoch_seeds_stays_seeded():
+    class Reseeding(OwnGenerator):
+        def set_epoch(self, epoch):
+            self.generator.seed(epoch)
+
+    generators = [random.Random(epoch) for epoch in range(3)]
+    expected = [at + generator.random() for generator in generators for at in range(5)]
+    for at in (0, 5, 7):
+        assert broken_run(lambda: DataLoader(Reseeding("python")), at) == expected
+
+
+def test_the_generator_of_a_datasets_helper_resumes_exactly():
+    def make():
+        dataset = Negatives(lambda: dataset.helper.draw())
+        dataset.helper = OwnGenerator("numpy")
+        return DataLoader(dataset)
+
+    assert broken_run(make, 5) == train(Batches(make(), epochs=3))
+
+
+def test_a_change_in_one_column_of_a_batch_draws_a_warning(caplog):
+    triples = torch.zeros(512, 3)
+    other = triples.index_fill(1, torch.tensor([2]), 1)
+    broken_run(lambda: DataLoader(triples, 256), 1, lambda: DataLoader(other, 256))
+    assert "Its data has changed" in caplog.text
+
+
+def test_a_generator_that_training_shares_draws_a_warning(url, caplog):
+    generator = torch.Generator()
+    state = {"noise": generator, "data": Batches(DataLoader(range(5), generator=generator))}
+    Checkpointer(torch.nn.Linear(1, 1), url, state=state).close()
+    assert "['noise'] in state= are also a loader's" in caplog.text
+
+
+def test_a_save_from_inside_the_loader_has_the_generators_of_training(url):
+    expected = torch.get_rng_state()
+    with Checkpointer(torch.nn.Identity(), url) as checkpointer:
+        next(Batches(map(checkpointer.save, [0]))).result()  # As a signal handler might.
+        checkpointer.restore()
+    assert torch.equal(torch.get_rng_state(), expected)
+
+
 def stateful_loader():
     return pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 
@@ -91,11 +133,11 @@ def test_another_loader_draws_one_warning(caplog, other, cause):
     assert cause in message
 
 
-@pytest.mark.parametrize(("every", "cause"), [(0, "never called"), (2, "left out in some steps")])
-def test_a_forgotten_trained_draws_one_warning(caplog, every, cause):
+@pytest.mark.parametrize(("left_out", "cause"), [(range(20), "never called"), ([7], "some steps")])
+def test_a_forgotten_trained_draws_one_warning(caplog, left_out, cause):
     batches = Batches(range(20))
     for batch in batches:
-        if every and batch % every == 0:
+        if batch not in left_out:
             batches.trained()
         batches.state_dict()
     (message,) = caplog.messages

@@ -47,3 +47,39 @@ def test_torchrun_passes_sigterm_to_whole_process_groups(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
 def test_slurm_signals_every_process_of_the_job(tmp_path, number):
     preempt(tmp_path, [], 1, number, lambda pid: [os.kill(each, number) for each in family(pid)])
+
+
+AROUND_WORKERS = """
+import logging, signal, subprocess, sys, torch, deltastore
+
+class Decoding:
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, at):
+        child = subprocess.Popen(["sleep", "200"])
+        child.terminate()
+        return child.wait()
+
+class Signalled(logging.Handler):
+    def emit(self, record):
+        if record.msg == "training":
+            signal.raise_signal(signal.SIGUSR1)
+
+if __name__ == "__main__":
+    logging.basicConfig(level=logging.INFO, handlers=[Signalled()])
+    with deltastore.Checkpointer(torch.nn.Linear(1, 1), "store", handle_signals=True) as saver:
+        loader = torch.utils.data.DataLoader(
+            Decoding(), num_workers=1, multiprocessing_context=sys.argv[1]
+        )
+        assert next(still_running := iter(loader)) == -signal.SIGTERM
+        signal.signal(signal.SIGUSR1, lambda *_: (saver.save(1), saver.wait()))
+        logging.info("training")
+"""
+
+
+@pytest.mark.parametrize("start", ["fork", "forkserver"])
+def test_neither_workers_nor_a_save_inside_logging_make_a_job_hang(tmp_path, start):
+    (tmp_path / "job.py").write_text(AROUND_WORKERS)
+    subprocess.run([sys.executable, "job.py", start], cwd=tmp_path, check=True, timeout=100)
+    assert DeltaStore(tmp_path / "store").versions()[-1].step == 1

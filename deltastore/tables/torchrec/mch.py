@@ -4,7 +4,7 @@ One admission shifts most of a sorted buffer. Put in the order of the slots, the
 only where an id came, went or was counted, so that is how they are stored.
 """
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ class Mch:
         self._buffers = {IDENTITIES: "_mch_sorted_raw_ids"}
         self._buffers |= {name: f"_mch_{name}" for name in module._mch_metadata}
         self._by_slot = {name: torch.zeros_like(b) for name, b in self._sorted().items()}
-        self._counters_at_sync: list[object] = []
+        self._counters_at_sync: list[tuple[Hashable, int]] = []
         self._tracker: Tracker | None = None
 
     def slots(self) -> Slots:
@@ -120,5 +120,5 @@ class Mch:
     def _sorted(self) -> dict[str, Tensor]:
         return {name: getattr(self._module, buffer) for name, buffer in self._buffers.items()}
 
-    def _write_counters(self) -> list[object]:
+    def _write_counters(self) -> list[tuple[Hashable, int]]:
         return write_counters([self._mapping, *self._sorted().values()])
