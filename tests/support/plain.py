@@ -103,3 +103,12 @@ def assert_resumes_exactly(make, url, **options):
             job.train(step, step + 1)
             assert_same(job.state(), states[number])
     return [future.result() for future in versions]
+
+
+def train_and_save_at(job, checkpointer, steps):
+    states = []
+    for step in steps:
+        job.train(step)
+        checkpointer.save(step)
+        states.append(job.state())
+    return states
