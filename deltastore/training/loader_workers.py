@@ -104,5 +104,6 @@ def _move_running_workers() -> None:
 def _iterators_with_workers() -> Iterator[Any]:
     if multiprocessing.active_children():
         for each in gc.get_objects():
-            if type(each).__name__.endswith("MultiProcessingDataLoaderIter"):
-                yield from [each] if hasattr(each, "_workers") else []
+            is_iterator = type(each).__name__.endswith("MultiProcessingDataLoaderIter")
+            if is_iterator and hasattr(each, "_workers"):
+                yield each
