@@ -8,7 +8,7 @@ from deltastore.model import LiveModel
 from deltastore.storage import Array, run_all
 from deltastore.store import Selection
 from deltastore.store.read import Snapshot
-from deltastore.tables import Action, Shard
+from deltastore.tables import Action, Shard, caches_of
 
 _WORTH_A_THREAD = 1 << 20
 
@@ -45,14 +45,23 @@ class LoadPlan:
     after_rows: list[Action] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
 
-    def apply(self, on_rows_loaded: Action | None = None) -> None:
+    def apply(self, on_rows_loaded: Action | None = None, *, flushed: bool = False) -> None:
         """Writes to the model. If it raises, the model is partly loaded.
 
         The rows come after the dense state, because loading that may reset a table. They come
         before the load hooks, which must see them. `on_rows_loaded` runs at the one moment when
         the tables are sure to equal the version: a hook may change them next.
+
+        `flushed` says that the model has been flushed, and has not run since.
         """
-        self.model.flush()  # Before any write, or a cache would put old rows over new ones.
+        if not flushed:
+            self.model.flush()  # Before any write, or a cache would put old rows over new ones.
+        try:
+            self._write(on_rows_loaded)
+        finally:  # Whoever runs the model next may do so on another stream.
+            self.model.wait_for_devices()
+
+    def _write(self, on_rows_loaded: Action | None) -> None:
         for action in self.before_rows:
             action()
         written = {binding.shard for binding in self.streamed} | {
@@ -62,6 +71,8 @@ class LoadPlan:
             stream_rows(self.snapshot, self.streamed)
             _write_fetched(self.fetched)
         finally:  # Caches and other trackers must hear of a partial load too.
+            for cache in caches_of(written):
+                cache.drop()
             for shard in written:
                 shard.after_writes()
         if on_rows_loaded is not None:

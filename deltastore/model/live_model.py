@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from deltastore.devices import wait_for_device
 from deltastore.errors import InvalidInputError
 from deltastore.model.module_tree import ModuleTree
 from deltastore.model.optimizers import Optimizers, find_optimizers
 from deltastore.model.parameter_state import ParameterState
 from deltastore.store.format import ALIAS, OPTIMIZER, WEIGHT, Tagged, name_in_model, weight_key
-from deltastore.tables import Inventory, OptimizerState, Shard
+from deltastore.tables import Inventory, OptimizerState, Shard, caches_of, is_a
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,25 @@ class LiveModel:
 
     def flush(self) -> None:
         """Makes reads from the calling thread see all of training so far."""
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        self.wait_for_devices()
+        for cache in caches_of(self.shards):
+            cache.flush()
         for shard in self.shards:
             shard.flush()
+
+    def wait_for_devices(self) -> None:
+        for device in self._devices:
+            wait_for_device(device)
+
+    @cached_property
+    def _devices(self) -> set[torch.device]:
+        devices = {shard.device for shard in self.shards}
+        for value in self.dense.values():
+            if is_a(value, "ShardedTensor"):
+                devices |= {piece.tensor.device for piece in value.local_shards()}
+            elif isinstance(value, Tensor):
+                devices.add(value.device)
+        return {device for device in devices if device.type not in ("cpu", "meta")}
 
     @cached_property
     def shards_by_table(self) -> dict[str, list[Shard]]:

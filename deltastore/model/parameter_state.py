@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from deltastore.errors import MismatchError
-from deltastore.store.format import FUSED_STATE_KEYS, OPTIMIZER, OPTIMIZER_TENSOR, Column, Encoded
+from deltastore.store.format import FUSED_STATE_KEYS, OPTIMIZER, OPTIMIZER_TENSOR, Column
 from deltastore.store.read import DenseState
 from deltastore.tables import (
+    Captured,
     Holder,
     StatePlan,
     encode_tensor,
@@ -57,7 +58,7 @@ class ParameterState:
     def kind(self) -> str:
         return type(self.holder.optimizer).__name__.lower()
 
-    def capture(self, name: str) -> dict[str, Encoded]:
+    def capture(self, name: str) -> dict[str, Captured]:
         state, shape = dict(self.holder.state), self.holder.parameter.shape
         keys, columns = list(state), {}
         if self.is_table:
@@ -143,7 +144,7 @@ class ParameterState:
                 f"{name!r} has the optimizer columns {list(columns)} in the store, and "
                 f"{type(self.holder.optimizer).__name__} has {list(keys)}. Use a fused kernel."
             )
-        state = {"step": torch.tensor(float(entry["kernel"]["iter"]))} if keys else {}
+        state = {"step": torch.tensor(float(entry["kernel"]["iter"]), device="cpu")} if keys else {}
         return {**entry, "state": state, "tensors": [], "columns": keys, "shared": {}}
 
     def _to_device(self, value: Any) -> Any:

@@ -9,16 +9,16 @@ from deltastore.model.generators import training_generators
 from deltastore.model.live_model import LiveModel
 from deltastore.model.optimizer_loading import side_state, whole_state, wrapper_state
 from deltastore.model.user_state import Stateful
-from deltastore.store.format import FROZEN, MODEL, RANDOM, STATE, Encoded, side_key
-from deltastore.tables import encode_tensor, encode_value
+from deltastore.store.format import FROZEN, MODEL, RANDOM, STATE, side_key
+from deltastore.tables import Captured, encode_tensor, encode_value
 
 
-def capture_model(model: LiveModel) -> dict[str, Encoded]:
+def capture_model(model: LiveModel) -> dict[str, Captured]:
     """The `state_dict`, less its tables."""
     return {MODEL + key: encode_tensor(value, repr(key)) for key, value in model.dense.items()}
 
 
-def capture_training_state(model: LiveModel, state: Mapping[str, Stateful]) -> dict[str, Encoded]:
+def capture_training_state(model: LiveModel, state: Mapping[str, Stateful]) -> dict[str, Captured]:
     """The same, and the optimizers, the user's `state=` and the random generators."""
     entries = capture_model(model)
     for name, optimizer_state in model.optimizer_states.items():

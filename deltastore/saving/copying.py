@@ -4,12 +4,15 @@ import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
+from deltastore.devices import HeldDownload
 from deltastore.saving.staging import Staging, aligned, staged_size
-from deltastore.storage import Array
+from deltastore.storage import Array, numpy_dtype
 from deltastore.store import Selection, shift
 from deltastore.store.format import Column, Encoded
 from deltastore.store.write import Draft, LayerWriter, PartPlan
-from deltastore.tables import Shard, stored_span
+from deltastore.tables import Captured, Shard, dtype_name, stored_span, to_numpy, to_torch
 
 _WINDOW_BYTES = 128 << 20
 
@@ -37,27 +40,39 @@ class PartToSave:
     def size(self) -> int:
         return staged_size(self.columns, len(self.ids))
 
+    @property
+    def on_device(self) -> bool:
+        return self.shard.device.type != "cpu"
+
     def in_table(self, ids: Selection) -> Selection:
         return shift(ids, self.shard.region.rows.start)
 
 
 @dataclass(frozen=True)
 class Copy:
-    """What is left to write. If it `borrows_model`, the dense state is still the model's memory."""
+    """What is left to write. If it `borrows_model`, the dense state is still the model's memory.
+
+    The arrays lack what came from a device until `download` has delivered it.
+    """
 
     rows: list[tuple[PartPlan, Selection, dict[str, Array]]]
     dense: dict[str, Encoded]
     borrows_model: bool
+    download: HeldDownload
 
 
 def copy_for_save(
-    parts: Sequence[PartToSave], dense: Mapping[str, Encoded], staging: Staging, writer: LayerWriter
+    parts: Sequence[PartToSave],
+    dense: Mapping[str, Captured],
+    staging: Staging,
+    writer: LayerWriter,
 ) -> Copy:
     """Copies all if it fits the budget. Otherwise the rows are written now, while the caller waits.
 
     Copying only some would hardly shorten the wait: filling fresh memory is nearly as slow.
     """
-    dense_size = sum(aligned(array.nbytes) for entry in dense.values() for array in entry.arrays)
+    arrays = [array for entry in dense.values() for array in entry.arrays]
+    dense_size, download = sum(aligned(array.nbytes) for array in arrays), HeldDownload()
     rows_size = sum(part.size for part in parts)
     if dense_size + rows_size > staging.budget:
         for part in parts:
@@ -65,20 +80,41 @@ def copy_for_save(
         writer.drain()
         parts, rows_size = [], 0
     if dense_size > staging.budget:
-        return Copy([], dict(dense), borrows_model=True)
+        borrowed = {key: Encoded(e.node, list(map(_on_host, e.arrays))) for key, e in dense.items()}
+        return Copy([], borrowed, borrows_model=True, download=download)
 
-    staging.reserve(dense_size + rows_size)
+    pinned = any(isinstance(a, Tensor) for a in arrays) or any(part.on_device for part in parts)
+    staging.reserve(dense_size + rows_size, pinned=pinned)
     rows = []
-    # The largest first, so that no encoding thread is left with a long tail.
-    for part in sorted(parts, key=operator.attrgetter("size"), reverse=True):
-        values = staging.rows(part.columns, len(part.ids))
-        part.shard.read(part.ids, values)
-        rows.append((part.plan, part.in_table(part.ids), values))
-    copies = {
-        key: Encoded(entry.node, [staging.copy(array) for array in entry.arrays])
-        for key, entry in dense.items()
-    }
-    return Copy(rows, copies, borrows_model=False)
+    try:
+        # The largest first, so that no encoding thread is left with a long tail.
+        for part in sorted(parts, key=operator.attrgetter("size"), reverse=True):
+            values = staging.rows(part.columns, len(part.ids))
+            part.shard.start_read(part.ids, values, download)
+            rows.append((part.plan, part.in_table(part.ids), values))
+        copies = {
+            key: Encoded(entry.node, [_stage(array, staging, download) for array in entry.arrays])
+            for key, entry in dense.items()
+        }
+    finally:  # Training may go on to write from any stream, as TorchRec's pipelines do.
+        download.wait()
+    return Copy(rows, copies, borrows_model=False, download=download)
+
+
+def _on_host(values: Array | Tensor) -> Array:
+    return to_numpy(values) if isinstance(values, Tensor) else values
+
+
+def _stage(values: Array | Tensor, staging: Staging, download: HeldDownload) -> Array:
+    if not isinstance(values, Tensor):
+        out = staging.array(values.dtype, values.shape)
+        out[...] = values
+        return out
+    out = staging.array(numpy_dtype(dtype_name(values)), values.shape)
+    rows = values if values.ndim else values[None]
+    if rows.numel():
+        download.add_rows(rows, range(len(rows)), to_torch(out.reshape(rows.shape)))
+    return out
 
 
 def _write_now(part: PartToSave, staging: Staging, writer: LayerWriter) -> None:
@@ -92,7 +128,7 @@ def _write_now(part: PartToSave, staging: Staging, writer: LayerWriter) -> None:
     step = chunks * part.plan.chunk_rows
     for start in range(0, len(part.ids), step):
         writer.drain()  # The buffer is about to be used again.
-        staging.reserve(chunks * chunk_size)
+        staging.reserve(chunks * chunk_size, pinned=part.on_device)
         ids = part.ids[start : start + step]
         values = staging.rows(part.columns, len(ids))
         part.shard.read(ids, values)

@@ -23,8 +23,9 @@ from deltastore.saving.tracked_model import TrackedModel
 from deltastore.saving.turns import RunningCall
 from deltastore.storage import Folder, is_exiting
 from deltastore.store import Version
-from deltastore.store.format import Encoded, Record
+from deltastore.store.format import Record
 from deltastore.store.write import Committer, Draft, Share, Transaction
+from deltastore.tables import Captured
 
 log = logging.getLogger("deltastore")
 
@@ -75,7 +76,7 @@ class SaveJob:
         self._blocking = RunningCall(self.background.outcome)
 
     def copy(
-        self, model: TrackedModel, select: Selector, dense: Mapping[str, Encoded], staging: Staging
+        self, model: TrackedModel, select: Selector, dense: Mapping[str, Captured], staging: Staging
     ) -> None:
         """Takes the changed rows from the trackers, and copies them and the dense state.
 
@@ -135,7 +136,9 @@ class SaveJob:
         return self._copied
 
     def _report(self) -> RankReport:
-        return self._result_of_copy().report
+        copied = self._result_of_copy()
+        copied.copy.download.deliver()
+        return copied.report
 
     def _merge_reports(self, reports: list[RankReport]) -> dict[str, bytes]:
         return merge_reports(reports, self._result_of_copy().copy.dense)

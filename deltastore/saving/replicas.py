@@ -22,7 +22,8 @@ from deltastore.store.format import (
     tag_of,
     weight_key,
 )
-from deltastore.tables import Region
+from deltastore.tables import Region, Shard
+from deltastore.trackers import Tracker, digest_of_rows
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class RankReport:
         for shard, tracker in model.shards:
             region = shard.region
             if region in model.layout.writers:
-                replicas[region] = tracker.digest()
+                replicas[region] = _digest(shard, tracker)
             if region.is_first and model.writes(shard):
                 keys.add(OPTIMIZER + weight_key(region.table))
                 modules.add(model.live.local_module_of(region.table))
@@ -52,14 +53,21 @@ class RankReport:
         return RankReport(replicas, {key: entry for key, entry in dense.items() if key in keys})
 
 
+def _digest(shard: Shard, tracker: Tracker) -> bytes:
+    if not shard.per_replica:
+        return tracker.digest()
+    shared = [column for name, column in shard.tensors().items() if name not in shard.per_replica]
+    return digest_of_rows(shared)
+
+
 def merge_reports(reports: Sequence[RankReport], dense: dict[str, Encoded]) -> dict[str, bytes]:
     """Runs on the leader. Completes its `dense`, and returns the digest of each entry."""
     first: dict[Region, tuple[int, bytes]] = {}
     for rank, report in enumerate(reports):
         dense.update(report.entries)
-        for region, digest in report.replicas.items():
-            other, expected = first.setdefault(region, (rank, digest))
-            if digest != expected:
+        for region, own in report.replicas.items():
+            other, expected = first.setdefault(region, (rank, own))
+            if own != expected:
                 raise MismatchError(
                     f"Ranks {other} and {rank} hold different copies of table "
                     f"{region.table!r}. Bring them in sync before saving: under 2D sharding, "

@@ -38,10 +38,10 @@ from deltastore.saving.tracked_model import TrackedModel
 from deltastore.saving.turns import Turns
 from deltastore.storage import Encoding, Folder
 from deltastore.store import Version, to_flag, to_integer, to_version_or_step
-from deltastore.store.format import Encoded, Kind, Record, encode_extra
+from deltastore.store.format import Kind, Record, encode_extra
 from deltastore.store.read import History, Snapshot
 from deltastore.store.write import Committer, Draft, LostStoreError
-from deltastore.tables import Shard
+from deltastore.tables import Captured, Shard
 
 log = logging.getLogger("deltastore")
 
@@ -111,7 +111,7 @@ class Saver:
         self,
         step: int,
         extra: Any,
-        capture: Callable[[LiveModel], dict[str, Encoded]],
+        capture: Callable[[LiveModel], dict[str, Captured]],
         *,
         full: bool = False,
         select: Selector | None = None,
@@ -161,7 +161,7 @@ class Saver:
             self._state = State(Phase.PARTLY_LOADED, self._state.baseline)
             note = "The model is partly loaded: restore a sound version."
             with noting(note), self._ranks.all_or_none():
-                plan.apply(on_rows_loaded=self._model.reset)
+                plan.apply(on_rows_loaded=self._model.reset, flushed=True)
             self._committer = committer
             baseline = Baseline(record, snapshot.tables if options.exact else {})
             self._state = State(Phase.IN_STEP, baseline)
@@ -264,10 +264,10 @@ class Saver:
             raise error
 
     def _decide(
-        self, step: int, extra: Any, full: bool, capture: Callable[[LiveModel], dict[str, Encoded]]
-    ) -> tuple[Intent, dict[str, Encoded]]:
+        self, step: int, extra: Any, full: bool, capture: Callable[[LiveModel], dict[str, Captured]]
+    ) -> tuple[Intent, dict[str, Captured]]:
         """Every rank checks its arguments and its dense state, and the leader decides."""
-        dense: dict[str, Encoded] = {}
+        dense: dict[str, Captured] = {}
 
         def request() -> _Request:
             dense.update(capture(self._model.live))

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
-import torch
 
+from deltastore.devices import pinned_bytes
 from deltastore.errors import InvalidInputError
 from deltastore.storage import Array, numpy_dtype
 from deltastore.store import to_integer
@@ -30,19 +30,20 @@ class Staging:
             raise InvalidInputError(f"staging_bytes cannot be negative, but is {budget}.")
         self.budget = budget
         self._buffer: Array = np.empty(0, np.uint8)
-        self._used = 0
+        self._used, self._pinned = 0, False
 
-    def reserve(self, size: int) -> None:
-        """Makes room for `size` bytes, and ends the life of every array handed out before."""
+    def reserve(self, size: int, *, pinned: bool) -> None:
+        """Makes room for `size` bytes, and ends the life of every array handed out before.
+
+        A device can copy only into `pinned` memory while the host goes on.
+        """
         self._used = 0
         far_too_large = len(self._buffer) > max(4 * size, 16 << 20)
-        if len(self._buffer) < size or far_too_large:
+        if len(self._buffer) < size or far_too_large or (pinned and not self._pinned):
             self.release()
             size = max(size, min(size + size // 4, self.budget))  # The next may be a little larger.
-            if torch.cuda.is_initialized():
-                self._buffer = torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
-            else:
-                self._buffer = np.empty(size, np.uint8)
+            self._buffer = pinned_bytes(size).numpy() if pinned else np.empty(size, np.uint8)
+            self._pinned = pinned
 
     def array(self, dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> Array:
         start, size = self._used, math.prod(shape) * dtype.itemsize
@@ -51,11 +52,6 @@ class Staging:
 
     def rows(self, columns: Mapping[str, Column], rows: int) -> dict[str, Array]:
         return {n: self.array(numpy_dtype(c.dtype), (rows, *c.shape)) for n, c in columns.items()}
-
-    def copy(self, values: Array) -> Array:
-        out = self.array(values.dtype, values.shape)
-        out[...] = values
-        return out
 
     def release(self) -> None:
         self._buffer = np.empty(0, np.uint8)

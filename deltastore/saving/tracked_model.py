@@ -12,12 +12,12 @@ from deltastore.saving.cost_warnings import CostWarnings
 from deltastore.saving.layout import Layout, LocalLayout, merge_layouts
 from deltastore.saving.ranks import Ranks
 from deltastore.saving.selection import ChangedRows
-from deltastore.storage import Ids, thread_pool
-from deltastore.store import Selection, between, check_name, to_choice, to_ids
+from deltastore.storage import Ids
+from deltastore.store import between, check_name, to_choice, to_ids
 from deltastore.store.format import FROZEN
 from deltastore.store.read import Snapshot
 from deltastore.tables import Region, Shard
-from deltastore.trackers import Tracker
+from deltastore.trackers import Tracker, reset_all, take_all
 
 
 class TrackedModel:
@@ -92,7 +92,8 @@ class TrackedModel:
         The tables in `whole` count as changed throughout.
         """
         taken, deleted = [], {}
-        for (shard, tracker), ids in zip(self.shards, self._take_from_trackers(), strict=True):
+        changed = take_all([tracker for _, tracker in self.shards])
+        for (shard, tracker), ids in zip(self.shards, changed, strict=True):
             region = shard.region
             if not self.writes(shard):
                 continue
@@ -111,8 +112,7 @@ class TrackedModel:
 
     def reset(self) -> None:
         """Says that the tables now equal a stored version."""
-        for _, tracker in self.shards:
-            tracker.reset()
+        reset_all([tracker for _, tracker in self.shards])
 
     def close(self) -> None:
         self._attach([])
@@ -143,13 +143,3 @@ class TrackedModel:
                 self._trackers[key] = shard.track(compare=self._compare)
             attached.append((shard, self._trackers[key]))
         self.shards = attached
-
-    def _take_from_trackers(self) -> list[Selection]:
-        """Large masks are searched on threads meanwhile. Those threads change nothing."""
-        trackers = [tracker for _, tracker in self.shards]
-        with thread_pool(local=True) as pool:
-            masks = {tracker: tracker.large_mask for tracker in trackers}
-            searches = {tracker: pool.submit(m.marked) for tracker, m in masks.items() if m}
-            taken = {tracker: tracker.take() for tracker in trackers if tracker not in searches}
-            taken |= {tracker: tracker.take(found.result()) for tracker, found in searches.items()}
-        return [taken[tracker] for tracker in trackers]

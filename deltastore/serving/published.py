@@ -2,8 +2,10 @@
 
 from collections.abc import Hashable, Mapping
 
+import torch
 from torch import Tensor
 
+from deltastore.devices import Download
 from deltastore.storage import Array
 from deltastore.store import Selection
 from deltastore.store.format import IDENTITIES, WEIGHT, Column, encode_as
@@ -19,7 +21,7 @@ class PublishedShard(Shard):
 
     def __init__(self, precision: str, source: Shard) -> None:
         super().__init__(source.region)
-        self.source = source
+        self.source, self.per_replica = source, source.per_replica
         self._own = {n: c for n, c in source.columns().items() if n in (WEIGHT, IDENTITIES)}
         weight = self._own[WEIGHT]
         if precision.startswith("int"):
@@ -50,10 +52,15 @@ class PublishedShard(Shard):
         live = self.source.view(ids) if self._own == self._columns else None
         return None if live is None else {name: live[name] for name in self._columns}
 
-    def read(self, ids: Selection, out: Mapping[str, Array]) -> None:
+    @property
+    def device(self) -> torch.device:
+        return self.source.device
+
+    def start_read(self, ids: Selection, out: Mapping[str, Array], download: Download) -> None:
         if self._own == self._columns or WEIGHT not in out:
-            return self.source.read(ids, out)
-        self.source.read(ids, {name: array for name, array in out.items() if name != WEIGHT})
+            return self.source.start_read(ids, out, download)
+        others = {name: array for name, array in out.items() if name != WEIGHT}
+        self.source.start_read(ids, others, download)
         step = max(1, _WINDOW_BYTES // self._own[WEIGHT].row_bytes)
         for start in range(0, len(ids), step):
             some = ids[start : start + step]

@@ -14,7 +14,8 @@ from deltastore.serving.published import PRECISIONS, PublishedShard
 from deltastore.serving.ranking import RANKINGS, Ranking
 from deltastore.storage import Codec, Encoding, Folder, Url
 from deltastore.store import Version, to_choice, to_flag, to_number
-from deltastore.store.format import IDENTITIES, MODEL, WEIGHT, Encoded, Tagged
+from deltastore.store.format import IDENTITIES, MODEL, WEIGHT, Tagged
+from deltastore.tables import Captured
 
 
 class Publisher:
@@ -98,7 +99,7 @@ def _check_options(precision: str, fraction: float, rank_by: str | None) -> None
         raise InvalidInputError(f"fraction must be above 0 and at most 1, not {fraction!r}.")
 
 
-def _capture(model: LiveModel) -> dict[str, Encoded]:
+def _capture(model: LiveModel) -> dict[str, Captured]:
     """The model's dense state, less the keys that point to a column which is not published."""
     entries = capture_model(model)
     for key, value in model.dense.items():

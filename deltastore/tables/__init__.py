@@ -15,9 +15,10 @@ from deltastore.tables.optimizer_state import (
     options_of,
     stored_entry,
 )
-from deltastore.tables.shard import Region, Shard, needs_resplit, stored_span
+from deltastore.tables.shard import Region, Shard, caches_of, needs_resplit, stored_span
 from deltastore.tables.tensors import (
     Action,
+    Captured,
     check_readable,
     copy_pieces,
     dtype_name,
@@ -36,6 +37,7 @@ from deltastore.tables.tensors import (
 
 __all__ = [
     "Action",
+    "Captured",
     "Holder",
     "Inventory",
     "OptimizerState",
@@ -44,6 +46,7 @@ __all__ = [
     "Site",
     "StatePlan",
     "TableKind",
+    "caches_of",
     "check_readable",
     "copy_pieces",
     "dtype_name",

@@ -2,19 +2,19 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from deltastore.devices import Download, upload_rows
 from deltastore.storage import Array
 from deltastore.store import Selection, assign
 from deltastore.store.format import Column, Slots, Span, byte_span
 from deltastore.tables.tensors import check_readable, dtype_name, to_numpy, to_torch
 from deltastore.trackers import Tracker
-
-_DEVICE_PIECE_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,16 @@ def needs_resplit(region: Region, local: Column, stored: Column) -> bool:
     return not local.shape and region.span not in itertools.pairwise(edges)
 
 
+class Cache(Protocol):
+    """Copies of rows that a kernel keeps for all of its tables together."""
+
+    def flush(self) -> None:
+        """Makes reads see what training has written to the copies."""
+
+    def drop(self) -> None:
+        """Forgets the copies after a write to the tables. It must come after a `flush`."""
+
+
 class Shard(ABC):
     """A rectangle of one table that lives on this rank. Its ids count from its own first row.
 
@@ -83,6 +93,11 @@ class Shard(ABC):
 
     self_changing: tuple[str, ...] = ()
     """Columns that their backend changes by itself. They are saved only along with their row."""
+
+    per_replica: tuple[str, ...] = ()
+    """Columns in which replicas differ by design. Those of the first replica are saved."""
+
+    cache: Cache | None = None
 
     def __init__(self, region: Region) -> None:
         self.region = region
@@ -110,6 +125,10 @@ class Shard(ABC):
         """A setting of its optimizer that changes rows which were not looked up, if it has one."""
         return None
 
+    @property
+    def device(self) -> torch.device:
+        return self.tensor_list()[0].device
+
     def tensor_list(self) -> list[Tensor]:
         return list(self.tensors().values())
 
@@ -125,7 +144,7 @@ class Shard(ABC):
         return range(len(self.region.rows))
 
     def flush(self) -> None:  # noqa: B027
-        """Makes reads see everything that training has written."""
+        """Makes reads see everything that training has written, once its `cache` is flushed."""
 
     def after_writes(self) -> None:
         """Makes training, and other trackers, see what `write` and `view` have changed."""
@@ -140,15 +159,26 @@ class Shard(ABC):
             return None
         return {name: to_numpy(t[ids.start : ids.stop]) for name, t in tensors.items()}
 
-    def read(self, ids: Selection, out: Mapping[str, Array]) -> None:
+    def start_read(self, ids: Selection, out: Mapping[str, Array], download: Download) -> None:
+        """What is on a device may be left to `download`."""
         tensors = self.tensors()
         for name, array in out.items():
-            _gather(tensors[name], ids, to_torch(array))
+            _gather(tensors[name], ids, to_torch(array), download)
+
+    def read(self, ids: Selection, out: Mapping[str, Array]) -> None:
+        download = Download()
+        self.start_read(ids, out, download)
+        download.wait()
 
     def write(self, ids: Selection, values: Mapping[str, Array]) -> None:
         tensors = self.tensors()
         for name, array in values.items():
             scatter(tensors[name], ids, array)
+
+
+def caches_of(shards: Iterable[Shard]) -> list[Cache]:
+    """Each once, however many of the shards share it."""
+    return list(dict.fromkeys(shard.cache for shard in shards if shard.cache is not None))
 
 
 def scatter(tensor: Tensor, ids: Selection, values: Array) -> None:
@@ -157,25 +187,13 @@ def scatter(tensor: Tensor, ids: Selection, values: Array) -> None:
         assign(to_numpy(tensor), positions, values)
         return
     with torch.inference_mode(tensor.is_inference()):
-        if isinstance(ids, range):
-            tensor[ids.start : ids.stop].copy_(to_torch(values))
-        else:
-            index = torch.from_numpy(ids).to(tensor.device)
-            tensor.index_copy_(0, index, to_torch(values).to(tensor.device))
+        upload_rows(tensor, ids, to_torch(values))
 
 
-def _gather(tensor: Tensor, ids: Selection, out: Tensor) -> None:
-    if isinstance(ids, range):
+def _gather(tensor: Tensor, ids: Selection, out: Tensor, download: Download) -> None:
+    if not tensor.is_cpu:
+        download.add_rows(tensor, ids, out)
+    elif isinstance(ids, range):
         out.copy_(tensor[ids.start : ids.stop])
-    elif tensor.is_cpu:
+    else:
         torch.index_select(tensor, 0, torch.from_numpy(ids), out=out)
-    elif len(ids):
-        gather_in_pieces(tensor, torch.from_numpy(ids), out)
-
-
-def gather_in_pieces(tensor: Tensor, index: Tensor, out: Tensor) -> None:
-    """Needs a bounded amount of the device's memory, however many rows there are."""
-    step = max(1, _DEVICE_PIECE_BYTES // out[0].nbytes)
-    for start in range(0, len(index), step):
-        piece = index[start : start + step].to(tensor.device)
-        out[start : start + step].copy_(tensor.index_select(0, piece))

@@ -1,6 +1,7 @@
 """Between torch tensors, sharded or not, and what a store holds."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,12 +11,20 @@ from torch import Tensor
 
 from deltastore.errors import MismatchError, UnsupportedError
 from deltastore.storage import DTYPE_NAMES, Array, is_float, numpy_dtype, stored_name
-from deltastore.store.format import TENSOR, Encoded, Tagged, encode_pieces, encode_tagged
+from deltastore.store.format import TENSOR, FutureArray, Tagged, encode_pieces, encode_tagged
 from deltastore.store.read import DenseState
 from deltastore.tables.classes import is_a
 
 Action = Callable[[], object]
 """A write to a model that has been checked and fetched, and waits to be carried out."""
+
+
+@dataclass(frozen=True)
+class Captured:
+    """An `Encoded` value that is still the model's memory. What is on a device is a tensor."""
+
+    node: Any
+    arrays: Sequence[Array | Tensor]
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -91,8 +100,8 @@ def check_readable(tensor: Tensor, name: str) -> None:
         raise UnsupportedError(f"The memory of {name} is stashed away. Bring it back first.")
 
 
-def encode_value(value: Any, where: str) -> Encoded:
-    """The result shares memory with the value's CPU tensors."""
+def encode_value(value: Any, where: str) -> Captured:
+    """It copies nothing, and does not wait for a device."""
 
     def convert(value: Any) -> Any:
         if isinstance(value, torch.Size):
@@ -108,19 +117,24 @@ def encode_value(value: Any, where: str) -> Encoded:
             return value
         check_readable(value, f"A tensor in {where}")
         order = memory_order(value)
-        return Tagged(TENSOR, to_numpy(value), {"order": order} if order else {})
+        return Tagged(TENSOR, FutureArray(_uncopied(value)), {"order": order} if order else {})
 
-    return encode_tagged(value, where, convert)
+    encoded = encode_tagged(value, where, convert)
+    return Captured(encoded.node, encoded.arrays)
 
 
-def encode_tensor(value: Any, where: str) -> Encoded:
+def encode_tensor(value: Any, where: str) -> Captured:
     """Like `encode_value`, but takes a sharded tensor too. Only its first replica has pieces."""
     if not is_sharded(value):
         return encode_value(value, where)
-    pieces = [(offsets, to_numpy(piece)) for offsets, piece in local_pieces(value, where)]
-    return encode_pieces(
-        dtype_name(value), value.size(), [] if _is_later_replica(value) else pieces
-    )
+    pieces = [(offsets, _uncopied(piece)) for offsets, piece in local_pieces(value, where)]
+    own = [] if _is_later_replica(value) else pieces
+    encoded = encode_pieces(dtype_name(value), value.size(), own)
+    return Captured(encoded.node, encoded.arrays)
+
+
+def _uncopied(tensor: Tensor) -> Array | Tensor:
+    return to_numpy(tensor) if tensor.is_cpu else tensor.detach()
 
 
 def _is_later_replica(tensor: Any) -> bool:
@@ -138,7 +152,10 @@ def revive(tag: str, value: Any, hints: Mapping[str, Any]) -> Any:
         return to_torch(in_memory).permute(np.argsort(order).tolist())
     match tag:
         case "sparse":
-            return torch.sparse_coo_tensor(*value[:3], is_coalesced=value[3], check_invariants=True)
+            *parts, coalesced = value
+            return torch.sparse_coo_tensor(
+                *parts, device="cpu", is_coalesced=coalesced, check_invariants=True
+            )
         case "size":
             return torch.Size(value)
         case "device":

@@ -4,9 +4,11 @@ Each shard has one `Tracker`. A kind of table sets its hooks up with `listen` or
 """
 
 from deltastore.trackers.change_log import ChangeLog, LogTracker
+from deltastore.trackers.fingerprints import digest_of_rows
 from deltastore.trackers.hook import Hook, listen
 from deltastore.trackers.mask import Mask
 from deltastore.trackers.steps import track_steps
+from deltastore.trackers.taking import reset_all, take_all
 from deltastore.trackers.tracker import Tracker, write_counters
 
 __all__ = [
@@ -15,7 +17,10 @@ __all__ = [
     "LogTracker",
     "Mask",
     "Tracker",
+    "digest_of_rows",
     "listen",
+    "reset_all",
+    "take_all",
     "track_steps",
     "write_counters",
 ]

@@ -8,6 +8,7 @@ from torch import Tensor
 from deltastore.errors import UnsupportedError
 from deltastore.storage import Array, Ids
 from deltastore.store import Selection, as_ids, common_ids, merge_sorted, union
+from deltastore.trackers.spot_check import Sample
 from deltastore.trackers.tracker import Tracker, write_counters
 
 _NONE: Ids = np.empty(0, np.int64)
@@ -16,10 +17,12 @@ _NONE: Ids = np.empty(0, np.int64)
 class ChangeLog:
     """Maps each changed id to its newest captured value, if its last change came with one.
 
-    Past `budget` bytes, the values are dropped and only the ids are kept.
+    Past `budget` bytes, the values are dropped and only the ids are kept. `doubts` counts the
+    times that ids were added which a keyed table may have no row for.
     """
 
     def __init__(self, budget: int) -> None:
+        self.doubts = 0
         self._budget = budget
         self._entries: list[tuple[Ids, Array | None]] = []
         self._bytes = 0
@@ -77,9 +80,10 @@ class ChangeLog:
 
 
 class LogTracker(Tracker):
-    """Learns of changes from a `ChangeLog`. For a table that evicts, `keys` lists its ids.
+    """Learns of changes from a `ChangeLog`. For a keyed table, `keys` lists the ids with a row.
 
-    No backend reports evictions, so they are found by comparing the keys with those last saved.
+    That takes a scan, which is made only if the log has doubts or the table `evicts`. No backend
+    reports evictions, so they are found by comparing the keys with those last saved.
     """
 
     def __init__(
@@ -88,9 +92,12 @@ class LogTracker(Tracker):
         changes: ChangeLog,
         keys: Callable[[], Ids] | None,
         tensors: Callable[[], Sequence[Tensor]],
+        *,
+        evicts: bool,
     ) -> None:
         super().__init__(rows, tensors)
-        self._log, self._keys = changes, keys
+        self._log, self._keys, self._evicts = changes, keys, evicts
+        self._saved_doubts = self._taken_doubts = 0
         self._saved_keys = self._taken_keys = _NONE
 
     def use_comparing(self, reason: str) -> None:
@@ -106,6 +113,7 @@ class LogTracker(Tracker):
             super().mark()
             self._log.collect(super().mark)
         else:
+            self._log.doubts += 1
             self._log.add(as_ids(ids))
         self._log.drop_values()
 
@@ -116,12 +124,15 @@ class LogTracker(Tracker):
         self._log.collect(super().mark)
         return union(self._taken, self._changed)
 
-    def take(self, marked: Ids | None = None) -> Selection:
-        ids = super().take()
-        if self._keys is None:
+    def take(self, marked: Ids | None, sample: Sample | None) -> Selection:
+        ids = super().take(marked, sample)
+        self._taken_doubts = self._log.doubts
+        if self._keys is None or not (self._evicts or self._taken_doubts > self._saved_doubts):
             return ids
-        keys = self._taken_keys = self._keys()
-        self.deleted = np.setdiff1d(self._saved_keys, keys, assume_unique=True)
+        keys = self._keys()
+        if self._evicts:
+            self._taken_keys = keys
+            self.deleted = np.setdiff1d(self._saved_keys, keys, assume_unique=True)
         if not len(ids) or not len(keys):
             return _NONE
         _, still_there, _ = common_ids(ids, keys)
@@ -130,4 +141,4 @@ class LogTracker(Tracker):
     def mark_saved(self) -> None:
         super().mark_saved()
         self._log.drop_values()
-        self._saved_keys = self._taken_keys
+        self._saved_keys, self._saved_doubts = self._taken_keys, self._taken_doubts

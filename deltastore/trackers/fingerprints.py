@@ -1,6 +1,7 @@
 """Eight bytes per row that change when any of the row's bits do."""
 
 import functools
+import hashlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -43,6 +44,15 @@ def fingerprints(columns: Sequence[Tensor]) -> Tensor:
         for start in starts:
             fill(start)
     return prints
+
+
+def digest(prints: Tensor) -> bytes:
+    """One value for all the fingerprints of a shard."""
+    return hashlib.sha256(prints.cpu().numpy().data).digest()
+
+
+def digest_of_rows(columns: Sequence[Tensor]) -> bytes:
+    return digest(fingerprints(columns))
 
 
 def _words(rows: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deltastore.devices import upload
 from deltastore.storage import Ids
 
 
@@ -15,8 +16,8 @@ class Mask:
     `clears` has moved.
     """
 
-    def __init__(self, flags: Tensor, whole: "Mask | None" = None) -> None:
-        self.flags, self._whole = flags, whole
+    def __init__(self, flags: Tensor, whole: "Mask | None" = None, start: int = 0) -> None:
+        self.flags, self._whole, self._start = flags, whole, start
         self.clears = 0
 
     @staticmethod
@@ -25,7 +26,16 @@ class Mask:
 
     def part(self, start: int, stop: int) -> "Mask":
         """The flags of one table, where several tables share a mask."""
-        return Mask(self.flags[start:stop], self)
+        return Mask(self.flags[start:stop], self, start)
+
+    @property
+    def whole(self) -> "Mask":
+        return self._whole or self
+
+    def own(self, marked_in_whole: Ids) -> Ids:
+        """Its share of the marks that were found in `whole`."""
+        first, stop = marked_in_whole.searchsorted([self._start, self._start + len(self.flags)])
+        return marked_in_whole[first:stop] - self._start
 
     def mark(self, ids: Tensor) -> None:
         """Ids outside the mask are moved to its ends. As in indexing, -1 is the last row."""
@@ -41,8 +51,8 @@ class Mask:
         if self.flags.is_cpu:
             self.flags.numpy()[marked] = False
         else:
-            self.flags.index_fill_(0, torch.from_numpy(marked).to(self.flags.device), False)
-        (self._whole or self).clears += 1
+            self.flags.index_fill_(0, upload(marked, self.flags.device), False)
+        self.whole.clears += 1
 
 
 def true_positions(flags: Tensor) -> Ids:

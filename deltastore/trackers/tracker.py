@@ -1,6 +1,5 @@
 """The rows of one shard that differ from the last saved version."""
 
-import hashlib
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
@@ -8,11 +7,12 @@ import numpy as np
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from deltastore.devices import Download
 from deltastore.storage import Ids
 from deltastore.store import Selection, union
-from deltastore.trackers.fingerprints import fingerprints
+from deltastore.trackers.fingerprints import digest, fingerprints
 from deltastore.trackers.mask import Mask, true_positions
-from deltastore.trackers.spot_check import Sample, spot_check
+from deltastore.trackers.spot_check import Sample, SpotCheck
 
 
 class Tracker:
@@ -37,7 +37,7 @@ class Tracker:
         self._changed: Selection = range(rows)
         self._taken: Selection = range(0)
         self._lock = threading.RLock()  # For `_changed`.
-        self._sample: Sample | None = None
+        self._spot_check = SpotCheck()
         self._reason_to_compare: Callable[[], str | None] | None = None
         self._closers: list[Callable[[], None]] = []
         self.never_saved = True
@@ -114,13 +114,15 @@ class Tracker:
     # The saver calls these.
 
     @property
-    def large_mask(self) -> Mask | None:
-        """The mask, if finding its marks is worth a thread of its own, and safe on one."""
-        large = self._mask is not None and self._mask.flags.is_cpu and self._rows > 1 << 20
-        return self._mask if large else None
+    def mask(self) -> Mask | None:
+        return self._mask
+
+    def read_sample(self, download: Download) -> Sample | None:
+        """For `take`, which checks the marks against it."""
+        return None if self._mask is None else self._spot_check.read(self._tensors(), download)
 
     def changed(self, marked: Ids | None = None) -> Selection:
-        """Every row not known to be saved. `marked` is `large_mask.marked()`, if at hand."""
+        """Every row not known to be saved. `marked` is `mask.marked()`, if at hand."""
         reason = self._reason_to_compare() if self._reason_to_compare else None
         if reason:
             self.use_comparing(reason)
@@ -132,11 +134,11 @@ class Tracker:
             self._collect(mask, mask.marked() if marked is None else marked)
         return union(self._taken, self._changed)
 
-    def take(self, marked: Ids | None = None) -> Selection:
-        """Like `changed`, for a save that is about to read those rows."""
+    def take(self, marked: Ids | None, sample: Sample | None) -> Selection:
+        """Like `changed`, for a save that is about to read those rows. `take_all` calls it."""
         known = self.changed(marked)
         if self._mask is not None:
-            self._spot_check(known)
+            self._check_marks(sample, known)
         with self._lock:
             self._taken = union(self._taken, self._changed)
             self._changed = range(0)
@@ -146,17 +148,15 @@ class Tracker:
         """Says that the rows taken last are durable. Calling it again changes nothing."""
         self._taken, self.never_saved = range(0), False
 
-    def reset(self) -> None:
-        """Says that the shard now equals the stored version."""
-        self._sample = None
+    def accept_load(self) -> None:
+        """Says that a load has written the shard, so that no check takes that for a fault."""
+        self._spot_check.forget()
         self.accept_writes()
-        self.take()
-        self.mark_saved()
 
     def digest(self) -> bytes:
         """Of the whole shard as it was at `take`. Only for a tracker that compares."""
         assert self._fingerprints is not None
-        return hashlib.sha256(self._fingerprints.cpu().numpy().data).digest()
+        return digest(self._fingerprints)
 
     def close(self) -> None:
         while self._closers:
@@ -167,16 +167,14 @@ class Tracker:
         self.mark()
         self.warning = "were written outside of training, so they are saved whole this time"
 
-    def _spot_check(self, known: Selection) -> None:
-        missed, sample = spot_check(self._sample, self._tensors(), known)
-        if missed:
+    def _check_marks(self, sample: Sample | None, known: Selection) -> None:
+        if not self._spot_check.passes(sample, self._tensors(), known):
             self.mark()
             self.use_comparing(
                 "rows changed that no hook saw. Something writes to them through .data, NumPy or "
                 "another process"
             )
             self._compare_fingerprints()
-        self._sample = None if missed else sample
 
     def _collect(self, mask: Mask, marked: Ids) -> None:
         """Moves marks out of the mask. They are noted before they are cleared, so none is lost."""

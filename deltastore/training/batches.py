@@ -263,7 +263,7 @@ class Batches(Generic[T]):
                     set_generators(self._generators)
                 yield
             finally:
-                self._generators = get_generators(cuda=False)
+                self._generators = get_generators(devices=False)
 
 
 def warn_of_shared_generators(state: Mapping[str, Any]) -> None:

@@ -45,7 +45,10 @@ class Inert:
 
 
 class Backend:
-    """Like RocksDB, it has an L2 cache that snapshots do not see and direct writes go around."""
+    """Like RocksDB, it has an L2 cache that snapshots do not see and direct writes go around.
+
+    Every `set` counts as an access, and resetting L2 frees it for good.
+    """
 
     header = 0
 
@@ -62,26 +65,26 @@ class Backend:
     def get_cuda(self, ids, out, count):
         for at, key in enumerate(ids[: int(count)].tolist()):
             if key >= 0:
-                row = self.l2.get(key, self.storage.get(key))
+                row = (self.l2 or {}).get(key, self.storage.get(key))
                 out[at] = self.fresh(out.dtype) if row is None else row
 
     def set(self, ids, rows, count, *_, **__):
         for at, key in enumerate(ids[: int(count)].tolist()):
             if key >= 0:
-                (self.storage if self.header else self.l2)[key] = rows[at].clone()
+                (self.storage if self.l2 is None else self.l2)[key] = rows[at].clone()
                 self.stamps[key] = (int(time.time()), self.stamps.get(key, (0, 0))[1] + 1)
 
     set_cuda = set
 
     def flush(self):
-        self.storage.update(self.l2)
+        self.storage.update(self.l2 or {})
 
     def reset_l2_cache(self):
-        self.l2.clear()
+        self.l2 = None
 
     def evict(self, keys):
         for key in keys:
-            for place in (self.storage, self.l2, self.stamps):
+            for place in (self.storage, self.l2 or {}, self.stamps):
                 place.pop(key, None)
 
     def create_snapshot(self):
@@ -105,9 +108,15 @@ class Backend:
     def wait_until_eviction_done(self):
         pass
 
+    wait_util_filling_work_done = wait_until_eviction_done
+
 
 class DramBackend(Backend):
     header = 16
+
+    def __init__(self, width):
+        super().__init__(width)
+        self.l2 = None
 
 
 class KVTensorWrapper:
@@ -136,6 +145,10 @@ class KVTensorWrapper:
         out = torch.empty(len(ids), self.shape[1], dtype=self.dtype)
         for at, key in enumerate((ids + self.offset).tolist()):
             row = (self.db.storage if self.snapshot is None else self.snapshot).get(key)
+            if row is None and self.db.header:  # It clears as many bytes as the row has elements.
+                out[at] = torch.nan
+                out[at].view(torch.uint8)[: self.shape[1]] = 0
+                continue
             row = self.db.fresh(self.dtype) if row is None else row
             if self.db.header:
                 stamp = torch.tensor(self.db.stamps.get(key, (0, 0)), dtype=torch.int32)

@@ -155,7 +155,7 @@ class Criteo:
             for batch in batches:
                 (work.step if number == 1 else work.sparse_step)(batch)
             if number % 2:  # In turn, so neither finds rows that the other warmed.
-                with timing(Tracker, "_spot_check") as calls:
+                with timing(Tracker, "read_sample", "_check_marks") as calls:
                     versions.append(checkpointer.save(number * STEPS).result())
                 checks.append(sum(calls))
             else:

@@ -28,15 +28,22 @@ def seconds(action: Callable[[], object]) -> float:
 
 
 @contextlib.contextmanager
-def timing(owner: type, method: str) -> Iterator[list[float]]:
-    """Collects the seconds of each call of a method."""
-    original = getattr(owner, method)
+def timing(owner: type, *methods: str) -> Iterator[list[float]]:
+    """Collects the seconds of each call of those methods."""
     calls: list[float] = []
 
-    def timed(*arguments: object) -> None:
-        calls.append(seconds(lambda: original(*arguments)))
+    def timed(original: Callable[..., object]) -> Callable[..., object]:
+        def call(*arguments: object) -> object:
+            started = time.perf_counter()
+            result = original(*arguments)
+            calls.append(time.perf_counter() - started)
+            return result
 
-    with mock.patch.object(owner, method, timed):
+        return call
+
+    with contextlib.ExitStack() as patches:
+        for name in methods:
+            patches.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
         yield calls
 
 

@@ -84,6 +84,7 @@ from deltastore.store.format.schema import (
 from deltastore.store.format.tagged_json import (
     MALFORMED,
     Encoded,
+    FutureArray,
     Revive,
     Tagged,
     decode_tagged,
@@ -129,6 +130,7 @@ __all__ = [
     "Compacted",
     "Encoded",
     "Expiry",
+    "FutureArray",
     "Head",
     "Identity",
     "Kind",

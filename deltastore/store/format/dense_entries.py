@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from deltastore.storage import Array, as_bytes, numpy_dtype
+from deltastore.storage import as_bytes, numpy_dtype
 from deltastore.store.format.records import Count
 from deltastore.store.format.tagged_json import Encoded, Tagged, encode_tagged
 
@@ -79,7 +79,7 @@ def name_in_model(key: str) -> str | None:
 
 
 def encode_pieces(
-    dtype: str, shape: Sequence[int], pieces: Sequence[tuple[Sequence[int], Array]]
+    dtype: str, shape: Sequence[int], pieces: Sequence[tuple[Sequence[int], Any]]
 ) -> Encoded:
     """One rank's pieces of a sharded tensor, each with its offsets in the whole."""
     layout = {"dtype": dtype, "shape": list(shape), "offsets": [list(at) for at, _ in pieces]}

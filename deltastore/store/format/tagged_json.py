@@ -35,6 +35,13 @@ class Tagged:
     hints: Mapping[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class FutureArray:
+    """Takes an array's place. Whoever encodes one puts the array there before it is written."""
+
+    source: Any
+
+
 Revive = Callable[[str, Any, Mapping[str, Any]], Any]
 """Rebuilds a value from the three fields of its `Tagged`."""
 
@@ -52,7 +59,7 @@ def encode_tagged(value: Any, where: str, convert: Callable[[Any], Any] | None =
 
     `convert` turns a value of an unknown type into a storable one, or returns it as it is.
     """
-    arrays: list[Array] = []
+    arrays: list[Any] = []
 
     def visit(value: Any, where: str, depth: int) -> Any:
         kind = type(value)
@@ -93,6 +100,9 @@ def encode_tagged(value: Any, where: str, convert: Callable[[Any], Any] | None =
             return _node("bytes", base64.b64encode(value).decode())
         if kind is Tagged:
             return _node(value.tag, visit(value.value, where, depth + 1)) | dict(value.hints)
+        if kind is FutureArray:
+            arrays.append(value.source)
+            return _node("array", len(arrays) - 1)
         converted = value if convert is None else convert(value)
         if converted is not value:
             return visit(converted, where, depth + 1)

@@ -83,6 +83,8 @@ def _collisions_of(module: Any, name: str, table: str, found: Inventory) -> "Col
 class Collisions(Protocol):
     """One rank's collision module for one table. Methods that `Shard` has too mean the same."""
 
+    per_replica: tuple[str, ...]
+
     def slots(self) -> Slots: ...
 
     def tensors(self) -> dict[str, Tensor]:
@@ -108,6 +110,7 @@ class ManagedShard(Shard):
         super().__init__(replace(inner.region, slots=collisions.slots()))
         self._inner, self._collisions = inner, collisions
         self._evictor, self._short_name = evictor, short_name
+        self.cache, self.per_replica = inner.cache, collisions.per_replica
 
     def tensors(self) -> dict[str, Tensor]:
         return self._inner.tensors() | self._collisions.tensors()

@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from deltastore.errors import MismatchError
-from deltastore.store.format import FUSED_STATE_KEYS, OPTIMIZER, WEIGHT, Column, Encoded
+from deltastore.store.format import FUSED_STATE_KEYS, OPTIMIZER, WEIGHT, Column
 from deltastore.store.read import DenseState
 from deltastore.tables.optimizer_state import StatePlan, load_options, options_of, stored_entry
 from deltastore.tables.shard import Region, Shard
-from deltastore.tables.tensors import check_readable, encode_value, is_in_shared_memory
+from deltastore.tables.tensors import Captured, check_readable, encode_value, is_in_shared_memory
 from deltastore.tables.torchrec.lookups import LookupMarks
 from deltastore.trackers import Tracker
 
@@ -26,7 +26,7 @@ _SETTINGS = ("eps", "beta1", "beta2", "weight_decay")
 
 
 class FusedKernel:
-    """One TBE, shared by the shards in it."""
+    """One TBE, shared by the shards in it. It is also their `Cache`, under UVM caching."""
 
     def __init__(self, tbe: Any) -> None:
         self.tbe = tbe
@@ -45,6 +45,23 @@ class FusedKernel:
         rows = [len(columns[WEIGHT]) for columns in self.columns]
         return LookupMarks(self.tbe, rows)
 
+    @property
+    def cache_rounds_rows(self) -> bool:
+        """Then a row may change whenever it leaves the cache, with no update."""
+        lines = self.tbe.lxu_cache_weights
+        return bool(lines.numel()) and lines.dtype != self.columns[0][WEIGHT].dtype
+
+    def flush(self) -> None:
+        self.tbe.flush()
+
+    def drop(self) -> None:
+        """FBGEMM's reset leaves a prefetched batch pointing at lines, and those lines locked."""
+        tbe = self.tbe
+        tbe.reset_cache_states()
+        tbe.timesteps_prefetched.clear()
+        tbe.lxu_cache_locations_list.clear()
+        tbe.lxu_cache_locking_counter.zero_()
+
 
 class FusedShard(Shard):
     """`reason_to_compare` says why lookups would not show every change, if they would not."""
@@ -54,6 +71,7 @@ class FusedShard(Shard):
     ) -> None:
         super().__init__(region)
         self._kernel, self._index, self._reason_to_compare = kernel, index, reason_to_compare
+        self.cache = kernel
 
     def tensors(self) -> dict[str, Tensor]:
         return self._kernel.columns[self._index]
@@ -73,6 +91,8 @@ class FusedShard(Shard):
             tracker.use_comparing(self._reason_to_compare)
         elif optimizer not in _SPARSE:
             tracker.use_comparing(f"{optimizer} may move rows that were not looked up")
+        elif self._kernel.cache_rounds_rows:
+            tracker.use_comparing("their cache_precision is not that of their weights")
         elif any(map(is_in_shared_memory, self.tensor_list())):
             tracker.use_comparing("their memory is shared, so other processes may train them")
         else:
@@ -81,13 +101,6 @@ class FusedShard(Shard):
             tracker.on_close(marks.close)
             if marks.attached_late:
                 tracker.compare_until_marked()
-
-    def flush(self) -> None:
-        self._kernel.tbe.flush()
-
-    def after_writes(self) -> None:
-        super().after_writes()
-        self._kernel.tbe.reset_cache_states()
 
 
 @dataclass(frozen=True)
@@ -107,11 +120,11 @@ class FusedState:
         """As the torch optimizer that does the same is called."""
         return str(self.tbe.optimizer.name).lower().removeprefix("exact_").replace("_", "")
 
-    def capture(self, name: str) -> dict[str, Encoded]:
+    def capture(self, name: str) -> dict[str, Captured]:
         tbe = self.tbe
         kernel = {
             "lr": tbe.get_learning_rate(),
-            **{key: getattr(tbe, key).item() for key in _COUNTERS if hasattr(tbe, key)},
+            **{key: _number(getattr(tbe, key)) for key in _COUNTERS if hasattr(tbe, key)},
             **{key: getattr(tbe.optimizer_args, key) for key in _SETTINGS},
         }
         options = [options_of(group) for group in self.groups]
@@ -146,6 +159,11 @@ class FusedState:
                     getattr(tbe, key).fill_(kernel[key])
 
         return StatePlan(apply, converted=converted)
+
+
+def _number(counter: Tensor) -> float | Tensor:
+    """One on a device stays a tensor, because reading it would make the host wait."""
+    return counter.item() if counter.is_cpu else counter.view(())
 
 
 def _row_state(tbe: Any) -> list[dict[str, Tensor]]:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from deltastore.errors import UnsupportedError
-from deltastore.store.format import IDENTITIES, OPTIMIZER, SORTED, Column, Encoded, Slots, Tagged
+from deltastore.store.format import IDENTITIES, OPTIMIZER, SORTED, Column, Slots, Tagged
 from deltastore.store.read import DenseState
 from deltastore.tables.optimizer_state import StatePlan
-from deltastore.tables.tensors import encode_value, revive
+from deltastore.tables.tensors import Captured, encode_value, revive
 from deltastore.trackers import Tracker, write_counters
 
 _MAPPING = "_mch_remapped_ids_mapping"
@@ -28,6 +28,8 @@ _COUNTERS = (
 
 class Mch:
     """Holds a copy of the buffers in slot order. It is also the state of the eviction policy."""
+
+    per_replica: tuple[str, ...] = ()
 
     def __init__(self, module: Any) -> None:
         self._module = module
@@ -78,7 +80,7 @@ class Mch:
             buffer.copy_(self._by_slot[name][order])
         self._counters_at_sync = self._write_counters()
 
-    def capture(self, name: str) -> dict[str, Encoded]:
+    def capture(self, name: str) -> dict[str, Captured]:
         """The ids seen since the last eviction, which `state_dict` leaves out."""
         module = self._module
         used = module._current_history_buffer_offset

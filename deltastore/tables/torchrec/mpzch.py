@@ -15,6 +15,9 @@ _COLUMNS = (IDENTITIES, "metadata", "runtime_meta")
 class Mpzch:
     def __init__(self, module: Any) -> None:
         self._module = module
+        # Each 2D replica counts its own lookups there, and `sync` leaves the counts alone.
+        counts_lookups = getattr(module, "_track_id_freq", False)
+        self.per_replica: tuple[str, ...] = ("runtime_meta",) if counts_lookups else ()
 
     def slots(self) -> Slots:
         module = self._module

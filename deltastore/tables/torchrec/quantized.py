@@ -1,6 +1,7 @@
 """Tables in FBGEMM's inference TBE, which TorchRec's quantized modules use."""
 
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,12 +18,25 @@ _BITS = {"INT8": 8, "INT4": 4, "INT2": 2}
 _FLOATS = {"FP16": torch.float16, "FP32": torch.float32}
 
 
+@dataclass(frozen=True)
+class QuantizedCache:
+    """Inference never changes a cached row, so there is nothing to flush."""
+
+    tbe: Any
+
+    def flush(self) -> None:
+        pass
+
+    def drop(self) -> None:
+        self.tbe.reset_cache_states()
+
+
 class QuantizedShard(Shard):
     """Only for writing. `parts` are the table's codes, and their scale and bias if it has those."""
 
     def __init__(self, region: Region, tbe: Any, index: int, parts: tuple[Any, ...]) -> None:
         super().__init__(region)
-        self._tbe, self._index = tbe, index
+        self._tbe, self._index, self.cache = tbe, index, QuantizedCache(tbe)
         kind = tbe.embedding_specs[index][3].name
         self._bits = _BITS.get(kind, 0)
         self._codes, self._scales = parts[:2]
@@ -61,4 +75,4 @@ class QuantizedShard(Shard):
         scatter(self._scales, ids, values[WEIGHT][:, -4:])
 
     def after_writes(self) -> None:
-        self._tbe.reset_cache_states()
+        """No tracker is ever on a quantized table."""

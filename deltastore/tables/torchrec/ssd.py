@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deltastore.devices import Download
 from deltastore.errors import UnsupportedError
 from deltastore.storage import Array, Ids, as_bytes
 from deltastore.store import Selection, as_ids
@@ -24,7 +25,10 @@ _PIECE_BYTES = 32 << 20
 
 
 class SsdKernel:
-    """One TBE, shared by the shards in it. `owner` is the TorchRec module around it, if any."""
+    """One TBE, shared by the shards in it, and their `Cache`.
+
+    `owner` is the TorchRec module around it, if any.
+    """
 
     def __init__(self, tbe: Any, owner: Any) -> None:
         self.rows, self.owner = SsdRows(tbe), owner
@@ -32,6 +36,19 @@ class SsdKernel:
     @functools.cached_property
     def capture(self) -> SsdCapture:
         return SsdCapture(self.rows.tbe)
+
+    @property
+    def is_tracked(self) -> bool:
+        return "capture" in vars(self)
+
+    def flush(self) -> None:
+        """Reads look in L1 themselves. Writing it back would count as an access to each row."""
+        if self.is_tracked:
+            self.capture.log_lookups()
+        self.rows.refresh()
+
+    def drop(self) -> None:
+        self.rows.refresh()  # The first write has emptied L1.
 
 
 class SsdShard(Shard):
@@ -45,12 +62,16 @@ class SsdShard(Shard):
         super().__init__(region)
         tbe = kernel.rows.tbe
         if reason_to_compare or not SsdRows.supports(tbe):  # It is too large to compare.
-            unsupported = "it uses a parameter server, enrichment or load_ckpt_without_opt"
+            unsupported = (
+                "it uses a parameter server, the DRAM_SSD backend, enrichment or "
+                "load_ckpt_without_opt"
+            )
             raise UnsupportedError(
                 f"SSD table {region.table!r} cannot be tracked, because "
                 f"{reason_to_compare or unsupported}."
             )
         self._kernel, self._rows, self._tbe, self._index = kernel, kernel.rows, tbe, index
+        self.cache = kernel
         self._start = sum(rows for rows, _ in tbe.embedding_specs[:index])
         self._in_row = _row_layout(tbe, tbe.embedding_specs[index][1], self._rows.header)
 
@@ -65,6 +86,10 @@ class SsdShard(Shard):
             tensors["row_counter"] = tbe.row_counter_dev[self._start :][: len(state[0])]
         return tensors
 
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self._tbe.lxu_cache_state.device)
+
     def columns(self) -> dict[str, Column]:
         return {name: column for name, (_, column) in self._in_row.items()} | super().columns()
 
@@ -77,11 +102,11 @@ class SsdShard(Shard):
                 f'SSD table {self.region.table!r} is too large to compare. Use track="auto".'
             )
         policy = self._tbe.kv_zch_params and self._tbe.kv_zch_params.eviction_policy
-        evicts = self.region.keyed and policy and policy.eviction_trigger_mode
+        evicts = bool(policy and policy.eviction_trigger_mode)
         capture = self._kernel.capture
-        keys = self.existing if evicts else None
+        keys = self.existing if self.region.keyed else None
         changes = capture.logs[self._index]
-        tracker = LogTracker(len(self.region.rows), changes, keys, self.tensor_list)
+        tracker = LogTracker(len(self.region.rows), changes, keys, self.tensor_list, evicts=evicts)
         tracker.on_close(capture.close)
         if self._kernel.owner is not None:  # TorchRec purges the cache when it loads a state_dict.
             tracker.on_close(listen(self._kernel.owner, "purge", lambda _: tracker.mark()))
@@ -96,18 +121,12 @@ class SsdShard(Shard):
             )
         return ids - self._start
 
-    def flush(self) -> None:
-        self._rows.refresh()
-
-    def after_writes(self) -> None:
-        super().after_writes()
-        self._rows.refresh()
-
     def view(self, ids: Selection) -> None:
         return None
 
-    def read(self, ids: Selection, out: Mapping[str, Array]) -> None:
-        super().read(ids, {name: out[name] for name in out if name not in self._in_row})
+    def start_read(self, ids: Selection, out: Mapping[str, Array], download: Download) -> None:
+        beside = {name: out[name] for name in out if name not in self._in_row}
+        super().start_read(ids, beside, download)
         step = max(1, _PIECE_BYTES // self._rows.row_bytes)
         for start in range(0, len(ids), step):
             rows = self._whole_rows(as_ids(ids[start : start + step]))
@@ -132,7 +151,7 @@ class SsdShard(Shard):
     def _whole_rows(self, ids: Ids) -> Array:
         linear, header = ids + self._start, self._rows.header
         cached, found = self._rows.read_cached(linear)
-        if "capture" in vars(self._kernel):  # Only a tracked kernel has one.
+        if self._kernel.is_tracked:
             self._kernel.capture.logs[self._index].fill(ids, cached, found)
         if header:  # Only the backend has the headers. It is in memory, so asking is cheap.
             rows = self._rows.read_backend(linear)
@@ -145,7 +164,7 @@ class SsdShard(Shard):
 
 def _row_layout(tbe: Any, dim: int, header: int) -> dict[str, tuple[int, Column]]:
     """Each column in a whole row, with its first byte."""
-    dtype = dtype_name(torch.empty(0, dtype=tbe.weights_precision.as_dtype()))
+    dtype = dtype_name(tbe.lxu_cache_weights)
     layout = {WEIGHT: (header, Column(dtype, (dim,)))}
     if tbe.enable_optimizer_offloading:
         optimizer, dtypes = tbe.optimizer, tbe.optimizer_state_dtypes

@@ -10,17 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deltastore.devices import upload
 from deltastore.storage import Array, Ids
 from deltastore.store import common_ids
 
 HEADER_BYTES = 16
 """A DRAM backend keeps this much before each row: the key, a timestamp and a counter."""
 
-_ATTACH = {
-    "SSD": "set_embedding_rocks_dp_wrapper",
-    "DRAM": "set_dram_db_wrapper",
-    "DRAM_SSD": "set_dram_ssd_db_wrapper",
-}
+# DRAM_SSD is not here: its backend cannot read or write whole rows by id.
+_ATTACH = {"SSD": "set_embedding_rocks_dp_wrapper", "DRAM": "set_dram_db_wrapper"}
 _QUEUES = (
     "timesteps_prefetched",
     "ssd_prefetch_data",
@@ -35,7 +33,10 @@ def _as_bytes(rows: Tensor) -> Array:
 
 
 class SsdRows:
-    """Rows are bytes. Reads see the backend as it was at the first read after a `refresh`."""
+    """Rows are bytes. Reads see the backend as it was at the first read after a `refresh`.
+
+    The device must be idle, because FBGEMM fills scratch pads and evicts on streams of its own.
+    """
 
     def __init__(self, tbe: Any) -> None:
         self.tbe = tbe
@@ -55,7 +56,8 @@ class SsdRows:
 
     def read_cached(self, ids: Ids) -> tuple[Array, Array]:
         """The rows of sorted ids that are in L1 or a scratch pad, and which those are."""
-        (fetched,), mask = self.tbe.fetch_from_l1_sp_w_row_ids(self._on_device(ids))
+        on_device = upload(ids, self.tbe.lxu_cache_state.device)
+        (fetched,), mask = self.tbe.fetch_from_l1_sp_w_row_ids(on_device)
         rows, found = _as_bytes(fetched), mask.cpu().numpy()
         # The fetch looks in the oldest scratch pad only, and a later one has the newer value.
         for pad_ids, pad in list(self._pads())[1:]:
@@ -68,10 +70,12 @@ class SsdRows:
         return rows, found
 
     def read_backend(self, ids: Ids) -> Array:
-        """With their headers. A row that was never written comes back freshly initialised."""
-        return _as_bytes(
-            self._handle(self._open_snapshot()).get_weights_by_ids(torch.from_numpy(ids))
-        )
+        """With their headers. What comes back for a row that was never written is made up."""
+        handle = self._handle(self._open_snapshot())
+        rows = _as_bytes(handle.get_weights_by_ids(torch.from_numpy(ids)))
+        if self.header:  # Most of such a row is uninitialised memory, but its key is zero.
+            rows[rows[:, :8].copy().view(np.int64)[:, 0] != ids] = 0
+        return rows
 
     def keys(self, start: int, stop: int) -> Ids:
         """The ids in a range that have a row."""
@@ -88,20 +92,26 @@ class SsdRows:
         if self.header:  # The backend takes the key from the header, and ignores `ids`.
             rows[:, :8] = ids.view(np.uint8).reshape(-1, 8)
         values = torch.from_numpy(rows).view(self._dtype)
-        self._handle(None).set_weights_and_ids(values, torch.from_numpy(ids))
+        if self.tbe.backend_type.name == "SSD":
+            # A direct write would leave an older copy in L2, and resetting L2 frees it for good.
+            self.tbe.ssd_db.wait_util_filling_work_done()  # It queues a copy of what it is given.
+            self._set(torch.from_numpy(ids), values)
+        else:
+            self._handle(None).set_weights_and_ids(values, torch.from_numpy(ids))
+
+    def _set(self, ids: Tensor, rows: Tensor) -> None:
+        self.tbe.ssd_db.set(ids, rows, torch.tensor([len(ids)], device="cpu"))
 
     def _empty_caches(self) -> None:
-        """Writes go straight to the backend, so no cache may hold an older copy of a row."""
+        """Writes go around L1 and the scratch pads, so those may hold no older copy of a row."""
         tbe, state = self.tbe, self.tbe.lxu_cache_state.view(-1)
         pads = [
             (torch.from_numpy(i), torch.from_numpy(r).view(self._dtype)) for i, r in self._pads()
         ]
         in_l1 = (state[state >= 0].cpu(), tbe.lxu_cache_weights[state >= 0].cpu())
         for ids, rows in [*pads, in_l1]:  # `flush` does nothing in eval mode, and skips the pads.
-            tbe.ssd_db.set(ids, rows, torch.tensor([len(ids)]))
+            self._set(ids, rows)
         tbe.ssd_db.flush()
-        if tbe.backend_type.name == "SSD":
-            tbe.ssd_db.reset_l2_cache()
         state.fill_(-1)
         tbe.lxu_cache_locking_counter.zero_()
         for queue in _QUEUES:
@@ -117,10 +127,15 @@ class SsdRows:
             yield ids[ids >= 0], _as_bytes(rows[: len(ids)])[ids >= 0]
 
     def _open_snapshot(self) -> Any:
+        """None for a DRAM backend, which has no snapshots."""
         if not self._snapshot:
-            self.tbe.ssd_db.flush()  # Its L2 cache. The TBE's own flush skips that in eval mode.
-            snapshot, _ = self.tbe._may_create_snapshot_for_state_dict(False, should_flush=True)
-            self._snapshot = [snapshot]
+            backend = self.tbe.ssd_db
+            backend.flush()  # Its L2 cache, and writes that are still queued.
+            if self.tbe.backend_type.name == "SSD":
+                self._snapshot = [backend.create_snapshot()]
+            else:
+                backend.wait_until_eviction_done()
+                self._snapshot = [None]
         return self._snapshot[0]
 
     def _handle(self, snapshot: Any) -> Any:
@@ -136,6 +151,3 @@ class SsdRows:
         )
         getattr(handle, _ATTACH[self.tbe.backend_type.name])(self.tbe.ssd_db)
         return handle
-
-    def _on_device(self, ids: Ids) -> Tensor:
-        return torch.from_numpy(ids).to(self.tbe.lxu_cache_state.device)
