@@ -1,9 +1,9 @@
-# Every target sets up what it needs in .venv, and is safe to run again.
+# Targets set up what they need in .venv, and are safe to run again.
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test bench lint setup
+.PHONY: demo test bench gpu-check lint setup
 
 demo: $(READY)
 	$(BIN)/python tools/demo.py $(if $(DATA),--data "$(DATA)")
@@ -16,6 +16,13 @@ test: $(READY)
 bench: $(READY)
 	@tools/install-seaweedfs.sh
 	AWS_EC2_METADATA_DISABLED=true PYTHONPATH=tools $(BIN)/python -m bench $(ARGS)
+
+# This one sets nothing up: it checks the torch, TorchRec and FBGEMM that PYTHON trains with.
+gpu-check:
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
+	$(PYTHON) -m pytest -m cuda -q -rsf $(ARGS) \
+		$$(grep -rlE 'mark\.cuda|@on_each_device' tests --include='test_*.py')
+	PYTHONPATH=.:tools:$$PYTHONPATH $(PYTHON) -m bench --only gpu
 
 lint: $(READY)
 	$(BIN)/ruff check .

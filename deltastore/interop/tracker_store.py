@@ -1,8 +1,9 @@
 """A durable store for TorchRec's own trackers."""
 
 import itertools
+import math
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -17,6 +18,8 @@ from deltastore.interop.lookup_log import Entry, LookupLog
 from deltastore.storage import Folder, Url
 from deltastore.store import Version, to_integer, to_number
 
+_RAW = {"raw_ids", "runtime_meta"}
+
 
 @dataclass
 class Lookup(IndexedLookup):  # type: ignore[misc]
@@ -30,10 +33,15 @@ class Lookup(IndexedLookup):  # type: ignore[misc]
     runtime_meta: Tensor | None = None
 
 
+class _BadRangeError(InvalidInputError, AssertionError):
+    """TorchRec's store asserts this."""
+
+
 class TrackerStore(stock.DeltaStore):  # type: ignore[misc]
     """Behaves as TorchRec's in-memory stores do, but spills past `memory_bytes`.
 
     A store that exists is opened with what it held at its last `flush`, or at a later spill.
+    `updateMode` is TorchRec's name for `update_mode`.
     """
 
     def __init__(
@@ -43,7 +51,12 @@ class TrackerStore(stock.DeltaStore):  # type: ignore[misc]
         *,
         memory_bytes: int = 256 << 20,
         storage_options: Mapping[str, Any] | None = None,
+        updateMode: UpdateMode | None = None,
     ) -> None:
+        if updateMode is not None:
+            if update_mode not in (UpdateMode.NONE, updateMode):
+                raise InvalidInputError("Give update_mode or updateMode, not both.")
+            update_mode = updateMode
         if not isinstance(update_mode, UpdateMode):
             raise InvalidInputError(f"update_mode must be an UpdateMode, not {update_mode!r}.")
         self.updateMode = update_mode
@@ -67,7 +80,8 @@ class TrackerStore(stock.DeltaStore):  # type: ignore[misc]
         from where they were.
         """
         trackers = list(getattr(tracker, "model_trackers", {"": tracker}).values())
-        if len(trackers) != 1 or not hasattr(getattr(trackers[0], "store", 0), "per_fqn_lookups"):
+        own = getattr(trackers[0], "store", None) if len(trackers) == 1 else None
+        if isinstance(own, TrackerStore) or not hasattr(own, "per_fqn_lookups"):
             raise InvalidInputError(
                 "tracker must be a ModelDeltaTracker or a RawIdTracker that has its own store, "
                 f"or a model with exactly one. This {type(tracker).__name__} is neither."
@@ -90,6 +104,11 @@ class TrackerStore(stock.DeltaStore):  # type: ignore[misc]
                 store.append(lookup.batch_idx + skipped, fqn, **fields)  # type: ignore[arg-type]
         tracker.store = store
         return store
+
+    @property
+    def per_fqn_lookups(self) -> dict[str, list[Lookup]]:
+        """Every lookup, read into memory. Changing the result does not change the store."""
+        return {fqn: self._lookups(fqn, entries) for fqn, entries in self._log.entries.items()}
 
     def append(
         self,
@@ -119,17 +138,11 @@ class TrackerStore(stock.DeltaStore):  # type: ignore[misc]
             self._log.entries.clear()
 
     def compact(self, start_idx: int, end_idx: int) -> None:
+        """Of raw ids and their runtime metadata, each id keeps the last."""
         if to_integer(start_idx, "start_idx") >= to_number(end_idx, "end_idx"):
-            raise InvalidInputError(f"start_idx {start_idx} must be below end_idx {end_idx}.")
+            raise _BadRangeError(f"start_idx {start_idx} must be below end_idx {end_idx}.")
         for fqn, entries in self._log.entries.items():
-            run = _between(entries, start_idx, end_idx)
-            # Raw ids belong to single lookups, so TorchRec never merges those that have them.
-            if len(run) > 1 and not any(e.names & {"raw_ids", "runtime_meta"} for e in run):
-                rows = self._unique(fqn, run)
-                fields = {"ids": rows.ids}
-                if rows.states is not None:
-                    fields["states"] = rows.states
-                self._log.replace(fqn, run, start_idx, fields)
+            self._merge(fqn, _between(entries, start_idx, end_idx), start_idx)
         self._spill()
 
     def get_unique(self, from_idx: int = 0) -> dict[str, UniqueRows]:
@@ -139,20 +152,20 @@ class TrackerStore(stock.DeltaStore):  # type: ignore[misc]
             fqn: [entry for entry in entries if entry.batch >= from_idx]
             for fqn, entries in self._log.entries.items()
         }
-        return {fqn: self._unique(fqn, entries) for fqn, entries in recent.items() if entries}
+        merged = {fqn: self._unique(fqn, entries) for fqn, entries in recent.items() if entries}
+        return {fqn: UniqueRows(each["ids"], each.get("states")) for fqn, each in merged.items()}
 
     def get_indexed_lookups(self, start_idx: int, end_idx: int) -> dict[str, list[Lookup]]:
         to_number(start_idx, "start_idx")
         to_number(end_idx, "end_idx")
-        found = {}
-        for fqn, entries in self._log.entries.items():
-            run = _between(entries, start_idx, end_idx)
-            loaded = zip(run, self._log.load(fqn, run), strict=True)
-            found[fqn] = [Lookup(entry.batch, **fields) for entry, fields in loaded]  # type: ignore[arg-type]
-        return found
+        return {
+            fqn: self._lookups(fqn, _between(entries, start_idx, end_idx))
+            for fqn, entries in self._log.entries.items()
+        }
 
     def flush(self) -> Version:
         """Makes the present content durable, as a new version."""
+        self._merge_read_raw_ids()
         batches = [entry.batch for entries in self._log.entries.values() for entry in entries]
         extra: dict[str, Any] = {"update_mode": self.updateMode.name}
         extra["batch"] = max([*batches, getattr(self._tracker, "curr_batch_idx", 0)])
@@ -163,21 +176,42 @@ class TrackerStore(stock.DeltaStore):  # type: ignore[misc]
         if self._log.bytes_in_memory > self._budget:
             self.flush()
 
-    def _unique(self, fqn: str, entries: Sequence[Entry]) -> UniqueRows:
+    def _lookups(self, fqn: str, entries: Sequence[Entry]) -> list[Lookup]:
+        loaded = zip(entries, self._log.load(fqn, entries), strict=True)
+        return [Lookup(entry.batch, **fields) for entry, fields in loaded]  # type: ignore[arg-type]
+
+    def _merge_read_raw_ids(self) -> None:
+        """A `RawIdTracker` never compacts. Its consumers need each lookup whole until read."""
+        read = min(getattr(self._tracker, "per_consumer_batch_idx", {}).values(), default=-math.inf)
+        for fqn, entries in self._log.entries.items():
+            run = [entry for entry in entries if entry.batch < read]
+            if run and run[0].names & _RAW:
+                self._merge(fqn, run, run[0].batch)
+
+    def _merge(self, fqn: str, run: list[Entry], batch: int) -> None:
+        """Lookups stay apart if only some of them have raw ids, or runtime metadata."""
+        if len(run) > 1 and len({frozenset(entry.names & _RAW) for entry in run}) == 1:
+            self._log.replace(fqn, run, batch, self._unique(fqn, run, run[0].names & _RAW))
+
+    def _unique(
+        self, fqn: str, entries: Sequence[Entry], raw: Collection[str] = ()
+    ) -> dict[str, Tensor]:
         """Folds a few lookups at a time into the result, so that all never meet in memory."""
-        rows = None
+        modes = dict.fromkeys(raw, UpdateMode.LAST)
+        if self.updateMode != UpdateMode.NONE:
+            modes["states"] = self.updateMode
+        merged: dict[str, Tensor] = {}
         for group in self._groups(entries):
-            loaded = self._log.load(fqn, group)
-            ids, states = ([fields.get(name) for fields in loaded] for name in ("ids", "states"))
-            if rows is not None:
-                ids, states = [rows.ids, *ids], [rows.states, *states]
-            stateless = self.updateMode == UpdateMode.NONE
-            if not stateless and any(some is None for some in states):
-                raise InvalidInputError(
-                    f"Update mode {self.updateMode.name} needs states for {fqn}."
-                )
-            rows = stock._compute_unique_rows(ids, None if stateless else states, self.updateMode)
-        return rows
+            lookups = [*filter(None, [merged]), *self._log.load(fqn, group)]
+            ids = [fields["ids"] for fields in lookups]
+            merged = {} if modes else {"ids": torch.cat(ids).unique()}
+            for name, mode in modes.items():
+                values = [fields.get(name) for fields in lookups]
+                if any(some is None for some in values):
+                    raise InvalidInputError(f"Update mode {mode.name} needs states for {fqn}.")
+                rows = stock._compute_unique_rows(ids, values, mode)
+                merged |= {"ids": rows.ids, name: rows.states}
+        return merged
 
     def _groups(self, entries: Sequence[Entry]) -> Iterator[list[Entry]]:
         ends = itertools.accumulate(entry.bytes for entry in entries)

@@ -1,5 +1,6 @@
 """Plans the load of the part of a `state_dict` that is not in tables."""
 
+import contextlib
 import copy
 import logging
 from collections.abc import Mapping, Sequence
@@ -7,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from deltastore.loading.options import LoadOptions, renamed
@@ -20,6 +21,7 @@ from deltastore.tables import (
     copy_pieces,
     is_a,
     is_dense_tensor,
+    is_sharded,
     local_pieces,
     plan_copy,
     revive,
@@ -66,6 +68,8 @@ def plan_state_dict(
             if is_lazy(live) and dense.tensor_type(MODEL + stored) is None:
                 pairing.unfit[key] = "is a tensor in the model, but not in the store"
             values[key] = dense.value(MODEL + stored, revive)
+        elif key in model.fixed_split and not _is_split_alike(dense, MODEL + stored, live):
+            problem = "was saved under another row-wise split, and its values hold only for that"
         else:
             problem = _plan_tensor(snapshot, dense, MODEL + stored, live, options, copies)
         if problem:
@@ -90,8 +94,12 @@ def _is_same_tie(dense: DenseState, key: str, live: Tagged) -> bool:
     return dense.tensor_type(key) is None and bool(dense.value(key) == live)
 
 
+def _is_split_alike(dense: DenseState, key: str, live: Any) -> bool:
+    return all(dense.has_piece(key, at, piece.shape) for at, piece in local_pieces(live, key))
+
+
 def _resized(dense: DenseState, stored: str, live: Tensor) -> bool:
-    return dense.shape(MODEL + stored) not in (None, live.shape)
+    return not is_sharded(live) and dense.shape(MODEL + stored) not in (None, live.shape)
 
 
 def _resizable_buffers(model: LiveModel) -> set[str]:
@@ -148,8 +156,23 @@ def _load(model: LiveModel, copies: Sequence[Action], values: Mapping[str, Any])
             state[key] = values[key]
         elif not _is_copied(key, live):
             del state[key]
-    for_inference = any(isinstance(t, Tensor) and t.is_inference() for t in state.values())
-    with torch.inference_mode(for_inference):
+    unsharded = (t for t in state.values() if isinstance(t, Tensor) and not is_sharded(t))
+    with torch.inference_mode(any(tensor.is_inference() for tensor in unsharded)):
         for action in copies:
             action()
-        model.tree.with_plain_model(lambda plain: plain.load_state_dict(state, strict=False))
+        model.tree.with_plain_model(partial(_load_state_dict, state))
+
+
+def _load_state_dict(state: Mapping[str, Any], model: nn.Module) -> None:
+    with contextlib.ExitStack() as hooks:
+        if any(map(is_sharded, state.values())):
+            for module in model.modules():
+                hooks.enter_context(module._register_load_state_dict_pre_hook(_drop_sharded, True))
+        model.load_state_dict(state, strict=False)
+
+
+def _drop_sharded(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Runs after a module's own hooks. Torch cannot copy these, and they hold their values."""
+    for name in (*module._parameters.keys(), *module._buffers.keys()):
+        if is_sharded(state.get(prefix + name)):
+            del state[prefix + name]

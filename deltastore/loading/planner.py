@@ -28,6 +28,8 @@ def plan_load(snapshot: Snapshot, model: LiveModel, options: LoadOptions) -> Loa
 
 def _plan(snapshot: Snapshot, model: LiveModel, options: LoadOptions) -> LoadPlan:
     dense = _open_dense(snapshot, options)
+    if model.beside_table:  # Their tables may have been on other ranks, and under other prefixes.
+        dense.borrow(tuple("." + key.rpartition(".")[2] for key in model.beside_table))
     plan, pairing = LoadPlan(snapshot, model), Pairing.start(snapshot, dense, model, options)
     if options.resume is not None:
         check_same_names(snapshot, pairing, model, options.resume)

@@ -177,6 +177,8 @@ def _warn_of_world_size(plan: LoadPlan, resume: Resume, varying: Collection[str]
         for key in varying
         if not key.startswith((STATE, FROZEN)) and key not in merged
     ]
+    model = plan.model
+    names = [n for n in names if n not in model.beside_table and not model.is_elsewhere(n)]
     if names:
         log.warning(
             "%s differed between the %d ranks that saved them. All %d ranks now get rank 0's.",

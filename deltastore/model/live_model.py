@@ -29,7 +29,7 @@ class LiveModel:
             that says where.
         optimizer_states: By parameter name, the optimizer state that is not in a table.
         requires_grad: By name, that flag of each parameter that a torch optimizer could step.
-        optional, local_modules: As in `Inventory`.
+        optional, local_modules, beside_table, fixed_split: As in `Inventory`.
         reusable: Objects that the next walk uses again, because they hold hooks or copies.
     """
 
@@ -42,6 +42,8 @@ class LiveModel:
     requires_grad: Mapping[str, bool]
     optional: Collection[str]
     local_modules: Mapping[str, tuple[str, ...]]
+    beside_table: Collection[str]
+    fixed_split: Collection[str]
     reusable: Mapping[Hashable, Any]
 
     def flush(self) -> None:
@@ -133,6 +135,8 @@ def discover(
         requires_grad=requires_grad,
         optional=found.optional,
         local_modules=found.local_modules,
+        beside_table=found.beside_table,
+        fixed_split=found.fixed_split,
         reusable=found.reusable,
     )
 

@@ -60,7 +60,10 @@ class ModuleTree:
             raise
 
     def run_load_hooks(self) -> None:
-        """In torch's order, with children before their parents."""
+        """The kinds' own, and then the user's in torch's order: children before their parents."""
+        for site, kind in self.sites:
+            if kind is not None:
+                kind.after_load(site)
         for module in self._with_load_hooks:
             for hook in list(module._load_state_dict_post_hooks.values()):
                 hook(module, nn.modules.module._IncompatibleKeys([], []))
@@ -77,6 +80,11 @@ class ModuleTree:
             raise UnsupportedError(
                 f"{site.name or 'The model'} is a FullyShardedDataParallel, which flattens its "
                 "parameters. Use fully_shard (FSDP2)."
+            )
+        if is_a(module, "ScriptModule") and not hasattr(module, "training"):
+            raise UnsupportedError(
+                f"{site.name or 'The model'} is frozen, so its weights are constants of its code. "
+                "Leave out torch.jit.freeze."
             )
         self.sites.append((site, kind))
         if kind is not None:

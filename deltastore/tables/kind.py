@@ -59,6 +59,9 @@ class TableKind(ABC):
     def amend_tables(self, site: Site, found: "Inventory") -> None:  # noqa: B027
         """Runs once all tables are known, for a module that adds to those of another."""
 
+    def after_load(self, site: Site) -> None:  # noqa: B027
+        """Brings up to date what the module derives from its dense state."""
+
 
 class Inventory:
     """What the kinds have found in a model so far.
@@ -73,6 +76,8 @@ class Inventory:
         states: By name, state that is in neither the `state_dict` nor a torch optimizer.
         local_modules: The prefixes of modules whose parts are on some ranks only, each with the
             prefixes of the parts that are here.
+        beside_table: Keys of `dense` that only the ranks with a certain table have, all alike.
+        fixed_split: Keys of sharded tensors whose values mean something else under another split.
     """
 
     def __init__(
@@ -90,6 +95,8 @@ class Inventory:
         self.optional: set[str] = set()
         self.states: dict[str, OptimizerState] = {}
         self.local_modules: dict[str, tuple[str, ...]] = {}
+        self.beside_table: set[str] = set()
+        self.fixed_split: set[str] = set()
         self.reusable: dict[Hashable, Any] = {}
         self._holders, self._previous = holders, previous
 

@@ -7,9 +7,12 @@ from deltastore.tables.plain import PlainTables
 from deltastore.tables.torchrec import (
     BareKernel,
     FusedCollection,
+    Itep,
+    JaggedPool,
     ManagedCollisions,
     OtherShardedModule,
     QuantizedCollection,
+    ScriptedCollection,
     ShardedBag,
     ShardedCollection,
     Towers,
@@ -25,6 +28,9 @@ KINDS: tuple[TableKind, ...] = (
     ShardedBag(),
     Towers(),
     ManagedCollisions(),
+    ScriptedCollection(),
+    Itep(),
+    JaggedPool(),
 )
 _UNKNOWN = OtherShardedModule(KINDS)
 

@@ -177,14 +177,61 @@ def test_a_raw_id_tracker_made_from_the_config_reports_the_same(tmp_path, one_ra
         (tracker,) = job.model.model_trackers.values()
         tracker.per_consumer_batch_idx["mine"] = -1  # The TBE is a consumer too.
         if attached:
-            TrackerStore.attach(job.model, tmp_path / "tracker", memory_bytes=0)
+            store = TrackerStore.attach(job.model, tmp_path / "tracker", memory_bytes=0)
             job.attach(tmp_path / "model").save(0).result()
         job.train(0, 1, 2)
         found.append(tracker.get_indexed_lookups(["t"], "mine"))
     assert len(found[0]["t"][0]) == 3
     assert_same(*found)
+    with pytest.raises(InvalidInputError, match="has its own store"):
+        TrackerStore.attach(job.model, tmp_path / "again")
+    tracker._delete_on_read = False
+    for step in range(3, 9):
+        job.train(step)
+        assert len(tracker.get_indexed_lookups(["t"], "mine")["t"][0]) == 1
+        tracker.per_consumer_batch_idx.update(
+            dict.fromkeys(tracker.per_consumer_batch_idx, tracker.per_consumer_batch_idx["mine"])
+        )
+    ((read, unread),) = store.per_fqn_lookups.values()
+    assert len(read.ids) == len(read.ids.unique()) > len(unread.ids)
 
 
 def test_a_model_without_a_tracker_is_refused(url, one_rank):
     with pytest.raises(InvalidInputError, match="DistributedModelParallel is neither"):
         TrackerStore.attach(Job().model, url)
+
+
+def test_it_takes_torchrecs_keyword_and_shows_its_lookups_as_torchrecs_store_does(url):
+    stores = [
+        kind(updateMode=UpdateMode.LAST)
+        for kind in (DeltaStoreTrec, partial(TrackerStore, url, memory_bytes=0))
+    ]
+    for store in stores:
+        assert store.per_fqn_lookups == {}
+        for batch in range(3):
+            store.append(batch, "t", torch.tensor([batch]), torch.full((1, 2), batch))
+        store.delete(1)
+        with pytest.raises(AssertionError, match="start_idx 2"):
+            store.compact(2, 1)
+    assert stores[1].updateMode is UpdateMode.LAST
+    assert_same(*([[e.batch_idx, e.ids, e.states] for e in s.per_fqn_lookups["t"]] for s in stores))
+    with pytest.raises(InvalidInputError):
+        stores[1].compact(2, 1)
+    with pytest.raises(InvalidInputError, match="not both"):
+        TrackerStore(url, UpdateMode.LAST, updateMode=UpdateMode.FIRST)
+
+
+@pytest.mark.parametrize("memory", [0, 1 << 20])
+def test_compacting_keeps_the_last_raw_id_of_each_slot(url, memory):
+    store = TrackerStore(url, memory_bytes=memory)
+    for batch, slots in enumerate([[1, 2], [2, 3], [1], [2]]):
+        ids = torch.tensor(slots)
+        store.append(batch, "t", ids, None, ids[:, None] * 10 + batch, ids[:, None] * 0 + batch)
+    store.compact(0, 3)
+    merged, last = store.per_fqn_lookups["t"]
+    found = zip(
+        *(t.view(-1).tolist() for t in (merged.ids, merged.raw_ids, merged.runtime_meta)),
+        strict=True,
+    )
+    assert sorted(found) == [(1, 12, 2), (2, 21, 1), (3, 31, 1)]
+    assert (merged.batch_idx, last.batch_idx, last.raw_ids.tolist()) == (0, 3, [[23]])

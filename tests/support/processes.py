@@ -11,21 +11,25 @@ context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(["tests.support.recommender", "torch._dynamo", "pytest"])
 
 
-def on_ranks(size, function, *arguments, may_die=()):
-    """Returns each rank's result. Those in `may_die` give None if they do."""
+def on_ranks(size, function, *arguments, may_die=(), backend="gloo", fresh=False):
+    """Returns each rank's result. Those in `may_die` give None if they do.
+
+    `fresh` processes are not forked, which CUDA may not survive.
+    """
+    process = (multiprocessing.get_context("spawn") if fresh else context).Process
     call = pickle.dumps((function, arguments))  # So that tensors travel by value.
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
-            context.Process(target=_run, args=(rank, size, folder, call)) for rank in range(size)
+            process(target=_run, args=(rank, size, folder, call, backend)) for rank in range(size)
         ]
         try:
-            for process in ranks:
-                process.start()
-            for process in ranks:
-                process.join(120)
+            for rank in ranks:
+                rank.start()
+            for rank in ranks:
+                rank.join(120)
         finally:
-            for process in ranks:
-                process.kill()
+            for rank in ranks:
+                rank.kill()
         files = [Path(folder, str(rank)) for rank in range(size)]
         results = [pickle.loads(f.read_bytes()) if f.exists() else None for f in files]
     failures = [result[1] for result in results if result and not result[0]]
@@ -34,11 +38,13 @@ def on_ranks(size, function, *arguments, may_die=()):
     return [result and result[1] for result in results]
 
 
-def _run(rank, size, folder, call):
+def _run(rank, size, folder, call, backend):
     import torch.distributed as dist
 
     try:
-        dist.init_process_group("gloo", f"file://{folder}/group", timedelta(seconds=60), size, rank)
+        dist.init_process_group(
+            backend, f"file://{folder}/group", timedelta(seconds=60), size, rank
+        )
         function, arguments = pickle.loads(call)
         result = True, function(*arguments)
     except BaseException:

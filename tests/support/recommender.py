@@ -78,7 +78,7 @@ def collection(pooled=True, weighted=False, dtype="FP32", device="meta"):
     return EmbeddingCollection(tables, torch.device(device))
 
 
-def placement(name, position, size):
+def placement(name, position, size, device="cpu"):
     everyone = list(range(size))
     return {
         "table": lambda: plans.table_wise((position + 1) % size, compute_kernel="fused"),
@@ -86,23 +86,25 @@ def placement(name, position, size):
         "dense": lambda: plans.table_wise(size - 1, compute_kernel="dense"),
         "row": lambda: plans.row_wise(compute_kernel="fused"),
         "uneven": lambda: plans.row_wise(
-            ([*[1] * (size - 1), list(ROWS.values())[position] - size + 1], "cpu"),
+            ([*[1] * (size - 1), list(ROWS.values())[position] - size + 1], device),
         ),
         "column": lambda: plans.column_wise((everyone * 2)[-2:], compute_kernel="fused"),
         "column3": lambda: plans.column_wise((everyone * 3)[:3], compute_kernel="fused"),
         "data": plans.data_parallel,
+        "cached": lambda: plans.table_wise(0, compute_kernel="fused_uvm_caching"),
+        "uvm": lambda: plans.table_wise(0, compute_kernel="fused_uvm"),
     }[name]()
 
 
-def module_plan(module, plan, sharder, size):
+def module_plan(module, plan, sharder, size, device="cpu"):
     names = plan.split("+") if "+" in plan else [plan] * 3
     tables = plans.construct_module_sharding_plan(
         module,
-        {t: placement(n, at, size) for at, (t, n) in enumerate(zip(ROWS, names, strict=True))},
+        {t: placement(names[at], at, size, device) for at, t in enumerate(ROWS)},
         sharder=sharder,
         local_size=size,
         world_size=size,
-        device_type="cpu",
+        device_type=device,
     )
     for table in tables.values():
         if table.compute_kernel == "quant":  # Given sizes, row_wise assumes one serving process.
@@ -115,6 +117,8 @@ def module_plan(module, plan, sharder, size):
 class Job:
     """`plan` is a placement for all tables, three joined by "+", or None for no sharding."""
 
+    device = torch.device("cpu")
+
     def __init__(
         self,
         plan="table",
@@ -123,9 +127,11 @@ class Job:
         fused=None,
         dtensor=False,
         sizes=None,
+        device=device,
         **kind,
     ):
         rank, size = rank_and_size()
+        self.device = device
         torch.manual_seed(seed)
         self.batch = {"weighted": kind.get("weighted", False), "sizes": sizes}
         self.model = Recommender(collection(**kind, device="meta" if plan else "cpu"))
@@ -137,11 +143,13 @@ class Job:
             sharder = (EmbeddingBagCollectionSharder if pooled else EmbeddingCollectionSharder)(
                 fused_params=fused
             )
+            tables_plan = module_plan(self.model.sparse, plan, sharder, size, device.type)
+            self.model.head.to(device)
             self.model = DistributedModelParallel(
                 self.model,
                 ShardingEnv(size, rank, dist.group.WORLD, output_dtensor=dtensor),
-                torch.device("cpu"),
-                ShardingPlan({"sparse": module_plan(self.model.sparse, plan, sharder, size)}),
+                device,
+                ShardingPlan({"sparse": tables_plan}),
                 [sharder],
             )
         self.forward = self.model
@@ -155,7 +163,7 @@ class Job:
         return Checkpointer(self.model, url, optimizer=self.optimizers, timeout=60, **options)
 
     def loss(self, step):
-        return self.forward(features_at(step, **self.batch))
+        return self.forward(features_at(step, **self.batch).to(self.device))
 
     def train(self, *steps):
         for step in steps:

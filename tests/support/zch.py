@@ -37,7 +37,7 @@ UNIVERSE = 1 << 40
 
 def hash_on_cpu(kernel, **arguments):
     """Inserts and evicts in Python, where the real read-only kernel will look."""
-    if arguments["readonly"]:
+    if arguments["readonly"] or arguments["input"].is_cuda:
         return kernel(**arguments)
     identities, metadata = arguments["identities"].data[:, 0], arguments["metadata"].data[:, 0]
     ids, sizes, starts = (arguments[name] for name in ("input", "local_sizes", "offsets"))
@@ -113,15 +113,17 @@ class Recommender(recommender.Recommender):
 class Job(recommender.Job):
     """It starts with its slots full, so that every later step evicts."""
 
-    def __init__(self, kind=mpzch, sharded=True, pooled=True, seed=0, warm=True, **options):
+    def __init__(
+        self, kind=mpzch, sharded=True, pooled=True, seed=0, warm=True, device="cpu", **options
+    ):
         torch.manual_seed(seed)
-        device = torch.device("cpu")
+        self.device = device = torch.device(device)
         config = (EmbeddingBagConfig if pooled else EmbeddingConfig)(
             SLOTS, DIM, "t", feature_names=["f"]
         )
         tables = (EmbeddingBagCollection if pooled else EmbeddingCollection)(
-            [config], device=device
-        )
+            [config], device=torch.device("cpu")
+        ).to(device)
         wrap = (
             ManagedCollisionEmbeddingBagCollection
             if pooled
@@ -132,7 +134,7 @@ class Job(recommender.Job):
         )
         self.table = f"sparse._embedding_module.{'embedding_bags' if pooled else 'embeddings'}.t"
         self.model = self.module = Recommender(sparse)
-        self.optimizers = [torch.optim.Adam(self.model.head.parameters(), lr=0.01)]
+        self.optimizers = [torch.optim.Adam(self.model.head.to(device).parameters(), lr=0.01)]
         if sharded:
             _apply_optimizer_in_backward(torch.optim.Adagrad, tables.parameters(), {"lr": 0.1})
             sharder = (
@@ -146,9 +148,11 @@ class Job(recommender.Job):
             )
             by_bucket = {"num_buckets": buckets} if has_torchrec("1.5") else {}
             place = {"t": plans.row_wise(compute_kernel="fused", **by_bucket)}
-            plan = plans.construct_module_sharding_plan(sparse, place, sharder, size, size, "cpu")
+            plan = plans.construct_module_sharding_plan(
+                sparse, place, sharder, size, size, device.type
+            )
             self.model = DistributedModelParallel(
-                self.model, plan=ShardingPlan({"sparse": plan}), sharders=[sharder]
+                self.model, device=device, plan=ShardingPlan({"sparse": plan}), sharders=[sharder]
             )
         else:
             self.optimizers.append(torch.optim.Adagrad(tables.parameters(), lr=0.1))
@@ -161,13 +165,13 @@ class Job(recommender.Job):
         return self.module.sparse._managed_collision_collection._managed_collision_modules["t"]
 
     def loss(self, step):
-        return self.model(features(raw_ids(step)))
+        return self.model(features(raw_ids(step).to(self.device)))
 
     def vectors(self, ids):
         self.model.eval()
         getattr(self.collisions, "reset_intrainer_bulk_eval_mode", lambda: None)()
         with torch.no_grad():
-            vectors = self.module.vectors(features(ids))
+            vectors = self.module.vectors(features(ids.to(self.device)))
         self.model.train()
         getattr(self.collisions, "reset_training_mode", lambda: None)()
         return vectors

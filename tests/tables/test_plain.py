@@ -212,3 +212,10 @@ def test_plain_tables_need_no_torchrec(url):
     )
     subprocess.run([sys.executable, "-c", code, url], check=True)
     assert len(DeltaStore(url).versions()) == 4
+
+
+@pytest.mark.parametrize("budget", [0, 1 << 30])
+def test_memory_that_numpy_cannot_reach_goes_through_windows(url, monkeypatch, budget):
+    monkeypatch.setattr("deltastore.tables.Shard.view", lambda *_: None)
+    monkeypatch.setattr("deltastore.loading.rows.WINDOW_BYTES", 3000)
+    assert_resumes_exactly(Job, url, staging_bytes=budget, chunk_bytes=512)

@@ -8,10 +8,9 @@ import tempfile
 import warnings
 from pathlib import Path
 
-import torch
-
 from bench import measuring, scaling
 from bench.criteo import Criteo
+from bench.gpu import on_gpu
 from bench.measuring import Report
 
 PARTS = ("criteo", "table", "growth", "s3", "gpu")
@@ -48,8 +47,8 @@ def run(part: str, report: Report, folder: Path, scale: float) -> None:
         sys.path.append(str(Path(__file__).parents[2]))
         with importlib.import_module("tests.support.s3").serve(folder) as server:
             scaling.on_s3(report, server.url(), server.options, scale)
-    elif torch.cuda.is_available():
-        scaling.on_gpu(report, folder, scale)
+    else:
+        on_gpu(report, folder, scale)
 
 
 def main() -> None:

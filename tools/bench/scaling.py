@@ -6,15 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import torch.distributed.checkpoint as dcp
 import zarr
-from torch import nn
 from zarr.codecs import BloscCodec, Crc32cCodec
 
 import deltastore
 from bench.measuring import Report, discard, duration, median_seconds, repeats, seconds, size
-from bench.peers import async_stall
 from bench.workloads import Workload
 
 CODECS = [BloscCodec(cname="zstd", clevel=1, shuffle="shuffle", blocksize=512 << 10), Crc32cCodec()]
@@ -144,35 +141,3 @@ def on_s3(report: Report, url: str, options: Mapping[str, Any], scale: float) ->
     report.row(
         "A commit of 26 small deltas", f"{duration(ours)}; zarr-python takes {duration(theirs)}"
     )
-
-
-def on_gpu(report: Report, folder: Path, scale: float) -> None:
-    rows = int(4_000_000 * scale)
-    model = nn.Embedding(rows, 64, sparse=True, device="cuda")
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-
-    def steps() -> None:
-        for _ in repeats(20):
-            optimizer.zero_grad()
-            model(torch.randint(rows, (2048,), device="cuda")).sum().backward()
-            optimizer.step()
-        torch.cuda.synchronize()
-
-    bare = median_seconds(steps, 9)
-    with deltastore.Checkpointer(model, folder / "store", optimizer=optimizer) as checkpointer:
-        tracked = median_seconds(steps, 9)
-        checkpointer.save(0).result()
-        versions = []
-        for _ in repeats(5):
-            steps()
-            versions.append(checkpointer.save(0).result())
-    theirs = async_stall(model.state_dict(), folder / "peer")
-    report.table(
-        f"{torch.cuda.get_device_name()}, a plain table of {rows:,} x 64", "Measure", "Result"
-    )
-    report.row("Tracking per step", duration((tracked - bare) / 20))
-    report.row(
-        "Stall of a 1% delta",
-        f"{duration(medians(versions)[0])}; `dcp.async_save` takes {duration(theirs)}",
-    )
-    discard(folder / "store")

@@ -24,14 +24,17 @@ CRITEO = [
 BATCH = 2048
 STEPS = 100
 """Between two saves."""
+_CPU = torch.device("cpu")
 
 
 class Workload:
     """A DLRM with fused row-wise Adagrad, on ids that follow Zipf(1.05), scattered over tables."""
 
-    def __init__(self, sizes: list[int], dim: int) -> None:
+    def __init__(self, sizes: list[int], dim: int, device: torch.device = _CPU) -> None:
         if not dist.is_initialized():
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            backend = dist.get_default_backend_for_device(device)
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        self.device = device
         self.sizes, self.names = sizes, [f"t{at}" for at in range(len(sizes))]
         configs = [
             EmbeddingBagConfig(rows, dim, name, feature_names=[name])
@@ -40,9 +43,10 @@ class Workload:
         tables = EmbeddingBagCollection(configs, device=torch.device("meta"))
         _apply_optimizer_in_backward(RowWiseAdagrad, tables.parameters(), {"lr": 0.01})
         places = dict.fromkeys(self.names, sharding_plan.table_wise(0, compute_kernel="fused"))
-        plan = sharding_plan.construct_module_sharding_plan(tables, places, device_type="cpu")
+        plan = sharding_plan.construct_module_sharding_plan(tables, places, device_type=device.type)
         self.model = DistributedModelParallel(
-            DLRM(tables, 13, [512, 256, 64, dim], [512, 256, 1]),
+            DLRM(tables, 13, [512, 256, 64, dim], [512, 256, 1], device),
+            device=device,
             plan=ShardingPlan({"sparse_arch.embedding_bag_collection": plan}),
         )
         self.tables = self.model.module.sparse_arch.embedding_bag_collection
@@ -56,11 +60,12 @@ class Workload:
             shares = self._random.random((len(rows), BATCH))
             ranks = (1 + shares * ((rows + 1.0) ** power - 1)) ** (1 / power)
             ids = torch.from_numpy(ranks.astype(np.int64) * 2_654_435_761 % rows).view(-1)
+        ids = ids.to(self.device)
         return KeyedJaggedTensor(self.names, ids, lengths=torch.ones_like(ids))
 
     def step(self, features: KeyedJaggedTensor) -> None:
         labels = (features.values()[:BATCH] % 2).float()
-        logits = self.model(torch.rand(BATCH, 13), features)[:, 0]
+        logits = self.model(torch.rand(BATCH, 13, device=self.device), features)[:, 0]
         self.optimizer.zero_grad()
         nn.functional.binary_cross_entropy_with_logits(logits, labels).backward()
         self.optimizer.step()

@@ -1,6 +1,6 @@
 """Reads a version's dense state: the entries of everything that is not per row."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,21 @@ class DenseState:
 
     def __contains__(self, key: str) -> bool:
         return key in self._reader_of
+
+    def borrow(self, suffixes: tuple[str, ...]) -> None:
+        """Adds the entries with such keys that only other ranks have."""
+        for rank in sorted(self._packs):
+            reader = self._reader(rank)
+            for key, entry in reader.entries.items():
+                if key.endswith(suffixes) and tag_of(entry.value) != ABSENT:
+                    self._reader_of.setdefault(key, reader)
+
+    def has_piece(self, key: str, offsets: Sequence[int], shape: Sequence[int]) -> bool:
+        """Whether some rank saved exactly that box of a tensor."""
+        if tag_of(self._entry(key).value) != SHARDED:
+            return self.shape(key) == tuple(shape)
+        box = [list(offsets), list(shape)]
+        return any([corner, place.shape] == box for _, corner, place in self._pieces(key))
 
     def keys(self, prefix: str = "") -> list[str]:
         return [key for key in self._reader_of if key.startswith(prefix)]
@@ -106,27 +121,30 @@ class DenseState:
         """Puts a box together from the ranks' pieces, and opens no more packs than it needs."""
         out = np.empty(shape, numpy_dtype(decode_tagged(self._entry(key).value).value["dtype"]))
         missing, seen = out.size, set()
-        nearest_first = sorted(self._packs, key=lambda rank: abs(rank - self._rank))
-        for rank in nearest_first:
-            if not missing:
-                break
-            reader = self._reader(rank)
-            entry = reader.entries.get(key)
-            if entry is None:
-                continue
-            corners = decode_tagged(entry.value).value["offsets"]
-            for corner, place in zip(corners, entry.arrays, strict=True):
-                low = np.maximum(corner, offsets)
-                high = np.minimum(np.add(corner, place.shape), np.add(offsets, shape))
-                if (low < high).all() and tuple(corner) not in seen:
-                    seen.add(tuple(corner))
-                    (piece,) = reader.arrays([place])
-                    overlap = piece[tuple(map(slice, low - corner, high - corner))]
-                    out[tuple(map(slice, low - offsets, high - offsets))] = overlap
-                    missing -= overlap.size
+        pieces = self._pieces(key)
+        while missing and (found := next(pieces, None)):
+            reader, corner, place = found
+            low = np.maximum(corner, offsets)
+            high = np.minimum(np.add(corner, place.shape), np.add(offsets, shape))
+            if (low < high).all() and tuple(corner) not in seen:
+                seen.add(tuple(corner))
+                (piece,) = reader.arrays([place])
+                overlap = piece[tuple(map(slice, low - corner, high - corner))]
+                out[tuple(map(slice, low - offsets, high - offsets))] = overlap
+                missing -= overlap.size
         if missing:
             raise self._reader_of[key].damaged(f"lacks some pieces of {key!r}")
         return out
+
+    def _pieces(self, key: str) -> Iterator[tuple[PackReader, list[int], PackedArray]]:
+        """Each piece of a sharded tensor with its offsets, from the nearest rank outwards."""
+        for rank in sorted(self._packs, key=lambda rank: abs(rank - self._rank)):
+            reader = self._reader(rank)
+            entry = reader.entries.get(key)
+            if entry is not None and tag_of(entry.value) == SHARDED:
+                corners = decode_tagged(entry.value).value["offsets"]
+                for corner, place in zip(corners, entry.arrays, strict=True):
+                    yield reader, corner, place
 
     def _entry(self, key: str) -> PackedEntry:
         return self._reader_of[key].entries[key]

@@ -11,8 +11,11 @@ from deltastore.tables.torchrec.collection import (
 )
 from deltastore.tables.torchrec.collisions import ManagedCollisions, is_collision_state
 from deltastore.tables.torchrec.embedding_bag import ShardedBag
+from deltastore.tables.torchrec.itep import Itep
 from deltastore.tables.torchrec.other_modules import OtherShardedModule
+from deltastore.tables.torchrec.pools import JaggedPool
 from deltastore.tables.torchrec.releases import import_torchrec
+from deltastore.tables.torchrec.scripted import ScriptedCollection
 from deltastore.tables.torchrec.towers import Towers
 from deltastore.tables.torchrec.wrappers import MODEL_WRAPPERS, set_warmup_state, warmup_state
 
@@ -20,9 +23,12 @@ __all__ = [
     "MODEL_WRAPPERS",
     "BareKernel",
     "FusedCollection",
+    "Itep",
+    "JaggedPool",
     "ManagedCollisions",
     "OtherShardedModule",
     "QuantizedCollection",
+    "ScriptedCollection",
     "ShardedBag",
     "ShardedCollection",
     "Towers",

@@ -114,25 +114,38 @@ class FusedState:
     tbe: Any
     groups: Sequence[dict[str, Any]]
     shard: Shard
+    optimizer: str
+    """The name of FBGEMM's type for it."""
 
     @property
     def kind(self) -> str:
         """As the torch optimizer that does the same is called."""
-        return str(self.tbe.optimizer.name).lower().removeprefix("exact_").replace("_", "")
+        return self.optimizer.lower().removeprefix("exact_").replace("_", "")
 
-    def capture(self, name: str) -> dict[str, Captured]:
+    def kernel_state(self) -> dict[str, Any]:
         tbe = self.tbe
-        kernel = {
+        return {
             "lr": tbe.get_learning_rate(),
             **{key: _number(getattr(tbe, key)) for key in _COUNTERS if hasattr(tbe, key)},
             **{key: getattr(tbe.optimizer_args, key) for key in _SETTINGS},
         }
-        options = [options_of(group) for group in self.groups]
+
+    def load_kernel_state(self, kernel: Mapping[str, Any]) -> None:
+        tbe = self.tbe
+        tbe.set_learning_rate(kernel["lr"])
+        settings = {key: kernel[key] for key in _SETTINGS if key in kernel}
+        tbe.optimizer_args = tbe.optimizer_args._replace(**settings)
+        for key in _COUNTERS:
+            if key in kernel and hasattr(tbe, key):
+                getattr(tbe, key).fill_(kernel[key])
+
+    def capture(self, name: str) -> dict[str, Captured]:
+        options, kernel = [options_of(group) for group in self.groups], self.kernel_state()
         entry = {"kind": self.kind, "options": options[0], "own": options[1:], "kernel": kernel}
         return {OPTIMIZER + name: encode_value(entry, f"The optimizer state of {name!r}")}
 
     def plan(self, name: str, dense: DenseState, columns: Mapping[str, Column]) -> StatePlan:
-        entry, tbe = stored_entry(name, dense, self.kind), self.tbe
+        entry = stored_entry(name, dense, self.kind)
         stored = {key: column.dtype for key, column in columns.items() if key in FUSED_STATE_KEYS}
         own = {key: c.dtype for key, c in self.shard.columns().items() if key in FUSED_STATE_KEYS}
         if stored != own:
@@ -151,12 +164,7 @@ class FusedState:
             options = [entry["options"], *entry.get("own", ())]
             for at, group in enumerate(self.groups):
                 load_options(group, options[min(at, len(options) - 1)], converted=converted)
-            tbe.set_learning_rate(kernel["lr"])
-            settings = {key: kernel[key] for key in _SETTINGS if key in kernel}
-            tbe.optimizer_args = tbe.optimizer_args._replace(**settings)
-            for key in _COUNTERS:
-                if key in kernel and hasattr(tbe, key):
-                    getattr(tbe, key).fill_(kernel[key])
+            self.load_kernel_state(kernel)
 
         return StatePlan(apply, converted=converted)
 

@@ -23,6 +23,12 @@ from deltastore.tables.torchrec.fused import FusedKernel, FusedShard, FusedState
 from deltastore.tables.torchrec.quantized import QuantizedShard
 from deltastore.tables.torchrec.releases import check_releases
 from deltastore.tables.torchrec.ssd import SsdKernel, SsdShard
+from deltastore.tables.torchrec.triton import (
+    TRITON_OWNER,
+    TritonShard,
+    TritonState,
+    triton_optimizer,
+)
 
 FUSED_TBE = "SplitTableBatchedEmbeddingBagsCodegen"
 DENSE_TBE = "DenseTableBatchedEmbeddingBagsCodegen"
@@ -139,6 +145,7 @@ def tables_in_kernel(
     """The shards that TorchRec's `configs` describe. `names` has the table of each."""
     fully_sharded = type(owner).__name__.startswith("ShardedBatched")
     known = is_a(tbe, FUSED_TBE, DENSE_TBE, SSD_TBE, QUANTIZED_TBE) and not fully_sharded
+    known = known or is_a(owner, TRITON_OWNER)
     rows_before = Counter[str]()
     for index, (name, config) in enumerate(zip(names, configs, strict=True)):
         if not known or (is_a(tbe, QUANTIZED_TBE) and config.use_virtual_table):
@@ -179,11 +186,16 @@ def _make_shard(table: KernelTable, reason_to_compare: str | None, found: Invent
     if is_a(tbe, QUANTIZED_TBE):
         parts = found.keep(tbe, partial(tbe.split_embedding_weights_with_scale_bias, 1))
         return QuantizedShard(region, tbe, index, parts[index])
+    key = weight_key(region.table)
+    if is_a(table.owner, TRITON_OWNER):
+        shard: Shard = TritonShard(region, tbe, index)
+        found.states[key] = TritonState(tbe, table.groups, shard, triton_optimizer(table.owner))
+        return shard
     if is_a(tbe, SSD_TBE):
         ssd = found.keep(tbe, partial(SsdKernel, tbe, table.owner))
-        shard: Shard = SsdShard(region, ssd, index, reason_to_compare)
+        shard = SsdShard(region, ssd, index, reason_to_compare)
     else:
         fused = found.keep((tbe, memory_of(tbe)), partial(FusedKernel, tbe))
         shard = FusedShard(region, fused, index, reason_to_compare)
-    found.states[weight_key(region.table)] = FusedState(tbe, table.groups, shard)
+    found.states[key] = FusedState(tbe, table.groups, shard, tbe.optimizer.name)
     return shard

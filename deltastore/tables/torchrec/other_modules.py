@@ -14,7 +14,6 @@ _HARMLESS = (
     "ShardedFeatureProcessedEmbeddingBagCollection",
     "ShardedManagedCollisionCollection",
     "ShardedTensorPool",
-    "ShardedKeyedJaggedTensorPool",
 )
 
 

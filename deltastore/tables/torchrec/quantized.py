@@ -28,7 +28,9 @@ class QuantizedCache:
         pass
 
     def drop(self) -> None:
-        self.tbe.reset_cache_states()
+        if self.tbe.lxu_cache_weights.numel():  # A scripted TBE has no `reset_cache_states`.
+            self.tbe.lxu_cache_state.fill_(-1)
+            self.tbe.lxu_state.fill_(0)
 
 
 class QuantizedShard(Shard):

@@ -191,3 +191,24 @@ def test_an_unknown_collision_module_is_refused_by_name(url):
     modules["t"] = Homemade(torch.device("cpu"), [0, SLOTS])
     with pytest.raises(UnsupportedError, match=r"modules\.t is a Homemade"):
         job.attach(url)
+
+
+def replicas_that_count_apart(url):
+    """Two replicas that `sync` has brought together, but for their counts of lookups."""
+    make = partial(Job, sharded=False, warm=False)
+    job, rank = make(), torch.distributed.get_rank()
+    job.collisions._hash_zch_runtime_meta.data[3] = 5 + rank
+    with job.attach(url) as checkpointer:
+        checkpointer.save(0).result()
+        job.collisions._hash_zch_identities.data[3] = rank
+        with pytest.raises(MismatchError, match="different copies"):
+            checkpointer.save(1).result()
+        with pytest.raises(MismatchError):
+            checkpointer.wait()
+        checkpointer.restore()
+    return int(job.collisions._hash_zch_runtime_meta[3])
+
+
+@needs_torchrec("1.5", "track_id_freq")
+def test_replicas_may_differ_in_their_counts_of_lookups_alone(url):
+    assert on_ranks(2, replicas_that_count_apart, url) == [5, 5]

@@ -354,30 +354,3 @@ def two_dimensions(url):
 
 def test_2d_replicas_are_saved_once_and_only_in_sync(url):
     on_ranks(2, two_dimensions, url)
-
-
-def test_tables_under_itep_are_compared(url, one_rank, caplog, monkeypatch):
-    """Pruning needs a GPU. It resets rows through a kernel that no version counter sees."""
-    from torchrec.distributed.itep_embeddingbag import ITEPEmbeddingBagCollectionSharder
-    from torchrec.modules.itep_embedding_modules import ITEPEmbeddingBagCollection
-    from torchrec.modules.itep_modules import GenericITEPModule
-
-    monkeypatch.setattr(GenericITEPModule, "init_itep_state", lambda _: None)
-    itep = GenericITEPModule({name: 2 * rows for name, rows in ROWS.items()}, enable_pruning=False)
-    sparse, sharder = (
-        ITEPEmbeddingBagCollection(collection(), itep),
-        ITEPEmbeddingBagCollectionSharder(),
-    )
-    plan = ShardingPlan({"sparse": module_plan(sparse, "table", sharder, 1)})
-    model = DistributedModelParallel(Recommender(sparse), plan=plan, sharders=[sharder])
-    table = "sparse._embedding_bag_collection.embedding_bags.a"
-    weight = model.state_dict()[f"{table}.weight"].local_shards()[0].tensor
-    with Checkpointer(model, url) as checkpointer:
-        checkpointer.save(0)
-        weight.data[[3, 9]] = 0
-        assert checkpointer.save(1).result().rows == 2
-        expected = weight.clone()
-        weight.data.fill_(1)
-        checkpointer.restore()
-    assert_same(weight, expected)
-    assert "ShardedITEPEmbeddingBagCollection may rewrite rows" in caplog.text

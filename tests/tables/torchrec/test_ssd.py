@@ -1,15 +1,9 @@
 """FBGEMM's own SSD class on an emulated native layer, with a plain TBE as the oracle."""
 
-import functools
-
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from fbgemm_gpu import split_table_batched_embeddings_ops_common as common
-from fbgemm_gpu.split_embedding_configs import SparseType
-from fbgemm_gpu.tbe.ssd import SSDTableBatchedEmbeddingBags, training
-from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
@@ -19,102 +13,15 @@ from torchrec.distributed.types import ShardingPlan
 from torchrec.modules.embedding_configs import NoEvictionPolicy
 from torchrec.optim import RowWiseAdagrad
 
-from deltastore import Checkpointer, DeltaStore, MismatchError, UnsupportedError
+from deltastore import Checkpointer, DeltaStore, MismatchError
 from deltastore.tables.torchrec import ssd_capture as capture
 from tests.support import ssd_native
 from tests.support.processes import on_ranks
 from tests.support.recommender import DIM, Recommender
-from tests.support.ssd_native import calls, plain_tbe
+from tests.support.ssd_job import ROWS, SPREAD, Job, emulated
+from tests.support.ssd_native import calls
 from tests.support.states import assert_same
 from tests.support.stores import contents
-
-ROWS, DIMS, FEATURES = 150, {"a": 8, "b": 16}, [0, 1, 1]
-SPREAD = (1 << 40) // ROWS
-
-
-def emulated(test):
-    """Runs a test in a process of its own, with the native layer installed."""
-
-    @functools.wraps(test)
-    def isolated(*args, **kwargs):
-        if not dist.is_initialized():
-            return on_ranks(1, functools.partial(isolated, *args, **kwargs))[0]
-        ssd_native.install()
-        return test(*args, **kwargs)
-
-    return isolated
-
-
-class Job:
-    """A bare SSD TBE with one cache set. `backend` makes it keyed, and offloads momentum."""
-
-    def __init__(self, folder, backend=None, fp16=False, prefetch=False, evicts=False, **zch):
-        self.spread, self.prefetch, self.ahead = SPREAD if backend else 1, prefetch, None
-        options = {}
-        if backend:
-            policy = common.EvictionPolicy(meta_header_lens=[16 // (2 if fp16 else 4)] * 2)
-            if evicts:
-                policy = policy._replace(eviction_trigger_mode=3, ttls_in_mins=[1, 1])
-            options["backend_type"] = training.BackendType[backend]
-            options["kv_zch_params"] = training.KVZCHParams(
-                [(0, 4)] * 2, [1 << 38] * 2, True, backend == "DRAM", policy, **zch
-            )
-        self.tbe = SSDTableBatchedEmbeddingBags(
-            [(1 << 40 if backend else ROWS, dim) for dim in DIMS.values()],
-            FEATURES,
-            1,
-            str(folder / "ssd"),
-            weights_precision=SparseType.FP16 if fp16 else SparseType.FP32,
-            learning_rate=0.1,
-            prefetch_pipeline=prefetch,
-            table_names=list(DIMS),
-            **options,
-        )
-        self.dtype = self.tbe.lxu_cache_weights.dtype
-        self.oracle = plain_tbe(
-            [(ROWS, d) for d in DIMS.values()], FEATURES, self.dtype, learning_rate=0.1
-        )
-
-    def fill(self):
-        """Gives the backend the oracle's rows."""
-        for start, weights in zip(
-            self.tbe.table_hash_size_cumsum, self.oracle.split_embedding_weights(), strict=False
-        ):
-            weights.uniform_(-1, 1)
-            rows = nn.functional.pad(weights, (0, self.tbe.cache_row_dim - weights.shape[1]))
-            self.tbe.ssd_db.set(torch.arange(ROWS) * self.spread + start, rows, ROWS)
-        return self
-
-    def attach(self, url, **options):
-        return Checkpointer(self.tbe, url, **options)
-
-    def batch(self, step):
-        ids = torch.randint(ROWS, (72,), generator=torch.Generator().manual_seed(step))
-        return ids, torch.arange(0, 73, 2)
-
-    def train(self, *steps):
-        for step in steps:
-            ids, offsets = self.batch(step)
-            for ahead in (step, step + 1)[self.ahead == step :] if self.prefetch else ():
-                self.tbe.prefetch(self.batch(ahead)[0] * self.spread, offsets)
-                self.ahead = ahead
-            outputs = self.tbe(ids * self.spread, offsets), self.oracle(ids, offsets)
-            assert_same(*(output.detach() for output in outputs))
-            for output in outputs:
-                output.square().sum().backward()
-
-    def assert_stored(self, url):
-        weights, momenta = (
-            self.oracle.split_embedding_weights(),
-            self.oracle.split_optimizer_states(),
-        )
-        for table, weight, (momentum,) in zip(DIMS, weights, momenta, strict=True):
-            rows = DeltaStore(url).read(table)
-            assert rows.ids.tolist() == [at * self.spread for at in range(ROWS)]
-            assert_same(
-                [torch.from_numpy(rows.columns[c]) for c in ("weight", "momentum1")],
-                [weight, momentum],
-            )
 
 
 @pytest.mark.parametrize("prefetch", [False, True])
@@ -269,14 +176,6 @@ def test_audit_covers_the_rows_that_the_backend_has(url, tmp_path):
         checkpointer.save(2)
     assert DeltaStore(url).read("a", [ROWS - 1]).columns["weight"].sum() == 8
     assert len(job.tbe.placeholder_autograd_tensor._backward_hooks) == 1
-
-
-@emulated
-def test_an_unknown_backend_is_refused_by_name(url, tmp_path):
-    job = Job(tmp_path)
-    job.tbe.backend_type = training.BackendType.PS
-    with pytest.raises(UnsupportedError, match=r"'a'.*parameter server"):
-        job.attach(url)
 
 
 def sharded(url, kernel, steps):

@@ -1,0 +1,56 @@
+"""Tables in the kernel `fused_triton`, known only by the calls that TorchRec makes on it.
+
+The kernel's own source is not public, so nothing shows that it changes only looked-up rows.
+"""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from deltastore.errors import UnsupportedError
+from deltastore.store.format import WEIGHT
+from deltastore.tables.shard import Region, Shard
+from deltastore.tables.torchrec.fused import FusedState
+from deltastore.trackers import Tracker
+
+TRITON_OWNER = "TritonBatchedFusedEmbeddingBag"
+_COLUMNS = {"sum": "momentum1"}
+
+
+class TritonShard(Shard):
+    def __init__(self, region: Region, tbe: Any, index: int) -> None:
+        super().__init__(region)
+        self._tbe, self._index = tbe, index
+        states = tbe.get_optimizer_state()
+        state = (states[index] if states else None) or {}
+        if state.keys() - _COLUMNS.keys():
+            raise UnsupportedError(
+                f"Table {region.table!r} has the optimizer state {list(state)} in a Triton kernel, "
+                "which deltastore does not know. Use SGD, Adagrad or the kernel 'fused'."
+            )
+        self._columns = {WEIGHT: tbe.split_embedding_weights()[index].detach()}
+        self._columns |= {_COLUMNS[key]: tensor.detach() for key, tensor in state.items()}
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self._columns
+
+    def rebuild_key(self) -> Hashable:
+        return self._tbe, self._index
+
+    def hook(self, tracker: Tracker) -> None:
+        tracker.use_comparing("the Triton kernel has no hooks")
+
+
+class TritonState(FusedState):
+    def kernel_state(self) -> dict[str, Any]:
+        return {"lr": float(self.tbe.learning_rate), "iter": 0}
+
+    def load_kernel_state(self, kernel: Mapping[str, Any]) -> None:
+        self.tbe.learning_rate = kernel["lr"]
+
+
+def triton_optimizer(owner: Any) -> str:
+    """The name of FBGEMM's type for it."""
+    chosen = (owner.config.fused_params or {}).get("optimizer")
+    return "EXACT_SGD" if chosen is None else str(chosen.name)
