@@ -67,7 +67,7 @@ class CpuMpzch(HashZchManagedCollisionModule):
         return hash_on_cpu(super()._zero_collision_hash, **arguments)
 
 
-if not has_torchrec("1.5"):  # It has no such method, and calls the kernel itself.
+if not hasattr(HashZchManagedCollisionModule, "_zero_collision_hash"):  # Before TorchRec 1.8.
     kernel = partial(hash_on_cpu, torch.ops.fbgemm.zero_collision_hash)
     operators = Proxy(torch.ops, fbgemm=Proxy(torch.ops.fbgemm, zero_collision_hash=kernel))
     hash_mc_modules.torch = Proxy(torch, ops=operators)
