@@ -106,9 +106,15 @@ class TrackerStore(stock.DeltaStore):  # type: ignore[misc]
         return store
 
     @property
-    def per_fqn_lookups(self) -> dict[str, list[Lookup]]:
+    def per_fqn_lookups(self) -> dict[str, list[IndexedLookup]]:
         """Every lookup, read into memory. Changing the result does not change the store."""
-        return {fqn: self._lookups(fqn, entries) for fqn, entries in self._log.entries.items()}
+        found: dict[str, list[IndexedLookup]] = {}
+        for fqn, entries in self._log.entries.items():
+            found[fqn] = [
+                each if entry.names & _RAW else IndexedLookup(each.batch_idx, each.ids, each.states)
+                for entry, each in zip(entries, self._lookups(fqn, entries), strict=True)
+            ]
+        return found
 
     def append(
         self,

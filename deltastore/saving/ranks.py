@@ -141,8 +141,7 @@ class Ranks:
             raise CoordinationError("A forked child cannot take part in calls between ranks.")
         if self._group is not None:
             # torch's own error is dropped, because its traceback would keep the connections open.
-            # It puts a message's size on the default device, which gloo may not be able to read.
-            with contextlib.suppress(RuntimeError, ValueError), torch.device("cpu"):
+            with contextlib.suppress(RuntimeError, ValueError):
                 collective(*args, group=self._group, **options)
                 return
         self.close()

@@ -8,7 +8,6 @@ from deltastore.tables.torchrec import (
     BareKernel,
     FusedCollection,
     Itep,
-    JaggedPool,
     ManagedCollisions,
     OtherShardedModule,
     QuantizedCollection,
@@ -30,7 +29,6 @@ KINDS: tuple[TableKind, ...] = (
     ManagedCollisions(),
     ScriptedCollection(),
     Itep(),
-    JaggedPool(),
 )
 _UNKNOWN = OtherShardedModule(KINDS)
 

@@ -19,8 +19,9 @@ def with_a_default_device(url, kind):
     for each in (job, fresh):
         each.train(0)
     torch.set_default_device(device)
-    with job.attach(url, timeout=20) as checkpointer:
+    with job.attach(url, timeout=20, handle_signals=True) as checkpointer:
         checkpointer.save(0).result()
+        assert not checkpointer.stop_requested()
         assert checkpointer.save(1).result().rows == 0
         assert checkpointer.audit() == {}
     saved = job.state()

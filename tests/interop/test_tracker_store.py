@@ -209,12 +209,12 @@ def test_it_takes_torchrecs_keyword_and_shows_its_lookups_as_torchrecs_store_doe
     for store in stores:
         assert store.per_fqn_lookups == {}
         for batch in range(3):
-            store.append(batch, "t", torch.tensor([batch]), torch.full((1, 2), batch))
+            store.append(batch, "t", torch.tensor([batch]), torch.full((1, 1), batch))
         store.delete(1)
         with pytest.raises(AssertionError, match="start_idx 2"):
             store.compact(2, 1)
     assert stores[1].updateMode is UpdateMode.LAST
-    assert_same(*([[e.batch_idx, e.ids, e.states] for e in s.per_fqn_lookups["t"]] for s in stores))
+    assert stores[1].per_fqn_lookups == stores[0].per_fqn_lookups != {}
     with pytest.raises(InvalidInputError):
         stores[1].compact(2, 1)
     with pytest.raises(InvalidInputError, match="not both"):

@@ -77,6 +77,8 @@ def _dispatch(op, *args, **kwargs):
                 streams.note_use(name, tensor.held, writes=writes)
     if name == "copy_":
         return _copy(*args, **kwargs)
+    if op.namespace == "c10d":
+        raise RuntimeError(f"{op}: no backend for this device")
     target = kwargs.get("device")
     leaves = target is not None and target.type == "cpu"
     mixed = any(tensor.is_cpu and tensor.ndim for tensor in tensors)

@@ -13,7 +13,6 @@ from deltastore.tables.torchrec.collisions import ManagedCollisions, is_collisio
 from deltastore.tables.torchrec.embedding_bag import ShardedBag
 from deltastore.tables.torchrec.itep import Itep
 from deltastore.tables.torchrec.other_modules import OtherShardedModule
-from deltastore.tables.torchrec.pools import JaggedPool
 from deltastore.tables.torchrec.releases import import_torchrec
 from deltastore.tables.torchrec.scripted import ScriptedCollection
 from deltastore.tables.torchrec.towers import Towers
@@ -24,7 +23,6 @@ __all__ = [
     "BareKernel",
     "FusedCollection",
     "Itep",
-    "JaggedPool",
     "ManagedCollisions",
     "OtherShardedModule",
     "QuantizedCollection",

@@ -14,6 +14,7 @@ _HARMLESS = (
     "ShardedFeatureProcessedEmbeddingBagCollection",
     "ShardedManagedCollisionCollection",
     "ShardedTensorPool",
+    "ShardedKeyedJaggedTensorPool",
 )
 
 
