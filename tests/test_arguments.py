@@ -108,7 +108,7 @@ def test_a_wrong_value_is_refused_by_name(tmp_path, monkeypatch):
             try:
                 use(function(**{**good, name: value}))
             except deltastore.InvalidInputError as error:
-                if name.rstrip("s") not in str(error).lower():
+                if name.rstrip("s").lower() not in str(error).lower():
                     bad.append(f"{call}({name}={value!r}) does not name it: {error}")
             except OTHER_ERRORS.get(name, ()):
                 pass

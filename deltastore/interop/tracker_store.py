@@ -53,12 +53,13 @@ class TrackerStore(stock.DeltaStore):  # type: ignore[misc]
         storage_options: Mapping[str, Any] | None = None,
         updateMode: UpdateMode | None = None,
     ) -> None:
-        if updateMode is not None:
-            if update_mode not in (UpdateMode.NONE, updateMode):
-                raise InvalidInputError("Give update_mode or updateMode, not both.")
-            update_mode = updateMode
         if not isinstance(update_mode, UpdateMode):
             raise InvalidInputError(f"update_mode must be an UpdateMode, not {update_mode!r}.")
+        if not isinstance(updateMode, UpdateMode | None):
+            raise InvalidInputError(f"updateMode must be an UpdateMode, not {updateMode!r}.")
+        if updateMode and update_mode not in (UpdateMode.NONE, updateMode):
+            raise InvalidInputError("Give update_mode or updateMode, not both.")
+        update_mode = updateMode or update_mode
         self.updateMode = update_mode
         to_number(memory_bytes, "memory_bytes")
         self._budget = memory_bytes
