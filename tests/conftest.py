@@ -44,6 +44,21 @@ def url(tmp_path):
     return tmp_path / "store"
 
 
+@pytest.fixture(params=[1, 2], ids=["format1", "format2"])
+def each_format(request):
+    """The format of the stores that this process creates."""
+    from tests.support.layers import new_stores_in
+
+    with new_stores_in(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def no_gaps(monkeypatch):
+    """Stops reads from taking in the small chunks that lie between those that they need."""
+    monkeypatch.setattr("deltastore.store.read.neighbours._GAP_BYTES", 0)
+
+
 @pytest.fixture
 def disk():
     """A filesystem whose operations can be watched, delayed and made to fail."""

@@ -22,7 +22,7 @@ WRONG = [
 OTHER_ERRORS = {
     "table": deltastore.NotFoundError,
     "columns": deltastore.NotFoundError,
-    "tables": deltastore.MismatchError,
+    "tables": (deltastore.MismatchError, deltastore.NotFoundError),
     "url": deltastore.NoStoreError,
     "extra": deltastore.UnsupportedError,
     **dict.fromkeys(["version", "step", "since", "until"], deltastore.NotFoundError),

@@ -7,12 +7,24 @@ import os
 import sys
 from collections.abc import Sequence
 
-from deltastore.cli import compact, diff, get, import_, log, prune, restore, show, turnover, verify
+from deltastore.cli import (
+    compact,
+    diff,
+    get,
+    import_,
+    log,
+    prune,
+    restore,
+    show,
+    turnover,
+    upgrade,
+    verify,
+)
 from deltastore.cli.output import plain
 from deltastore.errors import DamagedStoreError, DeltaStoreError, InvalidInputError, NoStoreError
 from deltastore.store.format import FORMAT
 
-_COMMANDS = (log, show, diff, get, turnover, verify, compact, prune, restore, import_)
+_COMMANDS = (log, show, diff, get, turnover, verify, compact, prune, restore, import_, upgrade)
 _EXIT_CODES = {InvalidInputError: 2, NoStoreError: 3, DamagedStoreError: 4}
 _EPILOG = """\
 exit codes: 0 success, 1 failure, 2 usage, 3 no store, 4 damaged store, 130 interrupted

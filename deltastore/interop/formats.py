@@ -62,7 +62,7 @@ def import_checkpoint(
         kind, snapshot = own
         step = to_integer(snapshot.record.step if step is None else step, "step")
         committer = _committer_of_new_store(store, kind)
-        draft = draft_of_copy(snapshot, committer.next_layer_path(), Encoding())
+        draft = draft_of_copy(snapshot, committer.next_layer_path(), Encoding(), committer.format)
         with Transaction(store, draft) as transaction:
             copy_version(snapshot, transaction.writer, progress)
             return transaction.commit(committer, step=step, extra=snapshot.record.extra).version()
@@ -71,7 +71,8 @@ def import_checkpoint(
             step = foreign.step if type(foreign.step) is int else 0
         step, committer = to_integer(step, "step"), _committer_of_new_store(store, "checkpoints")
         model = importing.ImportedModel.of(foreign, tables)
-        draft = Draft.of_full_layer(committer.next_layer_path(), Encoding(), model.schemas)
+        path = committer.next_layer_path()
+        draft = Draft.of_full_layer(path, committer.format, Encoding(), model.schemas)
         with Transaction(store, draft) as transaction:
             model.write(transaction.writer, progress)
             return transaction.commit(committer, step=step, extra=None).version()

@@ -11,7 +11,7 @@ import numpy as np
 from deltastore.errors import InvalidInputError
 from deltastore.interop.foreign import Foreign, Path, Source
 from deltastore.storage import Array, Ids
-from deltastore.store import Progress, Selection, to_ids
+from deltastore.store import Progress, Selection, distinct, to_ids
 from deltastore.store.format import (
     ALIAS,
     FUSED_STATE_KEYS,
@@ -196,7 +196,7 @@ def _take_identities(name: str, table: _Table, model: dict[str, Source]) -> dict
 def _windows(name: str, table: _Table, size: int) -> Iterator[tuple[Selection, dict[str, Array]]]:
     keys, columns = table.keys, table.columns
     if any(source.shape[:1] != (table.rows,) for source in columns.values()) or (
-        keys is not None and len(np.unique(keys)) != table.rows
+        keys is not None and len(distinct(keys)) != table.rows
     ):
         raise InvalidInputError(f"The columns and ids of table {name!r} differ in length.")
     if keys is not None and (keys[1:] < keys[:-1]).any():  # Only this needs the table in memory.

@@ -66,7 +66,8 @@ class _Group(msgspec.Struct):
 
 def export(snapshot: Snapshot, folder: Folder, path: str, progress: Progress | None) -> None:
     encoding, record = Encoding(), snapshot.record
-    with Transaction(folder, draft_of_copy(snapshot, path, encoding)) as transaction:
+    draft = draft_of_copy(snapshot, path, encoding, format=1)  # Plain arrays, for any reader.
+    with Transaction(folder, draft) as transaction:
         copy_version(snapshot, transaction.writer, progress)
         layer = transaction.seal()
     dense = snapshot.dense(prefetch=MODEL)
@@ -92,7 +93,8 @@ def _write_array(folder: Folder, path: str, values: Array, encoding: Encoding) -
     step = encoding.chunk_rows(len(rows), rows[:1].nbytes)
     array = ZarrArray(path, values.dtype.name, values.shape, step, encoding.codec)
     for start in range(0, len(rows) if values.size else 0, step):
-        array.write(folder.put, start // step, rows[start : start + step])
+        pieces, _ = array.encode(rows[start : start + step])
+        folder.put(array.chunk_path(start // step), *pieces)
     folder.put(array.metadata_path, array.metadata())
     return array.metadata_path
 

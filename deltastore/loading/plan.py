@@ -90,6 +90,6 @@ def _write_fetched(fetched: Sequence[FetchedRows]) -> None:
             in_parallel.append(rows)
         else:
             in_turn.append(rows)
-    run_all(FetchedRows.write, in_parallel)
+    run_all(FetchedRows.write, in_parallel, local=True)
     for rows in in_turn:
         rows.write()

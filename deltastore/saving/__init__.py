@@ -4,12 +4,11 @@ Checkpointer and Publisher each own a `Saver`, and tell it only what to capture 
 """
 
 from deltastore.saving.ranks import TIMEOUT, Ranks
-from deltastore.saving.saver import STAGING_BYTES, Saver, SaverOptions
+from deltastore.saving.saver import Saver, SaverOptions
 from deltastore.saving.selection import ChangedRows, Choice
 from deltastore.saving.turns import RunningCall, Turns
 
 __all__ = [
-    "STAGING_BYTES",
     "TIMEOUT",
     "ChangedRows",
     "Choice",

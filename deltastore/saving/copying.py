@@ -74,17 +74,18 @@ def copy_for_save(
     arrays = [array for entry in dense.values() for array in entry.arrays]
     dense_size, download = sum(aligned(array.nbytes) for array in arrays), HeldDownload()
     rows_size = sum(part.size for part in parts)
-    if dense_size + rows_size > staging.budget:
+    if not staging.fits(dense_size + rows_size):
         for part in parts:
             _write_now(part, staging, writer)
         writer.drain()
         parts, rows_size = [], 0
-    if dense_size > staging.budget:
+    if not staging.fits(dense_size):
         borrowed = {key: Encoded(e.node, list(map(_on_host, e.arrays))) for key, e in dense.items()}
         return Copy([], borrowed, borrows_model=True, download=download)
 
-    pinned = any(isinstance(a, Tensor) for a in arrays) or any(part.on_device for part in parts)
-    staging.reserve(dense_size + rows_size, pinned=pinned)
+    on_device = any(isinstance(a, Tensor) for a in arrays) or any(p.on_device for p in parts)
+    # Torch never gives pinned memory back, and a full save's buffer is needed only once.
+    staging.reserve(dense_size + rows_size, pinned=on_device and not writer.draft.full)
     rows = []
     try:
         # The largest first, so that no encoding thread is left with a long tail.

@@ -1,17 +1,22 @@
 """Decides what kind of version comes next. Pure: it touches neither a model nor a store."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from deltastore.store.format import Record, Table
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """The version that a model last equalled, and those of its tables that it equalled exactly."""
+    """The version that a model last equalled, and those of its tables that it equalled exactly.
+
+    If this rank saved it, `dense` has the digests of its large dense entries, each with the version
+    that holds the entry's arrays.
+    """
 
     record: Record
     tables: Mapping[str, Table]
+    dense: Mapping[str, tuple[bytes, int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,11 +23,13 @@ from deltastore.saving.tracked_model import TrackedModel
 from deltastore.saving.turns import RunningCall
 from deltastore.storage import Folder, is_exiting
 from deltastore.store import Version
-from deltastore.store.format import Record
+from deltastore.store.format import Encoded, Record, entry_digest, number_of_layer
 from deltastore.store.write import Committer, Draft, Share, Transaction
 from deltastore.tables import Captured
 
 log = logging.getLogger("deltastore")
+
+_WORTH_A_DIGEST = 8 << 10  # Below that, writing an entry again costs less than finding the old one.
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class SaveJob:
     def __init__(
         self,
         intent: Intent,
+        baseline: Baseline | None,
         folder: Folder,
         ranks: Ranks,
         committer: Committer,
@@ -68,8 +71,12 @@ class SaveJob:
     ) -> None:
         self._intent, self._ranks, self._committer = intent, ranks, committer
         self._maintenance, self._started = maintenance, started
-        self._transaction = Transaction(folder, intent.draft, leader=ranks.is_leader)
+        self._transaction = Transaction(
+            folder, intent.draft, ranks.rank if ranks.size > 1 else None
+        )
+        self._dense = baseline.dense if baseline and not intent.draft.full else {}
         self._copied: _Copied | Exception = interrupted()
+        self._staging: Staging | None = None
         self._stall: float | None = None
         self._record: Record | None = None
         self.background = Background(self._run)
@@ -82,7 +89,7 @@ class SaveJob:
 
         A failure is kept for the future to carry.
         """
-        draft, writer = self._intent.draft, self._transaction.writer
+        draft, writer, self._staging = self._intent.draft, self._transaction.writer, staging
         try:
             changes, deleted = model.take(draft.whole)
             for region, ids in deleted.items():
@@ -111,10 +118,10 @@ class SaveJob:
 
     def result_as_baseline(self) -> Baseline:
         assert self._record is not None
-        return Baseline(self._record, self._intent.draft.tables)
+        return Baseline(self._record, self._intent.draft.tables, self._dense)
 
     def _run(self) -> Version:
-        with self._transaction:
+        with self._transaction, self._dropping_copy():
             leader_has = self._ranks.agree(self._report, self._merge_reports)
             record = self._ranks.agree(partial(self._write, leader_has), self._commit)
         self._record = record
@@ -129,6 +136,19 @@ class SaveJob:
         if self._ranks.is_leader:
             self._maintenance.after_save(record)
         return version
+
+    @contextlib.contextmanager
+    def _dropping_copy(self) -> Iterator[None]:
+        """A full save's is as large as the model, and the next save may be hours away."""
+        try:
+            yield
+        finally:
+            if isinstance(self._copied, _Copied):
+                self._copied.copy.rows.clear()
+                self._copied.copy.dense.clear()
+                self._copied = dataclasses.replace(self._copied, report=RankReport({}, {}))
+            if self._intent.draft.full and self._staging is not None:
+                self._staging.release()
 
     def _result_of_copy(self) -> _Copied:
         if isinstance(self._copied, Exception):
@@ -153,12 +173,24 @@ class SaveJob:
             if not self._ranks.is_leader:
                 entries = entries_to_write(entries, leader_has, copied.model)
                 writer.varying += varying_keys(entries)
+            unchanged_since = self._note_dense(entries)
             if entries:
-                writer.add_dense(rank, entries)
+                writer.add_dense(rank, entries, unchanged_since)
             share = writer.finish()
         if copied.copy.borrows_model and not self._blocking.is_running:
             raise interrupted()  # The caller has left, and may have changed what we were reading.
         return share
+
+    def _note_dense(self, entries: Mapping[str, Encoded]) -> dict[str, int]:
+        """Returns the entries that the baseline has too, each with the version that holds it."""
+        draft, noted = self._intent.draft, {}
+        number = number_of_layer(draft.path)
+        for key, entry in entries.items():
+            if draft.format > 1 and sum(array.nbytes for array in entry.arrays) >= _WORTH_A_DIGEST:
+                digest, before = entry_digest(entry), self._dense.get(key)
+                noted[key] = before if before and before[0] == digest else (digest, number)
+        self._dense = noted
+        return {key: since for key, (_, since) in noted.items() if since < number}
 
     def _commit(self, shares: list[Share]) -> Record:
         intent = self._intent

@@ -2,7 +2,9 @@
 
 import logging
 import os
+import socket
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -47,8 +49,6 @@ log = logging.getLogger("deltastore")
 
 T = TypeVar("T")
 
-STAGING_BYTES = 1 << 30
-
 
 @dataclass(frozen=True)
 class SaverOptions:
@@ -60,7 +60,7 @@ class SaverOptions:
     folder: Folder
     kind: Kind
     encoding: Encoding
-    staging_bytes: int
+    staging_bytes: int | None
     keep_last: int | None
     track: str
     may_append: bool
@@ -72,6 +72,7 @@ class _Request:
     step: int
     extra: Any
     full: bool
+    reshaped: bool
 
 
 class Saver:
@@ -98,6 +99,8 @@ class Saver:
         """Hooks the model. `check_shard` may refuse one by raising."""
         try:
             self._ranks.agree(partial(str, self._folder), partial(check_same_url, self._folder))
+            hosts = self._ranks.agree(socket.gethostname, Counter[str])
+            self._staging.ranks_on_host = hosts[socket.gethostname()]
             self._model.refresh()
             with self._ranks.all_or_none():
                 if check_shard is not None:
@@ -121,13 +124,18 @@ class Saver:
 
         def save() -> Future[Version]:
             with self._ranks.hang_up_if_interrupted():
-                self._model.refresh()
                 if not self._store_is_shared:
                     check_store_is_shared(self._folder, self._ranks)
                     self._store_is_shared = True
                 intent, dense = self._decide(step, extra, full, capture)  # Step 1.
                 job = SaveJob(
-                    intent, self._folder, self._ranks, self._committer, self._maintenance, started
+                    intent,
+                    self._state.baseline,
+                    self._folder,
+                    self._ranks,
+                    self._committer,
+                    self._maintenance,
+                    started,
                 )
                 self._state = State(Phase.SAVING, self._state.baseline, job)
             try:
@@ -266,14 +274,29 @@ class Saver:
     def _decide(
         self, step: int, extra: Any, full: bool, capture: Callable[[LiveModel], dict[str, Captured]]
     ) -> tuple[Intent, dict[str, Captured]]:
-        """Every rank checks its arguments and its dense state, and the leader decides."""
+        """Every rank walks its model and checks its arguments, and the leader decides.
+
+        That is one exchange, unless some rank's tables have changed shape.
+        """
         dense: dict[str, Captured] = {}
 
-        def request() -> _Request:
-            dense.update(capture(self._model.live))
-            return _Request(to_integer(step, "step"), encode_extra(extra), to_flag(full, "full"))
+        def request(reshaped: bool) -> _Request:
+            checked = to_integer(step, "step"), encode_extra(extra), to_flag(full, "full")
+            return _Request(*checked, reshaped)
 
-        return self._ranks.agree(request, self._decide_as_leader), dense
+        def walk_and_request() -> _Request:
+            reshaped = self._model.walk()
+            dense.update(capture(self._model.live))
+            return request(reshaped)
+
+        intent = self._ranks.agree(walk_and_request, self._decide_unless_reshaped)
+        if intent is None:
+            self._model.merge_layouts()
+            intent = self._ranks.agree(partial(request, False), self._decide_as_leader)
+        return intent, dense
+
+    def _decide_unless_reshaped(self, requests: list[_Request]) -> Intent | None:
+        return None if any(r.reshaped for r in requests) else self._decide_as_leader(requests)
 
     def _decide_as_leader(self, requests: list[_Request]) -> Intent:
         first, committer, baseline = requests[0], self._committer, self._state.baseline
@@ -297,7 +320,9 @@ class Saver:
             continues_stream=published,
         )
         encoding, ranks = self._options.encoding, self._ranks.size
-        draft = Draft(path, encoding, tables, decision.whole, decision.full, ranks)
+        draft = Draft(
+            path, committer.format, encoding, tables, decision.whole, decision.full, ranks
+        )
         return Intent(draft, first.step, first.extra, decision.restored_from)
 
     def _select_all(self, changes: Sequence[ChangedRows]) -> Choice:

@@ -7,6 +7,7 @@ import numpy as np
 
 from deltastore.devices import pinned_bytes
 from deltastore.errors import InvalidInputError
+from deltastore.saving.free_memory import free_memory
 from deltastore.storage import Array, numpy_dtype
 from deltastore.store import to_integer
 from deltastore.store.format import Column
@@ -23,14 +24,28 @@ def staged_size(columns: Mapping[str, Column], rows: int) -> int:
 
 
 class Staging:
-    """One buffer, kept from save to save: fresh pages are several times slower to fill."""
+    """One buffer, kept from save to save: fresh pages are several times slower to fill.
 
-    def __init__(self, budget: int) -> None:
-        if to_integer(budget, "staging_bytes") < 0:
-            raise InvalidInputError(f"staging_bytes cannot be negative, but is {budget}.")
-        self.budget = budget
+    Without a `limit`, the ranks on a host share half of the memory that is free.
+    """
+
+    def __init__(self, limit: int | None) -> None:
+        self._limit = None if limit is None else to_integer(limit, "staging_bytes")
+        if self._limit is not None and self._limit < 0:
+            raise InvalidInputError(f"staging_bytes cannot be negative, but is {limit}.")
+        self.ranks_on_host = 1
         self._buffer: Array = np.empty(0, np.uint8)
         self._used, self._pinned = 0, False
+
+    @property
+    def budget(self) -> int:
+        if self._limit is not None:
+            return self._limit
+        held = len(self._buffer)
+        return max(held, (free_memory() // self.ranks_on_host + held) // 2)
+
+    def fits(self, size: int) -> bool:
+        return (self._limit is None and size <= len(self._buffer)) or size <= self.budget
 
     def reserve(self, size: int, *, pinned: bool) -> None:
         """Makes room for `size` bytes, and ends the life of every array handed out before.

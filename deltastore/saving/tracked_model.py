@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
 from deltastore.errors import InvalidInputError, NotFoundError
@@ -13,7 +12,7 @@ from deltastore.saving.layout import Layout, LocalLayout, merge_layouts
 from deltastore.saving.ranks import Ranks
 from deltastore.saving.selection import ChangedRows
 from deltastore.storage import Ids
-from deltastore.store import between, check_name, to_choice, to_ids
+from deltastore.store import between, check_name, distinct, to_choice, to_ids
 from deltastore.store.format import FROZEN
 from deltastore.store.read import Snapshot
 from deltastore.tables import Region, Shard
@@ -50,13 +49,29 @@ class TrackedModel:
 
     def refresh(self) -> None:
         """Walks the model again. All ranks call it together."""
-        if self._ranks.agree(self._discover, any):
-            self._merged = None
-            self.layout = self._ranks.agree(lambda: self._local, merge_layouts)
-            self._merged = self._local
-        for shard, tracker in self.shards:
-            if shard.region in self.layout.writers and not self._compare:
-                tracker.use_comparing("several ranks train copies of them")
+        if self._ranks.agree(self.walk, any):
+            self.merge_layouts()
+
+    def walk(self) -> bool:
+        """If it returns True on any rank, tables have changed shape: all call `merge_layouts`."""
+        live = self.live = discover(self._model, self._optimizers, getattr(self, "live", None))
+        live.flush()
+        shards = list(map(self._view, live.shards)) if self._view else live.shards
+        local_only = frozenset(
+            name for name in live.tables if live.local_module_of(name) is not None
+        )
+        self._local = LocalLayout(live.tables, local_only, {s.region: s.columns() for s in shards})
+        self._attach(shards)
+        if self._local != self._merged:
+            return True
+        self._compare_replicas()
+        return False
+
+    def merge_layouts(self) -> None:
+        self._merged = None
+        self.layout = self._ranks.agree(lambda: self._local, merge_layouts)
+        self._merged = self._local
+        self._compare_replicas()
 
     def to_restore_into(self, snapshot: Snapshot) -> LiveModel:
         """The model, with its optimizers sorted as the release that saved the version did."""
@@ -78,7 +93,7 @@ class TrackedModel:
         rows = self.layout.tables[table].rows
         if ids is not None:
             on_device = isinstance(ids, Tensor) and not ids.is_meta
-            ids = np.unique(to_ids(ids.cpu() if on_device else ids, "ids"))
+            ids = distinct(to_ids(ids.cpu() if on_device else ids, "ids"))
             if len(ids) and rows is not None and not 0 <= ids[0] <= ids[-1] < rows:
                 raise InvalidInputError(f"Table {table!r} has only the ids 0 to {rows - 1}.")
         for shard, tracker in self.shards:
@@ -117,17 +132,10 @@ class TrackedModel:
     def close(self) -> None:
         self._attach([])
 
-    def _discover(self) -> bool:
-        """Returns whether this rank's tables have changed shape since the layouts were merged."""
-        live = self.live = discover(self._model, self._optimizers, getattr(self, "live", None))
-        live.flush()
-        shards = list(map(self._view, live.shards)) if self._view else live.shards
-        local_only = frozenset(
-            name for name in live.tables if live.local_module_of(name) is not None
-        )
-        self._local = LocalLayout(live.tables, local_only, {s.region: s.columns() for s in shards})
-        self._attach(shards)
-        return self._local != self._merged
+    def _compare_replicas(self) -> None:
+        for shard, tracker in self.shards:
+            if shard.region in self.layout.writers and not self._compare:
+                tracker.use_comparing("several ranks train copies of them")
 
     def _attach(self, shards: Sequence[Shard]) -> None:
         keys = [(shard.region, shard.rebuild_key()) for shard in shards]

@@ -9,7 +9,7 @@ from torch import nn
 
 from deltastore.errors import InvalidInputError
 from deltastore.model import LiveModel, capture_model
-from deltastore.saving import STAGING_BYTES, TIMEOUT, Ranks, Saver, SaverOptions
+from deltastore.saving import TIMEOUT, Ranks, Saver, SaverOptions
 from deltastore.serving.published import PRECISIONS, PublishedShard
 from deltastore.serving.ranking import RANKINGS, Ranking
 from deltastore.storage import Codec, Encoding, Folder, Url
@@ -43,7 +43,7 @@ class Publisher:
         optimizer: Any = None,
         track: Literal["auto", "compare"] = "auto",
         keep_last: int | None = None,
-        staging_bytes: int = STAGING_BYTES,
+        staging_bytes: int | None = None,
         timeout: float = TIMEOUT,
         codec: Codec = Encoding.codec,
         chunk_bytes: int = Encoding.chunk_bytes,

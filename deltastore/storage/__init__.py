@@ -6,11 +6,11 @@ Nothing here knows what a version or a table is.
 
 from deltastore.storage.arrays import (
     MAX_CHUNK_BYTES,
+    MOST_CHUNKS_PER_OBJECT,
     Encoding,
-    Stamp,
     ZarrArray,
+    checked_chunk,
     group_metadata,
-    stamp_of,
 )
 from deltastore.storage.backend import TEMPORARY, target_of, temporary_name
 from deltastore.storage.codecs import Codec
@@ -30,11 +30,20 @@ from deltastore.storage.dtypes import (
 from deltastore.storage.failures import OutOfSpaceError
 from deltastore.storage.folder import Folder, Url
 from deltastore.storage.names import path_segment
-from deltastore.storage.parallel import in_order, is_exiting, map_in_threads, run_all, thread_pool
+from deltastore.storage.parallel import (
+    in_order,
+    is_exiting,
+    map_in_threads,
+    run_all,
+    run_in_stages,
+    thread_pool,
+)
+from deltastore.storage.places import Place, Stamp, check_object, stamp_of
 
 __all__ = [
     "DTYPE_NAMES",
     "MAX_CHUNK_BYTES",
+    "MOST_CHUNKS_PER_OBJECT",
     "TEMPORARY",
     "Array",
     "Codec",
@@ -42,11 +51,14 @@ __all__ = [
     "Folder",
     "Ids",
     "OutOfSpaceError",
+    "Place",
     "Stamp",
     "Url",
     "ZarrArray",
     "as_bytes",
     "ceil_div",
+    "check_object",
+    "checked_chunk",
     "group_metadata",
     "in_native_order",
     "in_order",
@@ -58,6 +70,7 @@ __all__ = [
     "release_of",
     "rows_differ",
     "run_all",
+    "run_in_stages",
     "stamp_of",
     "stored_name",
     "target_of",

@@ -3,10 +3,10 @@
 zarr-python needs five times the requests for small arrays, and reads a missing chunk as zeros.
 """
 
-import functools
+import itertools
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -18,11 +18,11 @@ from deltastore.storage import codecs
 from deltastore.storage.codecs import Codec
 from deltastore.storage.dtypes import Array, as_bytes, ceil_div, numpy_dtype, stored_name
 from deltastore.storage.folder import Folder
-
-Stamp = tuple[int, int]
-"""An object's size and CRC-32C. A chunk's size includes its checksum, and its CRC does not."""
+from deltastore.storage.places import ALTERED, Place, Stamp, stamp_of
 
 MAX_CHUNK_BYTES = 1 << 30
+MOST_CHUNKS_PER_OBJECT = 16
+_OBJECT_BYTES = 64 << 20
 # The CRC-32C of any bytes that end in their own CRC-32C. Comparing with it saves a copy.
 _RESIDUE = 0x48674BC7
 
@@ -42,6 +42,15 @@ class Encoding:
                 f"chunk_bytes must be an integer from 1 to 2**30, not {self.chunk_bytes!r}."
             )
 
+    @property
+    def chunks_per_object(self) -> int:
+        """Where chunks share objects."""
+        return max(1, min(MOST_CHUNKS_PER_OBJECT, _OBJECT_BYTES // self.chunk_bytes))
+
+    @property
+    def object_bytes(self) -> int:
+        return self.chunks_per_object * self.chunk_bytes
+
     def chunk_rows(self, rows: int, row_bytes: int) -> int:
         """Splits evenly, because Zarr pads the last chunk to the size of the others."""
         most = max(1, self.chunk_bytes // max(1, row_bytes))
@@ -51,13 +60,17 @@ class Encoding:
 
 @dataclass(frozen=True)
 class ZarrArray:
-    """Describes one array, and reads and writes its chunks. It holds no data."""
+    """Describes one array, and encodes and decodes its chunks. It holds no data.
+
+    With `chunks_per_object`, it has Zarr's sharding codec: that many chunks share an object.
+    """
 
     path: str
     dtype: str
     shape: tuple[int, ...]
     chunk_rows: int
     codec: Codec
+    chunks_per_object: int = 0
 
     @property
     def chunk_shape(self) -> tuple[int, ...]:
@@ -72,13 +85,25 @@ class ZarrArray:
         return f"{self.path}/zarr.json"
 
     def chunk_path(self, index: int) -> str:
+        """Of the object that holds the chunk."""
         if not self.shape:
             return f"{self.path}/c"
-        return f"{self.path}/c.{index}" + ".0" * (len(self.shape) - 1)
+        number = index // (self.chunks_per_object or 1)
+        return f"{self.path}/c.{number}" + ".0" * (len(self.shape) - 1)
+
+    def object_index(self, sizes: Sequence[int]) -> bytes:
+        """What ends an object whose chunks, of those sizes, lie one after the other."""
+        index = np.full((self.chunks_per_object, 2), (1 << 64) - 1, "<u8")  # Absent.
+        starts = itertools.accumulate(sizes, initial=0)
+        index[: len(sizes)] = list(zip(starts, sizes, strict=False))
+        crc: int = google_crc32c.value(index.tobytes())
+        return index.tobytes() + crc.to_bytes(4, "little")
 
     def metadata(self, attributes: dict[str, Any] | None = None) -> bytes:
         stored = stored_name(self.dtype)
-        chain: list[dict[str, Any]] = [{"name": "bytes", "configuration": {"endian": "little"}}]
+        plain = {"name": "bytes", "configuration": {"endian": "little"}}
+        checksum = {"name": "crc32c"}
+        chain: list[Any] = [plain]
         if self.codec != "none":
             blosc = {
                 "cname": self.codec,
@@ -88,7 +113,12 @@ class ZarrArray:
                 "blocksize": codecs.BLOCK_BYTES,
             }
             chain.append({"name": "blosc", "configuration": blosc})
+        chain.append(checksum)
         chunk_shape = [max(1, size) for size in self.chunk_shape]
+        if self.chunks_per_object:
+            inner = {"chunk_shape": chunk_shape, "codecs": chain, "index_codecs": [plain, checksum]}
+            chain = [{"name": "sharding_indexed", "configuration": inner}]
+            chunk_shape = [chunk_shape[0] * self.chunks_per_object, *chunk_shape[1:]]
         document = {
             "zarr_format": 3,
             "node_type": "array",
@@ -97,42 +127,33 @@ class ZarrArray:
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk_shape}},
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
             "fill_value": {"b": False, "c": [0, 0]}.get(stored[0], 0),
-            "codecs": [*chain, {"name": "crc32c"}],
+            "codecs": chain,
             "attributes": attributes or ({"dtype": self.dtype} if stored != self.dtype else {}),
         }
         return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
 
-    def write(self, put: Callable[..., None], index: int, rows: Array) -> Stamp:
-        """`put` is a `Folder.put`, or stands in for one."""
+    def encode(self, rows: Array) -> tuple[list[bytes], Stamp]:
+        """One chunk, in pieces."""
         raw = as_bytes(rows)
         if len(raw) < self.chunk_bytes:
             raw = np.concatenate([raw, np.zeros(self.chunk_bytes - len(raw), np.uint8)])
         pieces = codecs.encode(raw, self.codec, self._typesize)
-        crc = functools.reduce(google_crc32c.extend, pieces, 0)
-        put(self.chunk_path(index), *pieces, crc.to_bytes(4, "little"))
-        return sum(map(len, pieces)) + 4, crc
+        size, crc = stamp_of(*pieces)
+        return [*pieces, crc.to_bytes(4, "little")], (size + 4, crc)
 
-    def fetch(self, folder: Folder, index: int, stamp: Stamp) -> memoryview:
-        """Returns a chunk's encoded bytes, once they match the index."""
-        path, (size, crc) = self.chunk_path(index), stamp
-        data = folder.require(path, size)
-        if len(data) != size:
-            raise folder.damaged(path, f"is truncated to {len(data):,} of {size:,} bytes")
-        if int.from_bytes(data[-4:], "little") != crc or google_crc32c.value(data) != _RESIDUE:
-            raise folder.damaged(path, "fails its checksum: it was altered or swapped")
-        return memoryview(data)[:-4]
-
-    def read(self, folder: Folder, index: int, stamp: Stamp, out: Array | None = None) -> Array:
+    def decode(
+        self, folder: Folder, place: Place, stored: bytes, out: Array | None = None
+    ) -> Array:
         """Returns a whole chunk, padding included. `out` must be contiguous and of that size."""
-        data = self.fetch(folder, index, stamp)
+        data = checked_chunk(folder, place, stored)
         if not codecs.holds(data, self.codec, self.chunk_bytes):
-            raise folder.damaged(self.chunk_path(index), "does not have its array's chunk size")
+            raise place.damaged(folder, "does not have its array's chunk size")
         if out is None:
             out = np.empty(self.chunk_shape, numpy_dtype(self.dtype))
         try:
             codecs.decode(data, self.codec, as_bytes(out))
         except RuntimeError:
-            raise folder.damaged(self.chunk_path(index), "cannot be decompressed") from None
+            raise place.damaged(folder, "cannot be decompressed") from None
         return out
 
     @property
@@ -141,8 +162,12 @@ class ZarrArray:
         return 4 if self.dtype == "uint8" else numpy_dtype(self.dtype).itemsize
 
 
-def stamp_of(data: bytes) -> Stamp:
-    return len(data), google_crc32c.value(data)
+def checked_chunk(folder: Folder, place: Place, stored: bytes) -> memoryview:
+    """A chunk's encoded bytes, once they match its stamp."""
+    crc = int.from_bytes(stored[-4:], "little")
+    if crc != place.stamp[1] or google_crc32c.value(stored) != _RESIDUE:
+        raise place.damaged(folder, ALTERED)
+    return memoryview(stored)[:-4]
 
 
 def group_metadata(attributes: bytes = b"{}") -> bytes:

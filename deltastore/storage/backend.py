@@ -20,8 +20,8 @@ def target_of(name: str) -> str | None:
 class Backend(Protocol):
     """Objects under one root, by relative path. Thread-safe; raises the filesystem's errors."""
 
-    def get(self, path: str, limit: int) -> bytes:
-        """Returns at most `limit` bytes of an object, or raises FileNotFoundError."""
+    def get(self, path: str, limit: int, start: int = 0) -> bytes:
+        """Returns at most `limit` bytes of an object from `start`, or raises FileNotFoundError."""
 
     def put(self, path: str, *pieces: bytes) -> Callable[[], None] | None:
         """Writes a new object. If it returns a function, the data is durable only after that."""

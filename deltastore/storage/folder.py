@@ -62,6 +62,10 @@ class Folder:
         return {**self.__dict__, "_opened": None}
 
     @property
+    def is_local(self) -> bool:
+        return not self._remote
+
+    @property
     def local_path(self) -> str | None:
         return None if self._remote else self._url
 
@@ -83,20 +87,20 @@ class Folder:
 
     def get(self, path: str, limit: int) -> bytes | None:
         """Returns an object, or None if it is absent. One above `limit` bytes is damage."""
-
-        def read(backend: Backend) -> bytes | None:
-            try:
-                return backend.get(path, limit + 1)
-            except FileNotFoundError:
-                return None
-
-        data = self._call("read", path, read)
+        data = self._read(path, 0, limit + 1)
         if data is not None and len(data) > limit:
             raise self.damaged(path, f"is larger than {limit:,} bytes")
         return data
 
     def require(self, path: str, limit: int) -> bytes:
         data = self.get(path, limit)
+        if data is None:
+            raise self.damaged(path, "is missing")
+        return data
+
+    def require_range(self, path: str, start: int, size: int) -> bytes:
+        """Returns fewer bytes where the object ends sooner."""
+        data = self._read(path, start, size)
         if data is None:
             raise self.damaged(path, "is missing")
         return data
@@ -187,6 +191,15 @@ class Folder:
     def damaged(self, path: str, problem: str) -> DamagedStoreError:
         advice = "Run `deltastore verify` to see what still restores."
         return DamagedStoreError(f"{path} in {self} {problem}. {advice}", path, problem)
+
+    def _read(self, path: str, start: int, size: int) -> bytes | None:
+        def read(backend: Backend) -> bytes | None:
+            try:
+                return backend.get(path, size, start)
+            except FileNotFoundError:
+                return None
+
+        return self._call("read", path, read)
 
     def _backend(self) -> Backend:
         if self._opened is None or self._opened[0] != os.getpid():

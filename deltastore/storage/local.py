@@ -20,10 +20,11 @@ class LocalBackend:
     def __init__(self, root: str) -> None:
         self._root = root
 
-    def get(self, path: str, limit: int) -> bytes:
+    def get(self, path: str, limit: int, start: int = 0) -> bytes:
         try:
             with open(self._full(path), "rb") as file:
-                return file.read(min(limit, os.fstat(file.fileno()).st_size))
+                size = os.fstat(file.fileno()).st_size
+                return file.read(min(limit, size - file.seek(min(start, size))))
         except (NotADirectoryError, IsADirectoryError):
             raise FileNotFoundError(path) from None
 

@@ -57,14 +57,39 @@ def in_order(
             future.cancel()
 
 
-def map_in_threads(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
+def map_in_threads(
+    function: Callable[[T], R], items: Iterable[T], *, local: bool = False
+) -> Generator[R, None, None]:
     """Maps on threads, in order. No call is still running once the generator is closed."""
-    with thread_pool() as pool:
+    with thread_pool(local=local) as pool:
         yield from in_order(pool, function, items, THREADS)
 
 
-def run_all(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def run_all(function: Callable[[T], R], items: Iterable[T], *, local: bool = False) -> list[R]:
     items = list(items)
-    if len(items) == 1:
-        return [function(items[0])]
-    return list(map_in_threads(function, items))
+    if len(items) <= 1:
+        return list(map(function, items))
+    return list(map_in_threads(function, items, local=local))
+
+
+def run_in_stages(
+    prepare: Callable[[T], Callable[[], None]], stages: Iterable[Iterable[T]], *, local: bool
+) -> None:
+    """Prepares items on threads, and calls what that returns once all earlier stages have ended."""
+
+    def run(item: T, earlier: list[Future[None]]) -> None:
+        finish = prepare(item)
+        for future in earlier:  # They were queued first, so none waits for this thread.
+            future.result()
+        finish()
+
+    pool, futures = thread_pool(local=local), list[Future[None]]()
+    try:
+        earlier: list[Future[None]] = []
+        for stage in stages:
+            earlier = [pool.submit(run, item, earlier) for item in stage] or earlier
+            futures += earlier
+        for future in futures:
+            future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)

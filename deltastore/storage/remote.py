@@ -56,17 +56,17 @@ class RemoteBackend:
                 options = {**self._options, "skip_instance_cache": True}
                 self._fs, _ = fsspec.core.url_to_fs(self._url, **options)
 
-    def get(self, path: str, limit: int) -> bytes:
+    def get(self, path: str, limit: int, start: int = 0) -> bytes:
+        full = self._full(path)
         with self._turn():
             try:
-                return bytes(
-                    self._fs.cat_file(self._full(path), start=0, end=limit, **self._get_options)
-                )
+                data = self._fs.cat_file(full, start=start, end=start + limit, **self._get_options)
+                return bytes(data)
             except (FileNotFoundError, PermissionError):
                 raise
             except Exception:
-                if self._flat and self._fs.size(self._full(path)) == 0:
-                    return b""  # Object stores refuse every range of an empty object.
+                if self._flat and self._fs.size(full) <= start:
+                    return b""  # Object stores refuse a range that starts at the end, or past it.
                 raise
 
     def put(self, path: str, *pieces: bytes) -> None:

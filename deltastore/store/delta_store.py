@@ -6,18 +6,18 @@ from concurrent.futures import Executor
 from datetime import timedelta
 from typing import Any, cast
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from deltastore.errors import InvalidInputError
 from deltastore.storage import Codec, Encoding, Folder, Url
-from deltastore.store.arguments import check_callable, to_flag, to_ids, to_integer
+from deltastore.store.arguments import check_callable, to_flag, to_ids, to_integer, to_names
 from deltastore.store.maintenance import (
     Pruned,
     Report,
     Retention,
     compact_version,
     prune_store,
+    upgrade_store,
     verify_store,
 )
 from deltastore.store.progress import Progress
@@ -33,6 +33,7 @@ from deltastore.store.read import (
     turnover,
 )
 from deltastore.store.rows import Rows
+from deltastore.store.selection import distinct
 from deltastore.store.version import Version
 from deltastore.store.write import Committer, commit_rows
 
@@ -106,7 +107,7 @@ class DeltaStore:
 
         Ids that a keyed table lacks are left out. Ids outside a fixed table are refused.
         """
-        wanted = None if ids is None else np.unique(to_ids(ids, "ids"))
+        wanted = None if ids is None else distinct(to_ids(ids, "ids"))
         snapshot = self._snapshot(version, step)
         return snapshot.read(table, snapshot.existing(table, wanted), columns)
 
@@ -141,7 +142,7 @@ class DeltaStore:
 
         The result's ids are raw ids, less those with no slot, and a column `slot` is added.
         """
-        wanted = np.unique(to_ids(raw_ids, "raw_ids"))
+        wanted = distinct(to_ids(raw_ids, "raw_ids"))
         return read_raw(self._snapshot(version, step), table, wanted, columns)
 
     def turnover(self, table: str, since: int, until: int | None = None) -> Turnover:
@@ -149,15 +150,24 @@ class DeltaStore:
         return turnover(*self._two_snapshots(since, until), table)
 
     def changes(
-        self, since: int, until: int | None = None, *, top: int | None = None
+        self,
+        since: int,
+        until: int | None = None,
+        *,
+        top: int | None = None,
+        tables: Iterable[str] | None = None,
+        columns: Iterable[str] | None = None,
     ) -> dict[str, Rows]:
         """The rows that differ between two versions, as they are in `until`, and those deleted.
 
-        With `top`, only that many rows per table: those whose weights moved furthest.
+        With `top`, only that many rows per table: those whose weights moved furthest. With
+        `tables` or `columns`, it reads, compares and returns only those.
         """
         if top is not None and to_integer(top, "top") < 0:
             raise InvalidInputError(f"top cannot be negative, but is {top}.")
-        return net_changes(*self._two_snapshots(since, until), top)
+        tables = None if tables is None else to_names(tables, "tables")
+        columns = None if columns is None else to_names(columns, "columns")
+        return net_changes(*self._two_snapshots(since, until), top, tables, columns)
 
     def commit(self, tables: Mapping[str, Rows], *, step: int, extra: Any = None) -> Version:
         """Writes and deletes rows of keyed tables, as one durable version.
@@ -214,6 +224,13 @@ class DeltaStore:
         """Checks every byte, or if `quick` only sizes. Damage is reported, and not raised."""
         check_callable(progress, "progress")
         return verify_store(self._open(), to_flag(quick, "quick"), progress)
+
+    def upgrade(self) -> bool:
+        """Lets writers that start from now on use the newest format. False if they already do.
+
+        It rewrites no data. Older releases can no longer open the store, so update readers first.
+        """
+        return upgrade_store(self._open())
 
     def _open(self) -> History:
         if self._history is None:

@@ -9,6 +9,7 @@ from deltastore.errors import InvalidInputError
 from deltastore.storage import DTYPE_NAMES, Array, Ids, in_native_order
 from deltastore.store.arguments import check_name, to_array, to_ids
 from deltastore.store.format import DELETED, IDS
+from deltastore.store.selection import distinct
 
 
 class Rows:
@@ -48,7 +49,7 @@ def sorted_rows(table: str, rows: Rows) -> Rows:
     if not (ids[1:] > ids[:-1]).all():
         ids, from_end = np.unique(ids[::-1], return_index=True)
         columns = {name: values[len(rows) - 1 - from_end] for name, values in columns.items()}
-    deleted = np.unique(rows.deleted)
+    deleted = distinct(rows.deleted)
     both = np.intersect1d(ids, deleted, assume_unique=True) if len(deleted) else deleted
     if len(both):
         raise InvalidInputError(

@@ -1,11 +1,13 @@
 """The interface through which the walk of a model finds its tables."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from deltastore.store import check_name
 from deltastore.store.format import weight_key
@@ -111,6 +113,14 @@ class Inventory:
         self.dense.pop(weight_key(name), None)
         return True
 
+    def shares_memory(self, weight: Any) -> bool:
+        """Whether another parameter may be a view of the same memory."""
+        return self._addresses[_address(weight)] > 1
+
+    @cached_property
+    def _addresses(self) -> Counter[int | None]:
+        return Counter(_address(parameter) for parameter, _ in self.parameters.values())
+
     def holders_of(self, weight: Any) -> Sequence[Holder]:
         return self._holders.get(id(weight), ())
 
@@ -119,3 +129,9 @@ class Inventory:
         if key not in self.reusable:
             self.reusable[key] = self._previous[key] if key in self._previous else make()
         return cast(T, self.reusable[key])
+
+
+def _address(tensor: object) -> int | None:
+    if not isinstance(tensor, Tensor) or type(tensor) not in (Tensor, nn.Parameter):
+        return None
+    return None if tensor.is_sparse else tensor.untyped_storage().data_ptr()

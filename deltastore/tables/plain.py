@@ -107,17 +107,6 @@ def _reason_to_compare(module: nn.Embedding | nn.EmbeddingBag, found: Inventory)
         return "their gradients are dense (sparse=False)"
     if module.max_norm is not None:
         return "max_norm rewrites rows during forward"
-    others = (other for other, _ in found.parameters.values() if other is not weight)
-    if (
-        is_sharded(weight)
-        or is_in_shared_memory(weight)
-        or _address(weight) in map(_address, others)
-    ):
+    if is_sharded(weight) or is_in_shared_memory(weight) or found.shares_memory(weight):
         return "their memory is shared"
     return None
-
-
-def _address(tensor: object) -> int | None:
-    if not isinstance(tensor, Tensor) or type(tensor) not in (Tensor, nn.Parameter):
-        return None
-    return None if tensor.is_sparse else tensor.untyped_storage().data_ptr()

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -23,36 +24,69 @@ _PLAIN_WRAPPERS = ("torchrec.optim.keyed", "torchrec.optim.warmup", "torchrec.op
 _tracked: dict[int, weakref.WeakKeyDictionary[Tracker, weakref.ref[Optimizer]]] = {}
 
 
+class _StepHooks:
+    """One pair of hooks for all of an optimizer's tables, so that a step's cost stays linear."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer  # So that no other takes its `id` while this lives.
+        self._parameters: dict[Tracker, Tensor] = {}
+        self._handles = [
+            optimizer.register_step_pre_hook(Hook(self._before_step)),
+            optimizer.register_step_post_hook(Hook(self._after_step)),
+        ]
+
+    @staticmethod
+    def of(optimizer: Optimizer) -> "_StepHooks":
+        hooks = _hooks.get(id(optimizer))
+        if hooks is None or not hooks._parameters:
+            hooks = _hooks[id(optimizer)] = _StepHooks(optimizer)
+        return hooks
+
+    def add(self, tracker: Tracker, parameter: Tensor) -> None:
+        tracker.on_close(partial(self._remove, tracker))
+        self._parameters[tracker] = parameter
+
+    def _remove(self, tracker: Tracker) -> None:
+        self._parameters.pop(tracker, None)
+        for handle in () if self._parameters else self._handles:
+            handle.remove()
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+        reason_for = _reasons_to_compare(optimizer)
+        for tracker, parameter in list(self._parameters.items()):
+            tracker.notice_writes()
+            if kwargs.get("closure") or any(args[1:]):
+                reason = "their optimizer steps with a closure, which may write to them"
+                tracker.use_comparing(reason)
+            elif own_reason := reason_for(parameter):
+                tracker.use_comparing(own_reason)
+            elif parameter.grad is not None and not parameter.grad.is_sparse:
+                tracker.use_comparing("their gradients are dense")
+            else:
+                _mark_gradient(tracker, parameter)
+
+    def _after_step(self, *_: object) -> None:
+        for tracker, parameter in list(self._parameters.items()):
+            _mark_gradient(tracker, parameter)  # Again, in case a save came in mid-step.
+            tracker.accept_step(writes=int(parameter.grad is not None))
+
+
+_hooks = weakref.WeakValueDictionary[int, _StepHooks]()  # By the optimizer's `id`.
+
+
+def _mark_gradient(tracker: Tracker, parameter: Tensor) -> None:
+    if parameter.grad is not None and parameter.grad.is_sparse:
+        tracker.mark_on_device(parameter.grad._indices()[0])
+
+
 def track_steps(tracker: Tracker, parameter: Tensor, optimizer: Optimizer) -> None:
     """Hooks the optimizer and not the module, so compiled code and copies need no care."""
-    reason = _reason_to_compare(optimizer, parameter)
+    reason = _reasons_to_compare(optimizer)(parameter)
     if reason:
         tracker.use_comparing(reason)
         return
-
-    def before_step(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        tracker.notice_writes()
-        gradient, reason = parameter.grad, _reason_to_compare(optimizer, parameter)
-        if kwargs.get("closure") or any(args[1:]):
-            tracker.use_comparing("their optimizer steps with a closure, which may write to them")
-        elif reason:
-            tracker.use_comparing(reason)
-        elif gradient is not None and not gradient.is_sparse:
-            tracker.use_comparing("their gradients are dense")
-        else:
-            mark_gradient()
-
-    def after_step(*_: object) -> None:
-        mark_gradient()  # Again, in case a save has come in the middle of the step.
-        tracker.accept_step(writes=int(parameter.grad is not None))
-
-    def mark_gradient() -> None:
-        if parameter.grad is not None and parameter.grad.is_sparse:
-            tracker.mark_on_device(parameter.grad._indices()[0])
-
     tracker.use_marks(Mask.empty(len(parameter), parameter.device))
-    tracker.on_close(optimizer.register_step_pre_hook(Hook(before_step)).remove)
-    tracker.on_close(optimizer.register_step_post_hook(Hook(after_step)).remove)
+    _StepHooks.of(optimizer).add(tracker, parameter)
     _watch_all_optimizers()
     _tracked.setdefault(id(parameter), weakref.WeakKeyDictionary())[tracker] = weakref.ref(
         optimizer
@@ -83,19 +117,26 @@ def _before_any_step(optimizer: Optimizer, *_: object) -> None:
                     tracker.use_comparing(f"{type(optimizer).__name__} steps them too")
 
 
-def _reason_to_compare(optimizer: Optimizer, parameter: Tensor) -> str | None:
-    moves_all_rows = any(
-        (group.get("momentum") or group.get("weight_decay"))
-        and any(other is parameter for other in group["params"])
+def _reasons_to_compare(optimizer: Optimizer) -> Callable[[Tensor], str | None]:
+    """Looks at the optimizer once, and then answers for any of its parameters."""
+    moves_all_rows = {
+        id(parameter)
         for group in optimizer.param_groups
-    )
-    if type(optimizer) not in _SPARSE or moves_all_rows:
-        return f"{type(optimizer).__name__} may move rows that were not looked up"
+        if group.get("momentum") or group.get("weight_decay")
+        for parameter in group["params"]
+    }
     # Whatever runs between our two hooks would pass for the optimizer's own work.
     hooks = [
-        *optimizer._optimizer_step_pre_hooks.values(),
-        *optimizer._optimizer_step_post_hooks.values(),
+        *getattr(optimizer, "_optimizer_step_pre_hooks", {}).values(),
+        *getattr(optimizer, "_optimizer_step_post_hooks", {}).values(),
     ]
-    if not all(isinstance(hook, Hook) for hook in hooks):
-        return "their optimizer has step hooks, which may write to them"
-    return None
+    has_other_hooks = not all(isinstance(hook, Hook) for hook in hooks)
+
+    def reason_for(parameter: Tensor) -> str | None:
+        if type(optimizer) not in _SPARSE or id(parameter) in moves_all_rows:
+            return f"{type(optimizer).__name__} may move rows that were not looked up"
+        if has_other_hooks:
+            return "their optimizer has step hooks, which may write to them"
+        return None
+
+    return reason_for

@@ -10,7 +10,7 @@ from torch import nn
 
 from deltastore.errors import InvalidInputError
 from deltastore.model import capture_training_state, checked_state
-from deltastore.saving import STAGING_BYTES, TIMEOUT, Ranks, Saver, SaverOptions
+from deltastore.saving import TIMEOUT, Ranks, Saver, SaverOptions
 from deltastore.storage import Codec, Encoding, Folder, Url
 from deltastore.store import Version, to_flag
 from deltastore.training.batches import warn_of_shared_generators
@@ -35,6 +35,7 @@ class Checkpointer:
         start_over: Allows a first save, with no `restore`, into a store that has versions.
         handle_signals: The signals to catch for `stop_requested`. True means SIGTERM.
         staging_bytes: The most that a save copies. A larger one is written before it returns.
+            By default, the ranks on a host share half of its free memory.
         timeout: Seconds to wait for another rank.
     """
 
@@ -49,7 +50,7 @@ class Checkpointer:
         start_over: bool = False,
         handle_signals: bool | Collection[signal.Signals] = False,
         track: Literal["auto", "compare"] = "auto",
-        staging_bytes: int = STAGING_BYTES,
+        staging_bytes: int | None = None,
         timeout: float = TIMEOUT,
         codec: Codec = Encoding.codec,
         chunk_bytes: int = Encoding.chunk_bytes,

@@ -9,6 +9,7 @@ import zarr
 
 from deltastore import DeltaStore
 from deltastore.cli import main
+from tests.support.layers import spoil
 from tests.support.plain import Job
 from tests.support.stores import files, rows, small_store
 
@@ -51,9 +52,9 @@ def test_show_reports_tables_and_a_cost_that_compaction_lowers(url, cli):
 def test_verify_names_the_damage_and_what_still_restores(url, cli):
     small_store(url)
     assert cli("verify", url).startswith("OK")
-    next(url.glob("layers/3-*/user/weight/c.0.0")).unlink()
+    spoil(url, "layers/3-*/user/weight/c.0.0")
     text = cli("verify", url, code=4)
-    assert "user/weight/c.0.0 is missing" in text
+    assert "0-0.zip holds user/weight/c.0.0, which fails its checksum" in text
     assert "Versions that restore: 1-2" in text
     assert cli("verify", url, "--json", code=4)["newest_restorable"] == 2
     assert "c.0.0" in cli("compact", url, code=4)
@@ -99,7 +100,7 @@ def test_errors_are_one_line_with_their_own_exit_code(url, cli, command):
     assert cli(command, url, "--json", code=3)["error"] == "NoStoreError"
     assert not url.exists()
     small_store(url)
-    (url / "deltastore.json").write_text('{"format": 2}')
+    (url / "deltastore.json").write_text('{"format": 3}')
     assert "Upgrade" in cli(command, url, code=1)
     (url / "deltastore.json").unlink()
     assert "deltastore.json" in cli(command, url, code=4)

@@ -202,7 +202,7 @@ def test_a_truncated_source_is_refused(url, tmp_path, capsys, form):
 def test_a_failed_export_leaves_the_old_output_alone(url, tmp_path, form):
     save(plain.Job, url)
     (tmp_path / "out").write_text("precious")
-    next(url.glob("layers/3-*/bags/weight/c.0.0")).unlink()
+    next(url.glob("layers/3-*/*.zip")).unlink()
     assert cli("restore", url, tmp_path / "out", "--format", form, "--force") == 4
     assert (tmp_path / "out").read_text() == "precious"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "store"]

@@ -47,7 +47,7 @@ def test_the_options_choose_tables_and_columns_and_planning_changes_nothing(
     disk.log.clear()
     plan = plan_load(snapshot, discover(job.model, job.optimizers), LoadOptions("", **options))
     assert sources(plan) == expected
-    assert all("@dense" in path for path in disk.paths("get"))
+    assert all("@dense" in path for path in disk.fetched())
     assert_same(job.state(), before)
 
 

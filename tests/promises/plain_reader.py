@@ -27,7 +27,7 @@ def segment(name):
 
 
 def kept_versions(root):
-    assert document(root / "deltastore.json")["format"] == 1
+    assert document(root / "deltastore.json")["format"] in (1, 2)
     newest = document(root / "head.json")["number"]
     while (root / f"versions/{newest + 1:012}.json").exists():
         newest += 1
@@ -46,9 +46,26 @@ def chain(root, number):
         records[0] = document(root / f"full/{numbers[0]:012}.json")
     for record in records:
         folder = root / "layers" / record["layer"]["name"]
-        data = (folder / "zarr.json").read_bytes()
-        assert hashlib.sha256(data).hexdigest() == record["layer"]["sha256"]
-        yield folder, json.loads(data)["attributes"]
+        attributes = checked(folder / "zarr.json", record["layer"]["sha256"])["attributes"]
+        manifest = attributes.get("manifest", attributes)
+        for rank, _, sha256, *_ in manifest.get("indexes", ()):
+            index = checked(folder / f"{rank}.json", sha256)
+            manifest["packs"] += index["packs"]
+            for name, parts in index["parts"].items():
+                manifest["tables"][name]["parts"] += parts
+        yield folder, manifest
+
+
+def checked(path, sha256):
+    assert hashlib.sha256(path.read_bytes()).hexdigest() == sha256
+    return json.loads(path.read_bytes())
+
+
+def array(folder, owner, path):
+    """`owner` is the array's part or pack."""
+    if "bundle" in owner:
+        folder = zarr.storage.ZipStore(folder / f"{owner['bundle']}.zip", mode="r")
+    return zarr.open_array(folder, path=path, mode="r")
 
 
 def table(root, number, name):
@@ -58,11 +75,11 @@ def table(root, number, name):
     columns, rows = layers[-1][1]["schema"]["columns"], {}
     for folder, entry in layers[start:]:
         for part in entry["parts"]:
-            group = folder / segment(name) / part["group"]
-            arrays = {n: zarr.open_array(group / segment(n), mode="r")[...] for n in part["arrays"]}
+            group = f"{segment(name)}/{part['group']}".rstrip("/")
+            arrays = {n: array(folder, part, f"{group}/{segment(n)}")[...] for n in part["arrays"]}
             for key in arrays.pop("deleted", ()):
                 rows.pop(key, None)
-            consecutive = (n for first, last, _ in part["blocks"] for n in range(first, last + 1))
+            consecutive = (n for first, last, *_ in part["blocks"] for n in range(first, last + 1))
             ids = arrays.pop("ids") if "ids" in arrays else list(consecutive) if arrays else []
             for column, values in arrays.items():
                 span = slice(*part["arrays"][column]) if part["arrays"][column] else ...
@@ -88,9 +105,16 @@ def decoded(values, column):
 
 
 def dense_tensor(root, number, key):
-    *_, (folder, _) = chain(root, number)
-    pack = zarr.open_array(folder / "@dense/0", mode="r")
-    entry = pack.attrs["entries"][key]
+    layers = list(chain(root, number))
+
+    def entry_in(folder, manifest):
+        (own,) = [pack for pack in manifest["packs"] if pack["rank"] == 0]
+        pack = array(folder, own, "@dense/0")
+        return pack, pack.attrs["entries"][key]
+
+    pack, entry = entry_in(*layers[-1])
+    if "since" in entry:  # The chain has one layer per version, and ends with this one's.
+        pack, entry = entry_in(*layers[max(0, len(layers) - 1 - number + entry["since"])])
     assert entry["value"]["$"] == "tensor"
     offset, dtype, shape = entry["arrays"][entry["value"]["value"]["value"]]
     return np.frombuffer(pack[...], dtype, int(np.prod(shape)), offset).reshape(shape)

@@ -117,7 +117,8 @@ def test_a_tracker_store_opens(golden):
 def test_the_golden_stores_use_all_that_the_format_page_names(golden):
     documents = [json.loads(path.read_text()) for path in golden.rglob("*.json") if path.is_file()]
     text = json.dumps(documents)
-    cells = re.findall(r"^\| (`.*?) \|", FORMAT_PAGE.read_text(), re.MULTILINE)
+    first_format, _ = FORMAT_PAGE.read_text().split("## What format 2 adds\n")
+    cells = re.findall(r"^\| (`.*?) \|", first_format, re.MULTILINE)
     names = {name for cell in cells for name in re.findall("`(.*?)`", cell)}
     files = {name for name in names if name.endswith(".json")}
     assert len(names) > 45

@@ -40,10 +40,11 @@ def test_keep_last_bounds_the_store(disk):
         full = checkpointer.save(0).result().bytes
         for step in range(1, 40):
             model.table.weight.data[step] += 1
+            model.dense.weight.data += 1
             checkpointer.save(step).result()
             checkpointer.wait()
             checkpointer._saver._maintenance.finish()
-    assert 2 < max(sizes) / full < 3.1
+    assert 2 < max(sizes) / full < 3.3  # Two full layers, as much in deltas, and one more.
 
 
 def test_it_never_compacts_just_to_prune(url):

@@ -24,6 +24,7 @@ from deltastore import (
     UnsupportedError,
 )
 from tests.support import recommender, zch
+from tests.support.layers import spoil
 from tests.support.plain import Job, Net
 from tests.support.processes import on_ranks
 from tests.support.serving import DTYPES, answers, quantized
@@ -58,7 +59,7 @@ def test_large_updates_are_written_by_several_threads(url):
             assert_same(server.state_dict(), trainer.state_dict())
 
 
-def test_it_waits_for_the_store_then_reads_only_changed_weights(disk, caplog):
+def test_it_waits_for_the_store_then_reads_only_changed_weights(disk, caplog, no_gaps):
     job, model = Job(), Net()
     follower = Follower(model, disk.url)
     assert follower.refresh() is follower.refresh() is follower.version is None
@@ -70,10 +71,10 @@ def test_it_waits_for_the_store_then_reads_only_changed_weights(disk, caplog):
     disk.log.clear()
     assert follower.refresh() == follower.version == DeltaStore(disk.url).versions()[-1]
     assert_same(weights(model), states[-1])
-    assert not any("momentum" in path or path.startswith("layers/1-") for path in disk.paths("get"))
-    chunks = [path for path in disk.paths("get") if "/c." in path]
+    assert not any("momentum" in path or path.startswith("layers/1-") for path in disk.fetched())
+    chunks = [path for path in disk.fetched() if "/c." in path]
     assert len(chunks) == len(set(chunks))
-    assert len({path.split("/")[1] for path in disk.paths("get") if "@dense" in path}) == 1
+    assert len({path.split("/")[1] for path in disk.fetched() if "@dense" in path}) == 1
     disk.log.clear()
     assert follower.refresh() is None
     assert len(disk.log) == 2
@@ -130,13 +131,12 @@ def test_on_any_failure_the_old_version_keeps_serving(url, victim, full, staging
         follower.refresh()
         job.train(1)
         checkpointer.save(1, full=full)
-    path = next(url.glob(f"layers/2-*/{victim}"))
-    path.rename(url.parent / "aside")
+    spoil(url, f"layers/2-*/{victim}")
     with pytest.raises(DamagedStoreError, match=victim):
         follower.refresh()
     assert (follower.version.number, follower.lag) == (1, 1)
     assert_same(weights(model), state)
-    (url.parent / "aside").rename(path)
+    spoil(url, f"layers/2-*/{victim}")
     assert follower.refresh().number == 2
 
 

@@ -16,13 +16,13 @@ def save(make, url):
     return assemble(trained_and_saved(make, url).model.state_dict())
 
 
-def test_it_reads_no_optimizer_column_and_leaves_the_generators_alone(disk):
+def test_it_reads_no_optimizer_column_and_leaves_the_generators_alone(disk, no_gaps):
     expected, model = save(Job, disk.url), Net()
     disk.log.clear()
     before = torch.get_rng_state()
     assert load(model, disk.url).step == 2
     assert_same([dict(model.state_dict()), torch.get_rng_state()], [expected, before])
-    assert not any("momentum" in path for path in disk.paths("get"))
+    assert not any("momentum" in path for path in disk.fetched())
 
 
 def warm_start(make, url):

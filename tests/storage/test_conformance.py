@@ -99,12 +99,13 @@ def test_racing_writers_have_one_winner(place):
 
 
 @pytest.mark.parametrize("data", [None, b"", b"short"])
-def test_damage_is_named(place, data):
+def test_damage_is_named(place, data, each_format):
     store, _ = small_store(place[0], storage_options=place[1])
     folder = Folder(*place)
-    path = min(path for path in folder.sizes("layers") if "user/weight/c." in path)
+    name = "user/weight/c." if each_format == 1 else ".zip"
+    path = min(path for path in folder.sizes("layers") if name in path)
     folder.remove(path) if data is None else folder.replace(path, data)
-    with pytest.raises(DamagedStoreError, match="user/weight/c"):
+    with pytest.raises(DamagedStoreError, match=path):
         store.read("user")
     assert [problem.path for problem in store.verify(quick=True).problems] == [path]
 

@@ -25,7 +25,7 @@ def test_racing_creates_have_exactly_one_winner(tmp_path, monkeypatch, hard_link
             assert folder.get(f"d/{race}", 9) == b"%d" % won.index(True)
 
 
-def test_a_whole_layer_is_synced_before_its_record_appears(tmp_path, monkeypatch):
+def test_a_whole_layer_is_synced_before_its_record_appears(tmp_path, monkeypatch, each_format):
     synced, fsync, link = set(), os.fsync, os.link
     url = tmp_path / "new" / "store"
 
@@ -50,8 +50,9 @@ def test_a_whole_layer_is_synced_before_its_record_appears(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("failing", [10, 600])
-def test_a_failed_fsync_fails_the_commit_soon(url, monkeypatch, failing):
+def test_a_failed_fsync_fails_the_commit_soon(url, monkeypatch, failing, each_format):
     store, chunks, fsync = DeltaStore(url, chunk_bytes=16), [], os.fsync
+    count = 200 if each_format == 1 else 16 * 200  # For 600 objects.
 
     def fail_once(descriptor):
         if "/c." in (path := os.readlink(f"/proc/self/fd/{descriptor}")):
@@ -62,6 +63,6 @@ def test_a_failed_fsync_fails_the_commit_soon(url, monkeypatch, failing):
 
     monkeypatch.setattr(os, "fsync", fail_once)
     with pytest.raises(StorageError, match="Input/output"):
-        store.commit({"t": rows(range(200))}, step=0)  # 600 chunks
+        store.commit({"t": rows(range(count))}, step=0)
     assert len(chunks) < failing + 300
     assert store.versions() == []

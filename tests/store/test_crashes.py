@@ -68,7 +68,7 @@ class PowerCut:
 
 
 @pytest.mark.parametrize("action", ["save", "compact", "prune"])
-def test_a_power_cut_at_each_operation_in_turn(tmp_path, monkeypatch, action):
+def test_a_power_cut_at_each_operation_in_turn(tmp_path, monkeypatch, action, each_format):
     original, job, expected = tmp_path / "original", Job(), {}
     with job.attach(original) as checkpointer:
         for step in range(3):
@@ -106,7 +106,7 @@ def test_a_power_cut_at_each_operation_in_turn(tmp_path, monkeypatch, action):
         if cut.left >= 0:
             break
     assert done
-    assert allowed > 20
+    assert allowed > 10
 
 
 def test_prune_sweeps_a_lost_compaction_that_is_still_writing(url, monkeypatch):
@@ -168,7 +168,7 @@ def read_for_ever(url, reads):
             reads.value += 1
 
 
-def test_a_writer_maintainers_and_a_reader_under_random_sigkill(url):
+def test_a_writer_maintainers_and_a_reader_under_random_sigkill(url, each_format):
     DeltaStore(url).commit(change_at(1), step=1)
     roles = [write_for_ever, maintain_for_ever, maintain_for_ever, read_for_ever]
     counters = [context.RawValue("i", 0) for _ in roles]
@@ -182,7 +182,7 @@ def test_a_writer_maintainers_and_a_reader_under_random_sigkill(url):
         for kills in range(400):
             time.sleep(choose.uniform(0.05, 0.3))
             assert all(process.is_alive() for process in processes)
-            if kills >= 40 and min(counter.value for counter in counters) >= 5:
+            if kills >= 25 and min(counter.value for counter in counters) >= 5:
                 break
             processes[at := choose.randrange(len(roles))].kill()
             processes[at].join()

@@ -42,7 +42,7 @@ def test_every_bit_pattern_survives(url, dtype, codec):
 @given(st.lists(st.tuples(IDS, IDS, st.booleans()), min_size=1, max_size=6), IDS, st.integers(1, 9))
 def test_any_history_reads_back_as_a_dict_would(commits, wanted, batch):
     with Disk() as disk:
-        store, expected = DeltaStore(disk.url, chunk_bytes=64), [{}]
+        store, expected = DeltaStore(disk.url, chunk_bytes=16 * batch), [{}]
         for step, (ids, deleted, compact) in enumerate(commits):
             changes = {"t": rows(ids, step, [key for key in deleted if key not in ids])}
             store.commit(changes, step=step)
@@ -62,13 +62,17 @@ def test_any_history_reads_back_as_a_dict_would(commits, wanted, batch):
         assert store.verify().ok
 
 
-def test_a_read_fetches_only_the_chunks_that_it_needs(disk):
-    store = DeltaStore(disk.url, chunk_bytes=160)
-    store.commit({"t": rows(range(0, 2000, 2)), "other": rows(range(100))}, step=0)
+@pytest.mark.parametrize("count", [100, 1000], ids=["small", "large"])
+def test_a_read_fetches_only_the_chunks_that_it_needs(disk, count, each_format):
+    store = DeltaStore(disk.url, chunk_bytes=320)
+    store.commit({"t": rows(range(0, 2 * count, 2)), "other": rows(range(100))}, step=0)
     disk.log.clear()
-    assert list(store.read("t", [500], columns=["momentum1"]).columns) == ["momentum1"]
-    chunks = [path.split("/", 2)[2] for path in disk.paths("get") if "/c." in path]
-    assert set(chunks) == {"t/ids/c.25", "t/momentum1/c.25"}
+    assert list(store.read("t", [50], columns=["momentum1"]).columns) == ["momentum1"]
+    reads = [entry for entry in disk.log if entry[1].endswith(".zip") or "/c." in entry[1]]
+    assert all(end - start < 200 for start, end in (entry.range for entry in reads))
+    arrays = {path.split("/")[3] for path in disk.fetched() if "/c." in path}
+    assert arrays == {"ids", "momentum1"}
+    assert len({(entry, entry.range) for entry in reads}) == 2
 
 
 def test_versions_carry_their_step_and_extra(url):
@@ -177,9 +181,9 @@ def test_a_url_without_a_store_is_refused_and_left_alone(tmp_path):
 def test_an_open_store_is_not_maintained_once_its_format_is_raised(url):
     store, _ = small_store(url)
     store.versions()
-    (url / "deltastore.json").write_text(json.dumps({"format": 2}))
+    (url / "deltastore.json").write_text(json.dumps({"format": 3}))
     for maintain in (store.compact, store.prune):
-        with pytest.raises(UnsupportedError, match="format 2"):
+        with pytest.raises(UnsupportedError, match="format 3"):
             maintain()
 
 

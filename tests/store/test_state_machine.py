@@ -6,16 +6,17 @@ import itertools
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from torch import nn
 
 from deltastore import Checkpointer, DeltaStore, DeltaStoreError, NoStoreError
 from tests.support.faults import Disk
+from tests.support.layers import new_stores_in
 from tests.support.stores import applied, contents, rows
 
 IDS = st.lists(st.integers(0, 15), max_size=6)
 FAULT = st.none() | st.tuples(
-    st.integers(0, 25), st.sampled_from(["before", "after"]), st.booleans()
+    st.integers(0, 8) | st.integers(0, 25), st.sampled_from(["before", "after"]), st.booleans()
 )
 
 
@@ -24,13 +25,24 @@ class Machine(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.disk = Disk().__enter__()
+        self.stack = contextlib.ExitStack()
+        self.disk = self.stack.enter_context(Disk())
         self.steps = itertools.count()
         self.attempted, self.promised = {}, set()
         self.reopen()
 
     def teardown(self):
-        self.disk.__exit__()
+        self.stack.close()
+
+    @initialize(format=st.sampled_from([1, 2]))
+    def choose_format(self, format):
+        self.stack.enter_context(new_stores_in(format))
+
+    @precondition(lambda self: self.versions())
+    @rule(fault=FAULT)
+    def upgrade(self, fault):
+        with self.faulty(fault):
+            DeltaStore(self.disk.url).upgrade()
 
     def versions(self):
         try:

@@ -5,6 +5,8 @@ import uuid
 
 import fsspec
 
+from tests.support.layers import members
+
 _disks = {}
 
 
@@ -33,12 +35,29 @@ class Disk:
     def paths(self, operation):
         return [path for seen, path in self.log if seen == operation]
 
+    def fetched(self):
+        """The paths of the logged reads. Those from a bundle are given as if there were none."""
+        found = []
+        for entry in filter(lambda entry: entry[0] == "get", self.log):
+            (_, path), (start, end) = entry, entry.range
+            if not path.endswith(".zip"):
+                found.append(f"{path}@{start}" if start else path)
+                continue
+            for name, at in members(self.objects[f"store/{path}"]).items():
+                if start <= at.start and at.stop <= end:
+                    found.append(f"{path.rpartition('/')[0]}/{name}")
+        return found
+
     def __enter__(self):
         _disks[self.name] = self
         return self
 
     def __exit__(self, *_):
         del _disks[self.name]
+
+
+class _Entry(tuple):
+    """An operation and its path. A read also has a `range`."""
 
 
 class FaultyFileSystem(fsspec.AbstractFileSystem):
@@ -48,11 +67,13 @@ class FaultyFileSystem(fsspec.AbstractFileSystem):
     async_impl = True  # Thread-safe, so that calls need not take turns.
     cachable = False
 
-    def _run(self, operation, path, action):
+    def _run(self, operation, path, action, within=None):
         name, _, key = self._strip_protocol(path).partition("/")
         disk = _disks[name]
         short = key.removeprefix("store/")
-        disk.log.append((operation, short))
+        entry = _Entry((operation, short))
+        entry.range = within
+        disk.log.append(entry)
         disk.before(operation, short)
         result = action(disk.objects, key, name)
         disk.after(operation, short)
@@ -64,7 +85,7 @@ class FaultyFileSystem(fsspec.AbstractFileSystem):
                 raise FileNotFoundError(path)
             return data[start:end]
 
-        return self._run("get", path, read)
+        return self._run("get", path, read, (start, end))
 
     def pipe_file(self, path, value, mode="overwrite"):
         def write(objects, key, _):

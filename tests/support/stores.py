@@ -35,9 +35,9 @@ def contents(store, version=None):
     return {t: as_dict(store.read(t, version=version)) for t in store.tables(version=version)}
 
 
-def small_store(url, **options):
+def small_store(url, chunk_bytes=128, **options):
     """Three versions of two tables. Returns the store, and what each version must hold."""
-    store, history = DeltaStore(url, chunk_bytes=128, **options), [{}]
+    store, history = DeltaStore(url, chunk_bytes=chunk_bytes, **options), [{}]
     for step, changes in enumerate(
         [
             {"user": rows(range(0, 24, 2)), "item": rows([7, 9], 1)},

@@ -20,6 +20,7 @@ from deltastore import (
     StorageError,
     UnsupportedError,
 )
+from tests.support.layers import spoil
 from tests.support.plain import ROWS, Box, Job, Net, restored, train_and_save_at
 from tests.support.states import assert_same
 from tests.support.stores import rows, small_store
@@ -27,7 +28,7 @@ from tests.support.stores import rows, small_store
 
 @pytest.mark.parametrize("budget", [0, 1 << 30])
 @pytest.mark.parametrize("tables", [torch.optim.Adagrad, partial(torch.optim.SGD, momentum=0.5)])
-@pytest.mark.parametrize("fault", [("put", "items"), ("create", "versions")])
+@pytest.mark.parametrize("fault", [("put", ".zip"), ("create", "versions")])
 def test_a_failed_save_is_raised_once_and_loses_nothing(disk, fault, tables, budget):
     job = Job(tables)
     with job.attach(disk.url, staging_bytes=budget) as checkpointer:
@@ -128,7 +129,7 @@ def test_damage_midway_blocks_saves_until_a_restore_succeeds(url):
     with job.attach(url) as checkpointer:
         states = train_and_save_at(job, checkpointer, range(2))
         checkpointer.wait()
-        next(url.glob("layers/2-*/bags/weight/c.0.0")).unlink()
+        spoil(url, "layers/2-*/bags/weight/c.0.0")
         with pytest.raises(DamagedStoreError, match=r"bags/weight/c\.0\.0.*partly loaded"):
             checkpointer.restore()
         with pytest.raises(DeltaStoreError, match="partly loaded"):
@@ -139,11 +140,10 @@ def test_damage_midway_blocks_saves_until_a_restore_succeeds(url):
 
 
 @pytest.mark.parametrize("name", ["zarr.json", "c.0"])
-def test_damaged_dense_state_is_named_before_the_model_is_touched(url, name):
+def test_damaged_dense_state_is_named_before_the_model_is_touched(url, name, each_format):
     with Job().attach(url) as checkpointer:
         checkpointer.save(0)
-    path = next(url.glob(f"layers/*/@dense/0/{name}"))
-    path.write_bytes(path.read_bytes()[::-1])
+    spoil(url, f"layers/*/@dense/0/{name}")
     job = Job(seed=1)
     before = job.state()
     with job.attach(url) as checkpointer, pytest.raises(DamagedStoreError, match=f"0/{name}"):

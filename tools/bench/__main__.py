@@ -12,8 +12,9 @@ from bench import measuring, scaling
 from bench.criteo import Criteo
 from bench.gpu import on_gpu
 from bench.measuring import Report
+from bench.ranks import many_ranks
 
-PARTS = ("criteo", "table", "growth", "s3", "gpu")
+PARTS = ("criteo", "table", "growth", "ranks", "s3", "gpu")
 
 
 def plot(report: Report, path: Path) -> None:
@@ -43,6 +44,9 @@ def run(part: str, report: Report, folder: Path, scale: float) -> None:
         scaling.one_table(report, folder, scale)
     elif part == "growth":
         scaling.growth(report, folder, scale)
+        scaling.many_tables(report, folder, scale)
+    elif part == "ranks":
+        many_ranks(report, folder, scale)
     elif part == "s3":
         sys.path.append(str(Path(__file__).parents[2]))
         with importlib.import_module("tests.support.s3").serve(folder) as server:

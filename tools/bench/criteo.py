@@ -72,7 +72,7 @@ class Criteo:
         self.tracking(batches, step)
         self.notes += peers.single_files(work, self.peer)
         full, dcp_save = self.full_saves()
-        dcp_stall = peers.async_stall(work.tensors(), self.peer)
+        dcp_stall = self.first_stalls()
         with self.attach(self.url) as checkpointer:
             self.deltas(checkpointer, dcp_save, dcp_stall)
             self.restores(checkpointer, full)
@@ -133,9 +133,28 @@ class Criteo:
         prepare()
         self.notes.append(("Peak extra memory of a full save", size(extra_memory(save))))
         attached.pop().close()
-        self.report.faster("Full save, durable, against `dcp.save`", *times, 1)
+        self.report.faster("Full save, durable, against `dcp.save`", *times, 1.2)
         discard(self.url, self.peer)
         return times
+
+    def first_stalls(self) -> float:
+        """Returns the stall of DCP's later calls."""
+        ours, first, later = [], [], []
+        for _ in repeats(3):
+            with self.attach(self.url) as checkpointer:
+                self.work.sparse_step(self.work.features())
+                ours.append(checkpointer.save(0).result().stall or 0)
+            discard(self.url)
+            stalls = peers.async_stalls(self.work.tensors(), self.peer, 2)
+            first.append(stalls[0])
+            later.append(stalls[1])
+        self.report.faster(
+            "Stall of the first, full save, against the first `dcp.async_save`",
+            statistics.median(ours),
+            statistics.median(first),
+            1,
+        )
+        return statistics.median(later)
 
     def dcp_save(self) -> None:
         dcp.save(self.work.state(), checkpoint_id=self.peer)
@@ -166,9 +185,9 @@ class Criteo:
             statistics.median(getattr(version, name) for version in versions)
             for name in ("stall", "duration", "bytes", "rows")
         )
-        report.faster("Stall of a delta save, against `dcp.async_save`", stall, dcp_stall, 50)
+        report.faster("Stall of a delta save, against later `dcp.async_save`s", stall, dcp_stall, 8)
         report.within(
-            "That stall, against a bare `index_select`", stall, statistics.median(gathers), 2
+            "That stall, against a bare `index_select`", stall, statistics.median(gathers), 1.5
         )
         check = statistics.median(checks)
         report.target(
@@ -178,7 +197,7 @@ class Criteo:
             check / stall < 0.05,
             f"{duration(check)} of {duration(stall)}",
         )
-        report.faster("Time until a delta is durable, against `dcp.save`", durable, dcp_save, 40)
+        report.faster("Time until a delta is durable, against `dcp.save`", durable, dcp_save, 45)
         raw = sum(tensor.nbytes for tensor in work.tensors().values())
         detail = f"{size(written)} against {size(raw)}; {rows / sum(self.sizes):.1%} of the rows"
         report.target(
@@ -191,8 +210,10 @@ class Criteo:
         report.faster(
             "Follower refresh of one delta, against `load`", statistics.median(refreshes), load, 20
         )
-        chunks = list(next(self.url.glob("layers/2-*")).glob("*/weight/c.*"))
-        ratio = versions[0].rows * 64 / sum(chunk.stat().st_size for chunk in chunks)
+        (delta,) = self.url.glob("layers/2-*")
+        objects = 1 + sum(path.is_file() for path in delta.rglob("*"))  # With its record.
+        report.at_most("New objects per delta", objects, 3)
+        ratio = versions[0].rows * 64 / sum(map(len, peers.weight_chunks(delta)))
         report.target(
             "Lossless ratio on fp32 rows after 100 steps",
             f"{ratio:.3f}",
@@ -200,7 +221,7 @@ class Criteo:
             ratio >= 1.17,
             "weights only",
         )
-        self.notes.append(("A full save", f"{size(full.bytes)}, stall {duration(full.stall or 0)}"))
+        self.notes.append(("A full save", size(full.bytes)))
         self.notes.append(
             (
                 "Peak extra memory of a delta save",
@@ -224,7 +245,7 @@ class Criteo:
             )
 
         self.notes.append(("Peak extra memory of a restore", size(extra_memory(restore))))
-        compare(f"Restore of a full layer and {DELTAS} deltas", 1)
+        compare(f"Restore of a full layer and {DELTAS} deltas", 1.2)
         restore()  # The compaction finds its input cached, as a save does.
         runs = []
         for _ in repeats(3):

@@ -3,17 +3,15 @@
 import statistics
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import fbgemm_gpu
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import deltastore
 from bench.measuring import Report, discard, duration, repeats, seconds, size
+from bench.peers import async_stalls
 from bench.workloads import BATCH, CRITEO, STEPS, Workload
 
 
@@ -86,7 +84,7 @@ def measure(
         statistics.median(getattr(version, name) for version in versions)
         for name in ("stall", "duration", "rows")
     )
-    theirs = pinned_async_stall(tensors, folder / "peer")
+    theirs = statistics.median(async_stalls(tensors, folder / "peer", 1 + len(repeats(3)))[1:])
     report.row("The model", size(sum(tensor.nbytes for tensor in tensors.values())))
     report.row("A step", f"{duration(alone / STEPS)}, and {duration(with_hooks / STEPS)} tracked")
     report.row(f"Stall of a delta of {rows:,.0f} rows", duration(stall))
@@ -107,24 +105,3 @@ def measure(
 def until_idle(action: Callable[[], object]) -> float:
     torch.cuda.synchronize()
     return seconds(lambda: (action(), torch.cuda.synchronize()))
-
-
-def pinned_async_stall(tensors: dict[str, Any], path: Path) -> float:
-    """Staging ends before the call returns, because a fused backward writes to the tables."""
-    options = StagingOptions(
-        use_pinned_memory=True, use_shared_memory=False, use_async_staging=False
-    )
-    stager, stalls = DefaultStager(options), []
-    pending: list[Any] = []
-    for _ in range(1 + len(repeats(3))):  # The first pins the memory that the others use again.
-        stalls.append(
-            until_idle(
-                lambda: pending.append(
-                    dcp.async_save(tensors, checkpoint_id=path, async_stager=stager, no_dist=True)
-                )
-            )
-        )
-        pending.pop().result()
-        discard(path)
-    stager.close()
-    return statistics.median(stalls[1:])

@@ -115,6 +115,9 @@ class Report:
     def target(self, measure: str, result: str, target: str, met: bool, detail: str) -> None:
         self.row(measure, f"**{result}**", target, "yes" if met else "**no**", detail)
 
+    def at_most(self, measure: str, count: int, most: int) -> None:
+        self.target(measure, f"{count:,}", f"at most {most:,}", count <= most, "")
+
     def faster(self, measure: str, ours: float, theirs: float, least: float) -> None:
         detail = f"{duration(ours)} against {duration(theirs)}"
         self.target(

@@ -1,6 +1,7 @@
 """What other tools, and the bare hardware, make of the same model."""
 
 import os
+import zipfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from numcodecs import blosc
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torchrec.distributed.model_tracker.types import DeltaTrackerConfig
 
 import deltastore
@@ -18,13 +20,35 @@ from bench.measuring import Note, discard, duration, median_seconds, repeats, se
 from bench.workloads import STEPS, Workload
 
 
-def async_stall(tensors: dict[str, Any], path: Path) -> float:
-    """For plain tensors: `dcp.async_save` raises on TorchRec's ShardedTensors."""
-    pending: list[Any] = []
-    return median_seconds(
-        lambda: pending.append(dcp.async_save(tensors, checkpoint_id=path)),
-        after=lambda: (pending.pop().result(), discard(path)),
+def async_stalls(tensors: dict[str, Any], path: Path, calls: int) -> list[float]:
+    """Of successive calls of `dcp.async_save` with one stager. The first finds it no memory.
+
+    For plain tensors: it raises on TorchRec's ShardedTensors. Staging ends before the call returns,
+    because a fused backward writes to the tables.
+    """
+    on_gpu = any(tensor.is_cuda for tensor in tensors.values())
+    options = StagingOptions(
+        use_pinned_memory=on_gpu,
+        use_shared_memory=False,
+        use_async_staging=False,
+        use_non_blocking_copy=on_gpu,
     )
+    stager, stalls = DefaultStager(options), []
+    pending: list[Any] = []
+
+    def call() -> None:
+        pending.append(
+            dcp.async_save(tensors, checkpoint_id=path, async_stager=stager, no_dist=True)
+        )
+        if on_gpu:
+            torch.cuda.synchronize()
+
+    for _ in range(calls):
+        stalls.append(seconds(call))
+        pending.pop().result()
+        discard(path)
+    stager.close()
+    return stalls
 
 
 def single_files(work: Workload, path: Path) -> Iterator[Note]:
@@ -62,15 +86,22 @@ def limits(work: Workload, path: Path) -> Iterator[Note]:
     blosc.use_threads, rows = False, weights[: 1 << 16]
     table = deltastore.Rows(np.arange(len(rows)), {"weight": rows})
     deltastore.DeltaStore(path).commit({"t": table}, step=0)
-    (chunk,) = path.glob("layers/*/t/weight/c.*")
+    (chunk,) = weight_chunks(*path.glob("layers/*"))
     frames = {
-        "Decoding a chunk, on one core": chunk.read_bytes()[:-4],  # Less its checksum.
+        "Decoding a chunk, on one core": chunk[:-4],  # Less its checksum.
         "The same for Blosc's own encoder": blosc.compress(rows, b"zstd", 1, 1, 1 << 19, 4),
     }
     for name, frame in frames.items():
         decode = partial(blosc.decompress, frame, rows.copy())
         yield name, f"{size(rows.nbytes / median_seconds(decode, 25))}/s"
     discard(path)
+
+
+def weight_chunks(layer: Path) -> Iterator[bytes]:
+    """Those in the layer's bundles."""
+    for path in layer.glob("*.zip"):
+        with zipfile.ZipFile(path) as bundle:
+            yield from (bundle.read(name) for name in bundle.namelist() if "/weight/c." in name)
 
 
 def stock_tracker(work: Workload, batches: list[Any], step: float) -> Note:

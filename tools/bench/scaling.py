@@ -6,12 +6,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed.checkpoint as dcp
 import zarr
+from torch import nn
 from zarr.codecs import BloscCodec, Crc32cCodec
 
 import deltastore
-from bench.measuring import Report, discard, duration, median_seconds, repeats, seconds, size
+from bench.measuring import (
+    Report,
+    discard,
+    duration,
+    extra_memory,
+    median_seconds,
+    repeats,
+    seconds,
+    size,
+    timing,
+)
 from bench.workloads import Workload
 
 CODECS = [BloscCodec(cname="zstd", clevel=1, shuffle="shuffle", blocksize=512 << 10), Crc32cCodec()]
@@ -97,6 +109,9 @@ def one_table(report: Report, folder: Path, scale: float) -> None:
             work.touch(rows // 100)
             versions.append(comparing.save(0).result())
         report.row('1.0%, with `track="compare"`', *cells(versions), "")
+    store, objects = deltastore.DeltaStore(url), sum(map(Path.is_file, url.glob("layers/1-*/**/*")))
+    peak = extra_memory(lambda: store.changes(1, top=5))
+    print(f"\nA full save is {objects + 1} objects. `changes(top=5)` takes {size(peak)}.")
     discard(url, peer)
 
 
@@ -122,6 +137,42 @@ def growth(report: Report, folder: Path, scale: float) -> None:
         discard(folder / "store")
 
 
+def many_tables(report: Report, folder: Path, scale: float) -> None:
+    report.table(
+        "Many plain tables of 1,000 x 16", "Tables", "A step", "Untracked", "Stall", "Durable"
+    )
+    costs = []
+    for count in (100, 1000) if scale > 0.01 else (2, 20):
+        model = nn.ModuleList(nn.Embedding(1000, 16, sparse=True) for _ in range(count))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        torch.stack([table(torch.randint(1000, (32,))).sum() for table in model]).sum().backward()
+        bare, steps, versions = median_seconds(optimizer.step, 9), [], []
+        with deltastore.Checkpointer(model, folder / "store", optimizer=optimizer) as checkpointer:
+            checkpointer.save(0).result()
+            for _ in repeats(9):
+                steps.append(seconds(optimizer.step))
+                versions.append(checkpointer.save(0).result())
+        step, (stall, durable, _) = statistics.median(steps), medians(versions)
+        report.row(f"{count:,}", *map(duration, (step, bare, stall, durable)))
+        costs.append(step + durable)
+        discard(folder / "store")
+    print(f"\nTen times the tables make a step and a save cost {costs[1] / costs[0]:.1f}x as much.")
+
+
+def requests_to_restore(url: str, options: Mapping[str, Any]) -> int:
+    """Counts what the S3 client sends, for a full layer and 10 deltas of 26 small tables."""
+    from aiobotocore.endpoint import AioEndpoint
+
+    work = Workload([10_000] * 26, 16)
+    with deltastore.Checkpointer(work.tables, url, storage_options=options) as checkpointer:
+        for _ in repeats(11):
+            work.touch(100)
+            checkpointer.save(0).result()
+        with timing(AioEndpoint, "_send") as calls:
+            checkpointer.restore()
+    return len(calls)
+
+
 def on_s3(report: Report, url: str, options: Mapping[str, Any], scale: float) -> None:
     rows = int(1_000_000 * scale)
     work = Workload([rows], 64)
@@ -138,6 +189,8 @@ def on_s3(report: Report, url: str, options: Mapping[str, Any], scale: float) ->
         report.row("Full save", f"durable in {duration(full.duration or 0)}")
         report.row("Delta of 1%", f"stall {duration(stall)}, durable in {duration(durable)}")
         report.row("Restore of those 6 layers", duration(median_seconds(checkpointer.restore)))
+    requests = requests_to_restore(f"{url}/small", options)
+    report.row("Requests to restore a full layer and 10 deltas of 26 small tables", str(requests))
     report.row(
         "A commit of 26 small deltas", f"{duration(ours)}; zarr-python takes {duration(theirs)}"
     )

@@ -61,10 +61,14 @@ class PackedArray(Struct, array_like=True):
 
 
 class PackedEntry(Struct):
-    """`value` is tagged JSON, which refers to `arrays` by position."""
+    """`value` is tagged JSON, which refers to `arrays` by position.
+
+    With `since`, the arrays are as they were in that version, and this pack lacks their bytes.
+    """
 
     value: Any
     arrays: list[PackedArray] = []
+    since: Count | None = None
 
 
 def side_key(whole_key: str) -> str:

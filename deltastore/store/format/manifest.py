@@ -3,6 +3,8 @@
 A manifest lists tables, a table lists *parts* (one per shard that wrote rows), and a part lists
 *blocks* (one per run of rows that share their chunks). Parsing checks every size, so that no
 reader allocates memory on the word of a damaged store.
+
+Every field that has a default, but for `chunk_bytes`, is new in format 2 and left out of format 1.
 """
 
 import math
@@ -15,17 +17,15 @@ from msgspec import Meta, Struct
 from deltastore.storage import (
     DTYPE_NAMES,
     MAX_CHUNK_BYTES,
+    MOST_CHUNKS_PER_OBJECT,
     Codec,
     Encoding,
-    ZarrArray,
     ceil_div,
-    group_metadata,
     numpy_dtype,
-    path_segment,
 )
+from deltastore.store.format.records import MAX_MANIFEST_BYTES, Count
 from deltastore.store.format.schema import DELETED, IDS, Column, Span, Table
 
-DENSE = "@dense"
 MAX_HEADER_BYTES = 256 << 20
 
 _Id = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
@@ -33,19 +33,29 @@ _Positive = Annotated[int, Meta(ge=1, le=(1 << 63) - 1)]
 _Stamp = tuple[Annotated[int, Meta(ge=4, le=MAX_CHUNK_BYTES + 64)], int]
 
 
-class Block(Struct, frozen=True, array_like=True):
-    """The chunks, one per array of the part, that hold the ids from `first` to `last`."""
+_Bundle = Annotated[str, Meta(pattern=r"\A(\d{1,9}-\d{1,9})?\Z")]
+_Chunks = Annotated[int, Meta(ge=0, le=MOST_CHUNKS_PER_OBJECT)]
+_Offset = Annotated[int, Meta(ge=0, le=1 << 40)]
+
+
+class Block(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """The chunks, one per array of the part, that hold the ids from `first` to `last`.
+
+    `offsets` say where they are in their part's bundle.
+    """
 
     first: _Id
     last: _Id
     stamps: list[_Stamp]
+    offsets: list[_Offset] = []
 
 
-class Part(Struct, frozen=True):
+class Part(Struct, frozen=True, omit_defaults=True):
     """Rows from one shard, sorted by id, as arrays that are chunked alike.
 
     `arrays` maps the arrays' names, sorted, to the span of the column in each, or to None for all.
     Without `ids`, the ids are consecutive. A part of tombstones has `deleted` and nothing else.
+    The chunks are in a `bundle`, or `chunks_per_object` in each object, or else one in each.
     """
 
     group: Annotated[str, Meta(pattern=r"\A(\d{1,19}_\d{1,19})?\Z")]
@@ -53,6 +63,8 @@ class Part(Struct, frozen=True):
     chunk_rows: _Positive
     arrays: dict[str, Span | None]
     blocks: list[Block]
+    bundle: _Bundle = ""
+    chunks_per_object: _Chunks = 0
 
     def rows_in(self, block: int) -> int:
         return min(self.chunk_rows, self.rows - block * self.chunk_rows)
@@ -61,12 +73,12 @@ class Part(Struct, frozen=True):
         """Whether the block's ids have no gap, so that nobody needs to fetch them."""
         return self.blocks[block].last + 1 - self.blocks[block].first == self.rows_in(block)
 
-    def stamp(self, block: int, array: str) -> tuple[int, int]:
-        return self.blocks[block].stamps[list(self.arrays).index(array)]
-
 
 class TableEntry(Struct, frozen=True):
-    """`whole` says that the parts hold all of the table, so that older layers do not matter."""
+    """`whole` says that the layer holds all of the table, so that older layers do not matter.
+
+    Where the manifest has `indexes`, the parts are in those.
+    """
 
     schema: Table
     whole: bool
@@ -77,43 +89,55 @@ class TableEntry(Struct, frozen=True):
             _check_column(name, column)
         _expect(0 <= (self.schema.rows or 0) < 1 << 63, "a table has an impossible size")
         for part in self.parts:
-            _check_part(self.schema, part)
-        if self.whole and not self.schema.keyed:
-            _expect(covers(self.schema, self.parts), "a whole table lacks some rows")
-
-    @property
-    def rows(self) -> int:
-        """How many rows were written. A row that is split by columns counts once."""
-        count = 0
-        for part in self.parts:
-            has_first_column = all(span is None or span[0] == 0 for span in part.arrays.values())
-            if has_first_column and DELETED not in part.arrays:
-                count += part.rows
-        return count
+            check_part(self.schema, part)
 
 
-class Pack(Struct, frozen=True):
-    """One rank's dense state: a byte array, and the stamp of the metadata that describes it."""
+class Pack(Struct, frozen=True, omit_defaults=True):
+    """One rank's dense state: a byte array, and the stamp of the metadata that describes it.
+
+    In a `bundle`, `offsets` are those of the header and then of the chunks. `inherits` maps each
+    version that holds some of its entries' arrays to their bytes.
+    """
 
     rank: Annotated[int, Meta(ge=0)]
     size: Annotated[int, Meta(ge=0)]
     chunk_rows: Annotated[int, Meta(ge=1, le=MAX_CHUNK_BYTES)]
     header: tuple[Annotated[int, Meta(ge=0, le=MAX_HEADER_BYTES)], int]
     stamps: list[_Stamp]
+    bundle: _Bundle = ""
+    offsets: list[_Offset] = []
+    chunks_per_object: _Chunks = 0
+    inherits: dict[int, Count] = {}
 
     def __post_init__(self) -> None:
         _expect(len(self.stamps) == ceil_div(self.size, self.chunk_rows), "a pack lacks chunks")
+        _expect(len(self.offsets) == (1 + len(self.stamps) if self.bundle else 0), "bad offsets")
 
     @property
     def object_sizes(self) -> list[int]:
         return [size for size, _ in [self.header, *self.stamps]]
 
-    def array(self, layer: str, codec: Codec) -> ZarrArray:
-        path = f"{layer}/{DENSE}/{self.rank}"
-        return ZarrArray(path, "uint8", (self.size,), self.chunk_rows, codec)
+
+class RankIndex(Struct, frozen=True):
+    """What one of several ranks has written to a layer."""
+
+    parts: dict[str, list[Part]]
+    packs: list[Pack]
 
 
-class Manifest(Struct, frozen=True):
+class IndexRef(Struct, frozen=True, array_like=True):
+    """`ranges` has, for each table with parts there, its place among the sorted names of all
+    tables, and its lowest and highest id.
+    """
+
+    rank: Count
+    size: Annotated[int, Meta(ge=0, le=MAX_MANIFEST_BYTES)]
+    sha256: str
+    has_pack: bool
+    ranges: list[tuple[Count, _Id, _Id]]
+
+
+class Manifest(Struct, frozen=True, omit_defaults=True):
     """`varying` names the dense entries that are not the same on all `ranks`.
 
     `chunk_bytes` is the writer's setting, for compactions to keep. Reading does not need it, and
@@ -126,6 +150,14 @@ class Manifest(Struct, frozen=True):
     ranks: _Positive
     varying: list[str]
     chunk_bytes: Annotated[int, Meta(ge=1, le=MAX_CHUNK_BYTES)] | None = None
+    bundles: dict[_Bundle, tuple[_Offset, int]] = {}
+    indexes: list[IndexRef] = []
+
+    def __post_init__(self) -> None:
+        for entry in () if self.indexes else self.tables.values():
+            check_whole(entry, entry.parts)
+        places = (table for index in self.indexes for table, _, _ in index.ranges)
+        _expect(max(places, default=-1) < len(self.tables), "an index is of no table")
 
     @property
     def encoding(self) -> Encoding:
@@ -143,43 +175,33 @@ class Manifest(Struct, frozen=True):
         return Encoding(self.codec, min(next_power_of_two, MAX_CHUNK_BYTES))
 
 
-def widest_row(schema: Table, arrays: Mapping[str, Span | None]) -> int:
-    """The most bytes that a row takes in any of a part's arrays. An id takes 8."""
-    sizes = [8]
+def row_sizes(schema: Table, arrays: Mapping[str, Span | None]) -> list[int]:
+    """The bytes that a row takes in each of a part's arrays."""
+    sizes = [8 for name in arrays if name in (IDS, DELETED)]
     for name in arrays.keys() & schema.columns.keys():
         column = schema.columns[name]
         sizes.append(Column(column.dtype, column.shape_within(arrays[name])).row_bytes)
-    return max(sizes)
+    return sizes
 
 
-def group_path(layer: str, table: str, group: str = "") -> str:
-    return f"{layer}/{path_segment(table)}" + (f"/{group}" if group else "")
+def widest_row(schema: Table, arrays: Mapping[str, Span | None]) -> int:
+    """At least that of an id."""
+    return max([8, *row_sizes(schema, arrays)])
 
 
-def part_array(
-    layer: str, codec: Codec, table: str, schema: Table, part: Part, name: str
-) -> ZarrArray:
-    path = f"{group_path(layer, table, part.group)}/{path_segment(name)}"
-    if name in (IDS, DELETED):
-        return ZarrArray(path, "int64", (part.rows,), part.chunk_rows, codec)
-    column = schema.columns[name]
-    shape = (part.rows, *column.shape_within(part.arrays[name]))
-    return ZarrArray(path, column.dtype, shape, part.chunk_rows, codec)
+def written_rows(parts: Iterable[Part]) -> int:
+    """A row that is split by columns counts once."""
+    count = 0
+    for part in parts:
+        has_first_column = all(span is None or span[0] == 0 for span in part.arrays.values())
+        if has_first_column and DELETED not in part.arrays:
+            count += part.rows
+    return count
 
 
-def part_documents(
-    layer: str, codec: Codec, table: str, schema: Table, part: Part
-) -> dict[str, bytes]:
-    """The Zarr metadata of a part, by path. It follows from the index, so reads never fetch it."""
-    arrays = [part_array(layer, codec, table, schema, part, name) for name in part.arrays]
-    documents = {array.metadata_path: array.metadata() for array in arrays}
-    return documents | {f"{group_path(layer, table, part.group)}/zarr.json": group_metadata()}
-
-
-def group_documents(layer: str, manifest: Manifest) -> dict[str, bytes]:
-    """The Zarr metadata of the groups that hold shards, which belong to no single rank."""
-    sharded = [name for name, entry in manifest.tables.items() if any(p.group for p in entry.parts)]
-    return {f"{group_path(layer, name)}/zarr.json": group_metadata() for name in sharded}
+def check_whole(entry: TableEntry, parts: Iterable[Part]) -> None:
+    if entry.whole and not entry.schema.keyed:
+        _expect(covers(entry.schema, parts), "a whole table lacks some rows")
 
 
 def covers(schema: Table, parts: Iterable[Part]) -> bool:
@@ -210,7 +232,7 @@ def _check_column(name: str, column: Column) -> None:
         _expect(not edges or column.shape == (len(edges) - 1,), "bad splits")
 
 
-def _check_part(schema: Table, part: Part) -> None:
+def check_part(schema: Table, part: Part) -> None:
     _expect(len(part.blocks) == ceil_div(part.rows, part.chunk_rows), "a part lacks chunks")
     _expect(list(part.arrays) == sorted(part.arrays), "a part's arrays are out of order")
     if DELETED in part.arrays:
@@ -232,6 +254,7 @@ def _check_part(schema: Table, part: Part) -> None:
         gaps = block.last + 1 - block.first - part.rows_in(index)
         _expect(previous < block.first and (gaps >= 0 if listed else gaps == 0), "bad id range")
         _expect(len(block.stamps) == len(part.arrays), "a block lacks chunks")
+        _expect(len(block.offsets) == (len(part.arrays) if part.bundle else 0), "bad offsets")
         previous = block.last
     _expect(schema.rows is None or previous < schema.rows, "an id is outside its table")
 

@@ -18,6 +18,19 @@ def numbered(folder: str, number: int) -> str:
     return f"{folder}/{number:012d}.json"
 
 
+def number_of_layer(path: str) -> int:
+    """The number of a layer's version, from its name or its path."""
+    return int(path.rpartition("/")[2].partition("-")[0])
+
+
+def bundle_path(layer: str, name: str) -> str:
+    return f"{layer}/{name}.zip"
+
+
+def index_path(layer: str, rank: int) -> str:
+    return f"{layer}/{rank}.json"
+
+
 def new_layer_path(number: int, *, compacted: bool = False) -> str:
     """The random part keeps two attempts at the same version apart."""
     return f"{LAYERS}/{number}-{'full-' if compacted else ''}{secrets.token_hex(8)}"

@@ -14,7 +14,8 @@ from deltastore.store.format.paths import LAYER_NAME
 from deltastore.store.format.tagged_json import MALFORMED, decode_tagged, encode_tagged
 from deltastore.store.version import Version
 
-FORMAT = 1
+FORMAT = 2
+"""That of new stores, and the newest that this release reads."""
 MAX_RECORD_BYTES = 2 << 20
 MAX_MANIFEST_BYTES = 1 << 30
 MAX_EXTRA_BYTES = 1 << 20
@@ -27,7 +28,7 @@ D = TypeVar("D", bound=Struct)
 
 
 class Identity(Struct, frozen=True):
-    """Written once. The random `id` tells this store from a later one at the same URL."""
+    """The random `id` tells this store from a later one at the same URL. Only `format` changes."""
 
     format: int
     id: str

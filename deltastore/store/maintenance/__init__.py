@@ -4,6 +4,7 @@ from deltastore.store.maintenance.automatic import compact_and_prune, compact_if
 from deltastore.store.maintenance.compaction import compact_version, compaction_is_due
 from deltastore.store.maintenance.pruning import Pruned, prune_store
 from deltastore.store.maintenance.retention import Retention
+from deltastore.store.maintenance.upgrading import upgrade_store
 from deltastore.store.maintenance.verification import Problem, Report, verify_store
 
 __all__ = [
@@ -16,5 +17,6 @@ __all__ = [
     "compact_version",
     "compaction_is_due",
     "prune_store",
+    "upgrade_store",
     "verify_store",
 ]

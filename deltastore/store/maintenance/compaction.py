@@ -42,7 +42,8 @@ def compact_version(
         return
     own = snapshot.encoding
     encoding = Encoding(codec or own.codec, chunk_bytes or own.chunk_bytes)
-    draft = draft_of_copy(snapshot, new_layer_path(record.number, compacted=True), encoding)
+    path = new_layer_path(record.number, compacted=True)
+    draft = draft_of_copy(snapshot, path, encoding, history.identity.format)
     try:
         with Transaction(history.folder, draft) as transaction:
             copy_version(snapshot, transaction.writer, progress, executor)

@@ -24,6 +24,7 @@ from deltastore.store.format import (
     Expiry,
     LayerRef,
     Record,
+    number_of_layer,
     numbered,
     with_checksum,
 )
@@ -100,7 +101,7 @@ class _Layers:
     @staticmethod
     def read(history: History, names: Sequence[str], newest: int, compacted: set[int]) -> "_Layers":
         """Reads the records of the versions, up to `newest`, that the folders' `names` claim."""
-        numbers = {_number_of(name) for name in names if re.match(LAYER_NAME, name)}
+        numbers = {number_of_layer(name) for name in names if re.match(LAYER_NAME, name)}
         records = run_all(history.record, sorted(n for n in numbers if 0 < n <= newest))
         marked = [record for record in records if record.number in compacted]
         markers = zip(marked, run_all(history.compacted, marked), strict=True)
@@ -108,9 +109,9 @@ class _Layers:
         return _Layers({record.number: record.layer for record in records}, full)
 
     def is_unneeded(self, name: str, kept: set[int], needed: set[int]) -> bool:
-        if not re.match(LAYER_NAME, name) or _number_of(name) not in self.own:
+        if not re.match(LAYER_NAME, name) or number_of_layer(name) not in self.own:
             return False  # Not ours, or a save in flight.
-        number = _number_of(name)
+        number = number_of_layer(name)
         if number not in needed:
             return True
         if "-full-" in name:  # Without a marker, it may be a compaction that is still running.
@@ -121,7 +122,7 @@ class _Layers:
         return number in self.full and number not in kept
 
     def size(self, folder: Folder, name: str) -> int:
-        number = _number_of(name)
+        number = number_of_layer(name)
         refs = [ref for ref in (self.own.get(number), self.full.get(number)) if ref]
         known = [ref.bytes for ref in refs if ref.name == name]
         return known[0] if known else sum(folder.sizes(f"{LAYERS}/{name}").values())
@@ -142,10 +143,6 @@ class _Layers:
         return (number, gain) if gain else (None, 0)
 
 
-def _number_of(layer_name: str) -> int:
-    return int(layer_name.partition("-")[0])
-
-
 def _anchors(
     folder: Folder, kept: Sequence[Record], compacted: set[int], expiry: Expiry
 ) -> list[int]:
@@ -161,7 +158,7 @@ def _check_anchors(
     history: History, anchors: Sequence[int], layers: _Layers, unneeded: Sequence[str]
 ) -> None:
     """Checks each compacted layer before those that it replaced go: they are the only way back."""
-    oldest = min(map(_number_of, unneeded), default=math.inf)
+    oldest = min(map(number_of_layer, unneeded), default=math.inf)
     for number in layers.full.keys() & {anchor for anchor in anchors if anchor >= oldest}:
         problems = missing_from(history, layers.full[number])
         # It is no damage if another prune, which knows of a later compaction, is removing it.

@@ -47,6 +47,7 @@ class _CheckedLayer:
     """A layer whose manifest is sound, and what a reader could not get from it."""
 
     whole: dict[str, bool]
+    inherits: set[int]
     damaged_tables: set[str] = field(default_factory=set)
     dense_is_damaged: bool = False
 
@@ -78,6 +79,7 @@ class _Verifier:
         self._total = sum(records[n].layer.bytes for n in needed & records.keys())
         restorable = []
         sound: set[str] | None = None  # The tables that read back. None if the chain is broken.
+        start, bad_dense = 0, set[int]()  # Of the chain so far.
         for number in range(1, newest + 1):
             record, parent = records.get(number), records.get(number - 1)
             if record and parent and not self._passes(partial(history.check_link, parent, record)):
@@ -94,8 +96,12 @@ class _Verifier:
                 checked = self.check_layer(record.layer)
             starts_chain = number == record.base or number in compacted
             sound = _sound_tables(checked, set() if starts_chain else sound)
-            intact = checked and sound == set(checked.whole) and not checked.dense_is_damaged
-            if intact and not pruned:
+            start = number if starts_chain else start
+            if checked is None or checked.dense_is_damaged:
+                bad_dense.add(number)
+                continue
+            has_dense = bad_dense.isdisjoint(max(start, since) for since in checked.inherits)
+            if has_dense and sound == set(checked.whole) and not pruned:
                 restorable.append(number)
         broken = sorted(set(kept) - set(restorable))
         return Report(self.problems, restorable, broken, self._objects, self._bytes)
@@ -118,22 +124,22 @@ class _Verifier:
         layer = self._attempt(partial(list_layer, self._folder, ref))
         if layer is None:
             return None
-        self._count(ref.manifest_bytes)
+        for size in layer.index_sizes:
+            self._count(size)
         sizes = self._folder.sizes(layer.path) if self._quick else {}
 
-        def check(item: StoredObject) -> tuple[StoredObject, bool]:
-            if self._quick:
-                return item, self._passes(partial(self._check_size, item, sizes))
-            return item, self._passes(item.check)
+        def check(item: StoredObject) -> tuple[int, list[StoredObject]]:
+            """Returns its size, and what is lost with it."""
+            if self._passes(partial(self._check_size, item, sizes) if self._quick else item.check):
+                return item.size, []
+            return item.size, [item, *(m for m in item.members if not self._passes(m.check))]
 
-        checked = _CheckedLayer(layer.whole)
+        checked = _CheckedLayer(layer.whole, layer.inherits)
         results = map(check, layer.objects) if self._quick else map_in_threads(check, layer.objects)
-        for item, passed in results:
-            self._count(item.size)
-            if not passed and item.table is not None:
-                checked.damaged_tables.add(item.table)
-            if not passed and item.dense:
-                checked.dense_is_damaged = True
+        for size, lost in results:
+            self._count(size)
+            checked.damaged_tables |= {item.table for item in lost if item.table is not None}
+            checked.dense_is_damaged |= any(item.dense for item in lost)
         return checked
 
     def _check_size(self, item: StoredObject, sizes: dict[str, int]) -> None:

@@ -10,7 +10,6 @@ from deltastore.store.read.differences import difference, net_changes
 from deltastore.store.read.history import History
 from deltastore.store.read.layer import tables_of
 from deltastore.store.read.objects import StoredObject, list_layer
-from deltastore.store.read.pack import PackReader
 from deltastore.store.read.raw_ids import Turnover, read_raw, turnover
 from deltastore.store.read.snapshot import Snapshot
 from deltastore.store.read.summary import Summary, summarize
@@ -21,7 +20,6 @@ __all__ = [
     "Deltas",
     "DenseState",
     "History",
-    "PackReader",
     "RowRequest",
     "Snapshot",
     "StoredObject",

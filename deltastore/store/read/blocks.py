@@ -1,17 +1,16 @@
 """Copies rows out of one stored block, into the arrays that a reader has asked to have filled."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from deltastore.storage import Array
-from deltastore.store.format import DELETED, IDS, Part, Span
+from deltastore.storage import Array, Place
+from deltastore.store.format import DELETED, IDS, Part, Span, place_in_part
 from deltastore.store.read.chunk_cache import ChunkCache
 from deltastore.store.read.layer import Layer
+from deltastore.store.read.neighbours import Neighbours
 from deltastore.store.selection import Positions, Selection, assign, common_ids
-
-PendingWrite = tuple[Array, Positions, Array]
-"""The arguments of `assign`: an array, positions in it, and their values."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,7 @@ class StoredBlock:
     part: Part
     index: int
     cache: ChunkCache
+    neighbours: Neighbours | None = None
 
     @property
     def first(self) -> int:
@@ -53,6 +53,15 @@ class StoredBlock:
     def holds_tombstones(self) -> bool:
         return DELETED in self.part.arrays
 
+    def place(self, name: str) -> Place:
+        return self.layer.place(self.table, self.part, name, self.index)
+
+    def places_to_fetch(self, columns: Iterable[str]) -> list[Place]:
+        """For its ids and those columns."""
+        names = {*columns} if self.part.is_consecutive(self.index) else {*columns, IDS, DELETED}
+        places = map(self.place, names & self.part.arrays.keys())
+        return [place for place in places if place not in self.cache]
+
     def ids(self, *, keep_cached: bool = False) -> Selection:
         """Consecutive ones cost no request."""
         if self.part.is_consecutive(self.index):
@@ -60,26 +69,48 @@ class StoredBlock:
         name = DELETED if self.holds_tombstones else IDS
         ids = self.chunk(name, keep_cached=keep_cached)[: self.rows]
         if (ids[0], ids[-1]) != (self.first, self.last) or (ids[1:] <= ids[:-1]).any():
-            path = self.layer.array(self.table, self.part, name).chunk_path(self.index)
-            raise self.layer.folder.damaged(path, "holds ids that its index does not")
+            raise self.place(name).damaged(self.layer.folder, "holds ids that its index does not")
         return ids
 
     def chunk(self, name: str, out: Array | None = None, *, keep_cached: bool = False) -> Array:
         """One array's whole chunk, decoded into `out` if that is given."""
-        array = self.layer.array(self.table, self.part, name)
-        stamp = self.part.stamp(self.index, name)
-        read = partial(array.read, self.layer.folder, self.index, stamp, out)
-        if out is not None:
-            return read()
-        return self.cache.get(array.chunk_path(self.index), read, keep_cached=keep_cached)
+        array, folder = self.layer.array(self.table, self.part, name), self.layer.folder
+        place = place_in_part(self.layer.path, array, self.part, name, self.index)
+
+        def read() -> Array:
+            stored = self.neighbours.fetch(place) if self.neighbours else place.fetch(folder)
+            return array.decode(folder, place, stored, out)
+
+        return self.cache.get(place, read, keep_cached=keep_cached) if out is None else read()
 
 
-def load_block(request: RowRequest, block: StoredBlock, only_layer: bool) -> list[PendingWrite]:
+def fetched_together(wanted: Sequence[tuple[StoredBlock, Iterable[str]]]) -> list[StoredBlock]:
+    """The blocks, set to share requests for their ids and those columns. A disk gains nothing."""
+    blocks = [block for block, _ in wanted]
+    if not blocks or blocks[0].layer.folder.is_local:
+        return blocks
+    bundled = (block.places_to_fetch(columns) for block, columns in wanted if block.part.bundle)
+    neighbours = Neighbours(blocks[0].layer.folder, itertools.chain(*bundled))
+    return [replace(block, neighbours=neighbours) for block in blocks]
+
+
+def load_block(request: RowRequest, block: StoredBlock, only_layer: bool) -> Callable[[], None]:
     """Fetches the requested rows that a block holds. Many calls may run at once.
 
-    A block of a table's oldest layer writes its rows at once. Any other returns them, for the
-    caller to write in order, so that newer values end up on top.
+    A block of a table's oldest layer writes its rows at once. Any other leaves that to the function
+    that this returns, so that newer values can end up on top.
     """
+    return partial(_write, _load(request, block, only_layer))
+
+
+def _write(pending: Iterable[tuple[Array, Positions, Array]]) -> None:
+    for out, positions, values in pending:
+        assign(out, positions, values)
+
+
+def _load(
+    request: RowRequest, block: StoredBlock, only_layer: bool
+) -> list[tuple[Array, Positions, Array]]:
     wanted = _overlapping_spans(request, block)
     if not wanted:
         return []

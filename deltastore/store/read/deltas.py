@@ -7,8 +7,8 @@ from functools import cached_property, partial
 import numpy as np
 
 from deltastore.storage import Array, Ids, run_all
-from deltastore.store.format import WEIGHT, Record
-from deltastore.store.read.blocks import StoredBlock
+from deltastore.store.format import FULL, WEIGHT, Record
+from deltastore.store.read.blocks import StoredBlock, fetched_together
 from deltastore.store.read.history import History
 from deltastore.store.read.layer import Layer
 from deltastore.store.read.snapshot import Snapshot
@@ -53,7 +53,10 @@ class Deltas(Snapshot):
     def changed_ids(self, wanted: Sequence[tuple[str, range]]) -> list[Ids]:
         """For each fixed table and range of its ids, the sorted ones that the deltas hold."""
         jobs = [(at, block) for at, pair in enumerate(wanted) for block in self.blocks(*pair)]
-        fetched = run_all(partial(StoredBlock.ids, keep_cached=True), [block for _, block in jobs])
+        blocks = fetched_together([(block, ()) for _, block in jobs])
+        fetched = run_all(
+            partial(StoredBlock.ids, keep_cached=True), blocks, local=self._store.folder.is_local
+        )
         found: list[list[Ids]] = [[] for _ in wanted]
         for (at, _), ids in zip(jobs, fetched, strict=True):
             inside, _, _ = common_ids(ids, wanted[at][1])
@@ -65,7 +68,7 @@ class Deltas(Snapshot):
 
         They may not, because a table's column shards need not have saved the same rows.
         """
-        parts = [part for layer in self.layers for part in layer.manifest.tables[table].parts]
+        parts = [part for layer in self.layers for part in layer.parts(table, ids)]
         spans = [span for span in (part.arrays[WEIGHT] for part in parts) if span is not None]
         if not len(ids) or not spans:
             return np.ones(len(ids), np.bool_)
@@ -77,6 +80,15 @@ class Deltas(Snapshot):
             _, rows, _ = common_ids(block.ids(keep_cached=True), ids)
             held[rows, edges.index(left) : edges.index(right)] = True
         return np.asarray(held.all(1))
+
+    def _layer_with_dense_of(self, version: int) -> Layer:
+        if version >= self.layers[0].number:
+            return super()._layer_with_dense_of(version)
+        # A prune may have taken that version's layer, but only once a later one was compacted.
+        history = self._store
+        compacted = [n for n in history.numbers(FULL) if version <= n <= self.record.number]
+        record = history.record(max(compacted, default=version))
+        return Layer.open(history.folder, history.layer_of(record) if compacted else record.layer)
 
     def _without_whole_layer(self, table: str) -> Sequence[Layer]:
         return self.layers

@@ -1,6 +1,6 @@
 """Reads a version's dense state: the entries of everything that is not per row."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,6 @@ from deltastore.store.format import (
     decode_tagged,
     tag_of,
 )
-from deltastore.store.read.layer import Layer
 from deltastore.store.read.pack import PackReader
 
 
@@ -29,18 +28,19 @@ class DenseState:
     Opening one reads only the names and shapes. Values are fetched when asked for.
     """
 
-    def __init__(self, layer: Layer, rank: int = 0) -> None:
-        self._layer, self._rank = layer, rank
-        self._packs = {pack.rank: pack for pack in layer.manifest.packs}
-        self._readers: dict[int, PackReader] = {}
+    def __init__(
+        self, packs: Sequence[int], reader: Callable[[int], PackReader], rank: int
+    ) -> None:
+        """`packs` are the ranks that have one, and `reader` opens that."""
+        self._packs, self._reader, self._rank = packs, reader, rank
         self._reader_of: dict[str, PackReader] = {}
-        for each in sorted({0, rank} & self._packs.keys()):
-            reader = self._reader(each)
-            for key, entry in reader.entries.items():
+        for each in sorted({0, rank}.intersection(packs)):
+            opened = reader(each)
+            for key, entry in opened.entries.items():
                 if tag_of(entry.value) == ABSENT:
                     self._reader_of.pop(key, None)
                 else:
-                    self._reader_of[key] = reader
+                    self._reader_of[key] = opened
 
     def __contains__(self, key: str) -> bool:
         return key in self._reader_of
@@ -90,14 +90,15 @@ class DenseState:
         for key in keys:
             entry = self._entry(key)
             if tag_of(entry.value) != SHARDED:  # Which pieces are needed is not known yet.
-                wanted.setdefault(self._reader_of[key], []).extend(entry.arrays)
+                reader, places = self._reader_of[key].source(key)
+                wanted.setdefault(reader, []).extend(places)
         for reader, places in wanted.items():
             reader.arrays(places)
 
     def value(self, key: str, revive: Revive = Tagged) -> Any:
         """`revive` rebuilds what only a higher package knows, such as a tensor."""
         reader, entry = self._reader_of[key], self._entry(key)
-        arrays = reader.arrays(entry.arrays)
+        arrays = self._arrays(key)
         try:
             return decode_tagged(entry.value, arrays, revive)
         except MALFORMED:
@@ -113,7 +114,7 @@ class DenseState:
         entry = self._entry(key)
         if tag_of(entry.value) == SHARDED:
             return self._assemble(key, offsets, shape)
-        (whole,) = self._reader_of[key].arrays(entry.arrays)
+        (whole,) = self._arrays(key)
         box = tuple(slice(at, at + size) for at, size in zip(offsets, shape, strict=True))
         return whole[box] if box else whole
 
@@ -143,13 +144,13 @@ class DenseState:
             entry = reader.entries.get(key)
             if entry is not None and tag_of(entry.value) == SHARDED:
                 corners = decode_tagged(entry.value).value["offsets"]
-                for corner, place in zip(corners, entry.arrays, strict=True):
-                    yield reader, corner, place
+                source, places = reader.source(key)
+                for corner, place in zip(corners, places, strict=True):
+                    yield source, corner, place
 
     def _entry(self, key: str) -> PackedEntry:
         return self._reader_of[key].entries[key]
 
-    def _reader(self, rank: int) -> PackReader:
-        if rank not in self._readers:
-            self._readers[rank] = PackReader(self._layer, self._packs[rank])
-        return self._readers[rank]
+    def _arrays(self, key: str) -> list[Array]:
+        reader, places = self._reader_of[key].source(key)
+        return reader.arrays(places)

@@ -13,7 +13,8 @@ from deltastore.store.read.snapshot import Snapshot
 from deltastore.store.rows import Rows
 from deltastore.store.selection import Selection, as_ids
 
-_BATCH_BYTES = 64 << 20
+_BATCH_BYTES = 8 << 20  # Comparing takes about ten times that.
+_Names = Sequence[str] | None
 _NONE: Ids = np.empty(0, np.int64)
 
 
@@ -36,10 +37,12 @@ class _Batch:
     distances: Array
 
 
-def difference(old: Snapshot, new: Snapshot, table: str, top: int) -> Difference:
+def difference(
+    old: Snapshot, new: Snapshot, table: str, top: int, columns: _Names = None
+) -> Difference:
     """Needs bounded memory, however many rows differ."""
     found = Difference()
-    for batch in _compare(old, new, table):
+    for batch in _compare(old, new, table, columns):
         found.added += batch.added
         found.changed += len(batch.rows) - batch.added
         found.deleted += len(batch.rows.deleted)
@@ -49,34 +52,41 @@ def difference(old: Snapshot, new: Snapshot, table: str, top: int) -> Difference
     return found
 
 
-def net_changes(old: Snapshot, new: Snapshot, top: int | None) -> dict[str, Rows]:
+def net_changes(
+    old: Snapshot, new: Snapshot, top: int | None, tables: _Names, columns: _Names
+) -> dict[str, Rows]:
     """Per table, the rows of `new` that differ from `old`, and the ids that are gone."""
+    chosen = new.tables | old.tables if tables is None else tables
+    empty = {  # This refuses unknown names, before any row is read.
+        table: new.read(table, _NONE, columns)
+        for table in chosen
+        if table in new.tables or table not in old.tables
+    }
     changes = {}
-    for table in new.tables | old.tables:
+    for table in chosen:
         if top is None:
-            batches = [batch.rows for batch in _compare(old, new, table)]
+            batches = [batch.rows for batch in _compare(old, new, table, columns)]
         else:
-            ids = np.array(sorted(key for key, _ in difference(old, new, table, top).top), np.int64)
-            batches = [new.read(table, ids)] if len(ids) else []
+            furthest = difference(old, new, table, top, columns).top
+            ids = np.array(sorted(key for key, _ in furthest), np.int64)
+            batches = [new.read(table, ids, columns)] if len(ids) else []
         if any(batches):
-            changes[table] = _concatenate(batches, new, table)
+            changes[table] = _concatenate([empty.get(table, Rows([], {})), *batches])
     return changes
 
 
-def _concatenate(batches: Sequence[Rows], new: Snapshot, table: str) -> Rows:
-    deleted = np.concatenate([rows.deleted for rows in batches])
-    written = [rows for rows in batches if len(rows)]
-    if not written:  # The result still has the table's columns, if there is a table.
-        columns = new.read(table, _NONE).columns if table in new.tables else {}
-        return Rows([], columns, deleted)
+def _concatenate(batches: Sequence[Rows]) -> Rows:
+    """The first has no rows, and says what columns there are."""
+    written = [batches[0], *filter(len, batches)]
     columns = {
         name: np.concatenate([rows.columns[name] for rows in written])
         for name in written[0].columns
     }
+    deleted = np.concatenate([rows.deleted for rows in batches])
     return Rows(np.concatenate([rows.ids for rows in written]), columns, deleted)
 
 
-def _compare(old: Snapshot, new: Snapshot, table: str) -> Iterator[_Batch]:
+def _compare(old: Snapshot, new: Snapshot, table: str, columns: _Names) -> Iterator[_Batch]:
     """First the rows that were added or changed, and then the ids that were deleted."""
     schemas = [snapshot.tables[table] for snapshot in (old, new) if table in snapshot.tables]
     size = max(1, _BATCH_BYTES // max(32 + schema.row_bytes for schema in schemas))
@@ -90,18 +100,20 @@ def _compare(old: Snapshot, new: Snapshot, table: str) -> Iterator[_Batch]:
             yield from map(as_ids, snapshot.batches(table, size))
 
     for ids in filter(len, candidates(new)):
-        yield _compare_rows(old, new, table, ids)
+        yield _compare_rows(old, new, table, ids, columns)
     resized = len({schema.rows for schema in schemas}) > 1
     if table not in new.tables or resized or schemas[0].keyed:
         for ids in candidates(old):
-            deleted = np.setdiff1d(ids, _present(new, table, ids))
+            deleted = np.setdiff1d(ids, _present(new, table, ids), assume_unique=True)
             yield _Batch(Rows([], {}, deleted), 0, np.empty(0))
 
 
-def _compare_rows(old: Snapshot, new: Snapshot, table: str, ids: Ids) -> _Batch:
-    common = _present(old, table, ids)
-    after = new.read(table, _as_range_if_consecutive(ids)).columns
-    before = old.read(table, _as_range_if_consecutive(common)).columns if len(common) else {}
+def _compare_rows(old: Snapshot, new: Snapshot, table: str, ids: Ids, columns: _Names) -> _Batch:
+    common, before = _present(old, table, ids), {}
+    after = new.read(table, _as_range_if_consecutive(ids), columns).columns
+    if len(common):
+        had = [name for name in old.schema(table).columns if columns is None or name in columns]
+        before = old.read(table, _as_range_if_consecutive(common), had).columns
     existed = np.isin(ids, common, assume_unique=True)
     differs = ~existed | (before.keys() != after.keys())
     for name in before.keys() & after.keys():

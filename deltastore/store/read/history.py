@@ -302,11 +302,12 @@ class History:
             )
 
     def check_identity(self) -> None:
-        now = History.find(self.folder)
-        if now is None or now.identity != self.identity:
+        now, own = History.find(self.folder), self.identity
+        if now is None or (now.identity.id, now.identity.kind) != (own.id, own.kind):
             raise ConflictError(
                 f"The store at {self.folder} was deleted or replaced while in use. Open it again."
             )
+        self.identity = now.identity  # It may have been upgraded.
 
     def _check_store(self, path: str, store: str) -> None:
         if store != self.identity.id:

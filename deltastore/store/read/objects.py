@@ -1,12 +1,25 @@
 """Lists the objects of a layer, each with a way to check it. This is what `verify` goes through."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from deltastore.storage import Folder, group_metadata
-from deltastore.store.format import DELETED, DENSE, IDS, LayerRef, group_documents, part_documents
+from deltastore.storage import Folder, Place, ZarrArray, check_object, checked_chunk
+from deltastore.store.format import (
+    DELETED,
+    IDS,
+    LayerRef,
+    Pack,
+    Part,
+    bundle_path,
+    group_documents,
+    pack_array,
+    part_documents,
+    place_in_pack,
+    place_in_part,
+    place_of_header,
+)
 from deltastore.store.read.layer import Layer
 from deltastore.store.read.pack import PackReader
 
@@ -16,7 +29,8 @@ class StoredObject:
     """`check` reads the object, and raises DamagedStoreError unless it is as it was written.
 
     Without it, its `table` cannot be read, or if `dense` the dense state. Some objects are needed
-    by neither, and are there only for other Zarr readers.
+    by neither, and are there only for other Zarr readers. If an object of many chunks is damaged,
+    its `members` tell which of those are lost.
     """
 
     path: str
@@ -24,56 +38,109 @@ class StoredObject:
     check: Callable[[], object]
     table: str | None = None
     dense: bool = False
+    members: Sequence["StoredObject"] = ()
 
 
 @dataclass(frozen=True)
 class LayerContents:
-    """`whole` says of each table whether the layer holds all of it. `objects` can be used once."""
+    """`objects` can be used once.
+
+    Attributes:
+        index_sizes: Those of the manifest and of the ranks' indexes, which have been checked.
+        whole: Says of each table whether the layer holds all of it.
+        inherits: The earlier versions that hold some of its dense state.
+    """
 
     path: str
+    index_sizes: list[int]
     whole: dict[str, bool]
+    inherits: set[int]
     objects: Iterator[StoredObject]
 
 
 def list_layer(folder: Folder, ref: LayerRef) -> LayerContents:
-    """Reads and checks the manifest, and lists all other objects."""
+    """Reads and checks the manifest and the indexes, and lists all other objects."""
     layer = Layer.open(folder, ref)
-    whole = {name: entry.whole for name, entry in layer.manifest.tables.items()}
-    objects = itertools.chain(_row_chunks(layer), _dense_objects(layer), _zarr_metadata(layer))
-    return LayerContents(layer.path, whole, objects)
+    layer.indexes(layer.manifest.indexes)
+    parts = [(table, part) for table in layer.tables for part in layer.parts(table)]
+    packs = [layer.pack(rank) for rank in layer.pack_ranks]
+    return LayerContents(
+        layer.path,
+        [ref.manifest_bytes, *(index.size for index in layer.manifest.indexes)],
+        {name: entry.whole for name, entry in layer.manifest.tables.items()},
+        {version for pack in packs for version in pack.inherits},
+        itertools.chain(_data(layer, parts, packs), _zarr_metadata(layer, parts, packs)),
+    )
 
 
-def _row_chunks(layer: Layer) -> Iterator[StoredObject]:
-    for table, entry in layer.manifest.tables.items():
-        for part in entry.parts:
-            for name in part.arrays:
-                array = layer.array(table, part, name)
-                for index in range(len(part.blocks)):
-                    stamp = part.stamp(index, name)
-                    check = partial(array.fetch, layer.folder, index, stamp)
-                    never_read = name in (IDS, DELETED) and part.is_consecutive(index)
-                    needed_by = None if never_read else table
-                    yield StoredObject(array.chunk_path(index), stamp[0], check, needed_by)
+def _data(layer: Layer, parts: list[tuple[str, Part]], packs: list[Pack]) -> Iterator[StoredObject]:
+    bundled: dict[str, list[StoredObject]] = {}
+    for bundle, array, items in _arrays(layer, parts, packs):
+        if bundle:
+            bundled.setdefault(bundle, []).extend(items)
+        elif array is None or not array.chunks_per_object:
+            yield from items
+        else:
+            for start in range(0, len(items), array.chunks_per_object):
+                chunks = items[start : start + array.chunks_per_object]
+                yield _object_of_chunks(layer.folder, array, chunks)
+    for name, stamp in layer.manifest.bundles.items():
+        path = bundle_path(layer.path, name)
+        check = partial(check_object, layer.folder, path, stamp)
+        yield StoredObject(path, stamp[0], check, members=bundled.pop(name, []))
+    yield from itertools.chain(*bundled.values())  # Of bundles that the manifest has left out.
 
 
-def _dense_objects(layer: Layer) -> Iterator[StoredObject]:
-    for pack in layer.manifest.packs:
-        array = pack.array(layer.path, layer.manifest.codec)
-        check_header = partial(PackReader, layer, pack)
-        yield StoredObject(array.metadata_path, pack.header[0], check_header, dense=True)
-        for index, stamp in enumerate(pack.stamps):
-            check = partial(array.fetch, layer.folder, index, stamp)
-            yield StoredObject(array.chunk_path(index), stamp[0], check, dense=True)
+def _arrays(
+    layer: Layer, parts: list[tuple[str, Part]], packs: list[Pack]
+) -> Iterator[tuple[str, ZarrArray | None, list[StoredObject]]]:
+    """Each array's chunks, and with no array each pack's header. First comes their bundle."""
+    for table, part in parts:
+        for name in part.arrays:
+            array, chunks = layer.array(table, part, name), []
+            for index in range(len(part.blocks)):
+                place = place_in_part(layer.path, array, part, name, index)
+                never_read = name in (IDS, DELETED) and part.is_consecutive(index)
+                chunks.append(_chunk(layer.folder, place, None if never_read else table))
+            yield part.bundle, array, chunks
+    for pack in packs:
+        array = pack_array(layer.path, layer.manifest.codec, pack)
+        header, check = (
+            place_of_header(layer.path, array, pack),
+            partial(PackReader, layer, pack.rank),
+        )
+        yield pack.bundle, None, [StoredObject(header.path, header.size, check, dense=True)]
+        places = [place_in_pack(layer.path, array, pack, at) for at in range(len(pack.stamps))]
+        yield pack.bundle, array, [_chunk(layer.folder, p, None, dense=True) for p in places]
 
 
-def _zarr_metadata(layer: Layer) -> Iterator[StoredObject]:
-    manifest = layer.manifest
-    documents = group_documents(layer.path, manifest)
-    for table, entry in manifest.tables.items():
-        for part in entry.parts:
-            documents |= part_documents(layer.path, manifest.codec, table, entry.schema, part)
-    if manifest.packs:
-        documents[f"{layer.path}/{DENSE}/zarr.json"] = group_metadata()
+def _chunk(folder: Folder, place: Place, table: str | None, *, dense: bool = False) -> StoredObject:
+    def check() -> None:
+        checked_chunk(folder, place, place.fetch(folder))
+
+    return StoredObject(place.path, place.size, check, table, dense)
+
+
+def _object_of_chunks(folder: Folder, array: ZarrArray, chunks: list[StoredObject]) -> StoredObject:
+    path, sizes = chunks[0].path, [chunk.size for chunk in chunks]
+    index = array.object_index(sizes)
+
+    def check() -> None:
+        for chunk in chunks:
+            chunk.check()
+        if folder.require_range(path, sum(sizes), len(index) + 1) != index:
+            raise folder.damaged(path, "does not end with the index of its chunks")
+
+    return StoredObject(path, sum(sizes) + len(index), check, members=chunks)
+
+
+def _zarr_metadata(
+    layer: Layer, parts: list[tuple[str, Part]], packs: list[Pack]
+) -> Iterator[StoredObject]:
+    documents, codec = group_documents(layer.path, parts, packs), layer.manifest.codec
+    for table, part in parts:
+        if not part.bundle:
+            documents |= part_documents(layer.path, codec, table, layer.tables[table], part)
     for path, expected in documents.items():
         check = partial(_check_document, layer.folder, path, expected)
         yield StoredObject(path, len(expected), check)

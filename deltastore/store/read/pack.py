@@ -1,45 +1,62 @@
 """Reads one rank's pack of dense entries."""
 
+import functools
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from msgspec import convert
 
 from deltastore.storage import DTYPE_NAMES, Array, ceil_div, numpy_dtype, run_all, stamp_of
-from deltastore.store.format import MALFORMED, Pack, PackedArray, PackedEntry
+from deltastore.store.format import (
+    MALFORMED,
+    PackedArray,
+    PackedEntry,
+    pack_array,
+    place_in_pack,
+    place_of_header,
+)
 from deltastore.store.read.layer import Layer
 
 
 class PackReader:
-    """Fetches each chunk once, when first needed. The arrays that it returns share one buffer."""
+    """Fetches each chunk once, when first needed. The arrays that it returns share one buffer.
 
-    def __init__(self, layer: Layer, pack: Pack) -> None:
-        self._folder, self._pack = layer.folder, pack
-        self._array = pack.array(layer.path, layer.manifest.codec)
+    `earlier(version)` opens the same rank's pack with the arrays that are unchanged since then.
+    """
+
+    def __init__(
+        self, layer: Layer, rank: int, earlier: Callable[[int], "PackReader"] | None = None
+    ) -> None:
+        self._layer, self._pack, self._earlier = layer, layer.pack(rank), earlier
+        self._array = pack_array(layer.path, layer.manifest.codec, self._pack)
+        self._header = place_of_header(layer.path, self._array, self._pack)
         self._buffer: Array | None = None
         self._fetched: set[int] = set()
-        data = self._folder.require(self._array.metadata_path, pack.header[0])
-        if stamp_of(data) != pack.header:
+        data = self._header.fetch(layer.folder)
+        if stamp_of(data) != self._pack.header:
             raise self.damaged("fails its checksum: it was truncated, altered or swapped")
         try:
-            self.header: dict[str, Any] = json.loads(data)["attributes"]
-            self.entries = convert(self.header["entries"], dict[str, PackedEntry])
-            for entry in self.entries.values():
-                if any(a.dtype not in DTYPE_NAMES or a.stop > pack.size for a in entry.arrays):
-                    raise ValueError
+            entries = json.loads(data)["attributes"]["entries"]
+            self.entries = convert(entries, dict[str, PackedEntry])
+            if not all(map(self._is_sound, self.entries.values())):
+                raise ValueError
         except MALFORMED:
             raise self.damaged("is malformed") from None
 
     def damaged(self, problem: str) -> Exception:
-        return self._folder.damaged(self._array.metadata_path, problem)
+        return self._header.damaged(self._layer.folder, problem)
 
-    def read(self, start: int, stop: int) -> Array:
-        """A range of the pack's bytes, without keeping them. Thread-safe."""
-        chunks = [self._read_chunk(index) for index in self._chunks_of(start, stop)]
-        skipped = start % self._pack.chunk_rows
-        return np.concatenate(chunks)[skipped : skipped + stop - start]
+    def source(self, key: str) -> tuple["PackReader", list[PackedArray]]:
+        """The pack that has an entry's bytes, and where its arrays are in that."""
+        entry = self.entries[key]
+        if entry.since is None:
+            return self, entry.arrays
+        reader = self._earlier(entry.since) if self._earlier else self
+        held = reader.entries.get(key)
+        if held is None or held.since is not None or _types(held) != _types(entry):
+            raise self.damaged(f"takes {key!r} from version {entry.since}, which lacks it")
+        return reader, held.arrays
 
     def arrays(self, places: Sequence[PackedArray]) -> list[Array]:
         step = self._pack.chunk_rows
@@ -58,8 +75,40 @@ class PackReader:
             for place in places
         ]
 
+    def streaming(self) -> Callable[[str, int, slice], Array]:
+        """A function that reads a range of the bytes of an entry's array, by key and position.
+
+        It is for one thread, and keeps only the last few chunks.
+        """
+        chunk_of = functools.lru_cache(maxsize=4)(PackReader._read_chunk)
+
+        def read(key: str, position: int, some: slice) -> Array:
+            reader, places = self.source(key)
+            start, stop = (places[position].offset + edge for edge in (some.start, some.stop))
+            step = reader._pack.chunk_rows
+            pieces = [
+                chunk_of(reader, index)[max(0, start - index * step) : stop - index * step]
+                for index in reader._chunks_of(start, stop)
+            ]
+            return np.concatenate(pieces)
+
+        return read
+
+    def _is_sound(self, entry: PackedEntry) -> bool:
+        if any(array.dtype not in DTYPE_NAMES for array in entry.arrays):
+            return False
+        if entry.since is not None:
+            return entry.since < self._layer.number and entry.since in self._pack.inherits
+        return all(array.stop <= self._pack.size for array in entry.arrays)
+
     def _chunks_of(self, start: int, stop: int) -> range:
         return range(start // self._pack.chunk_rows, ceil_div(stop, self._pack.chunk_rows))
 
     def _read_chunk(self, index: int, out: Array | None = None) -> Array:
-        return self._array.read(self._folder, index, self._pack.stamps[index], out)
+        folder = self._layer.folder
+        place = place_in_pack(self._layer.path, self._array, self._pack, index)
+        return self._array.decode(folder, place, place.fetch(folder), out)
+
+
+def _types(entry: PackedEntry) -> list[tuple[str, list[int]]]:
+    return [(array.dtype, array.shape) for array in entry.arrays]

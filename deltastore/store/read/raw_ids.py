@@ -10,6 +10,7 @@ from deltastore.storage import Ids
 from deltastore.store.format import IDENTITIES
 from deltastore.store.read.snapshot import Snapshot
 from deltastore.store.rows import Rows
+from deltastore.store.selection import distinct
 
 SLOT = "slot"
 _SLOTS_AT_ONCE = 1 << 22
@@ -36,8 +37,11 @@ def read_raw(snapshot: Snapshot, table: str, raw_ids: Ids, columns: Iterable[str
 
 
 def turnover(old: Snapshot, new: Snapshot, table: str) -> Turnover:
-    before, after = (_raw_ids(snapshot, table) for snapshot in (old, new))
-    return Turnover(np.setdiff1d(after, before), np.setdiff1d(before, after))
+    before, after = (distinct(_raw_ids(snapshot, table)) for snapshot in (old, new))
+    return Turnover(
+        np.setdiff1d(after, before, assume_unique=True),
+        np.setdiff1d(before, after, assume_unique=True),
+    )
 
 
 def _raw_ids(snapshot: Snapshot, table: str) -> Ids:

@@ -1,6 +1,5 @@
 """One version's tables and dense state, read by laying its deltas over its full layer."""
 
-import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
@@ -8,17 +7,23 @@ from typing import TypeVar
 import numpy as np
 
 from deltastore.errors import DamagedStoreError, InvalidInputError, NotFoundError
-from deltastore.storage import Encoding, Folder, Ids, map_in_threads, run_all
+from deltastore.storage import Encoding, Folder, Ids, run_all, run_in_stages
 from deltastore.store.arguments import to_names
-from deltastore.store.format import LayerRef, Record, Table, dequantize
-from deltastore.store.read.blocks import PendingWrite, RowRequest, StoredBlock, load_block
+from deltastore.store.format import LayerRef, Record, Table, dequantize, written_rows
+from deltastore.store.read.blocks import (
+    RowRequest,
+    StoredBlock,
+    fetched_together,
+    load_block,
+)
 from deltastore.store.read.chunk_cache import ChunkCache
 from deltastore.store.read.dense import DenseState
 from deltastore.store.read.history import History
 from deltastore.store.read.keys import id_ranges, last_events
 from deltastore.store.read.layer import Layer
+from deltastore.store.read.pack import PackReader
 from deltastore.store.rows import Rows
-from deltastore.store.selection import Selection, as_ids, assign, between
+from deltastore.store.selection import Selection, as_ids, between
 
 T = TypeVar("T")
 
@@ -35,7 +40,8 @@ class Snapshot:
     ) -> None:
         self.record, self.layers, self.history = record, layers, history
         self._cache = ChunkCache()
-        self._dense: dict[tuple[str, int], DenseState] = {}  # By layer and rank.
+        self._dense: dict[int, DenseState] = {}  # By rank.
+        self._packs: dict[tuple[int, int], PackReader] = {}  # By rank and version.
 
     @staticmethod
     def open(history: History, record: Record) -> "Snapshot":
@@ -65,7 +71,7 @@ class Snapshot:
 
     @property
     def has_dense_state(self) -> bool:
-        return bool(self.layers[-1].manifest.packs)
+        return bool(self.layers[-1].pack_ranks)
 
     @property
     def encoding(self) -> Encoding:
@@ -79,9 +85,9 @@ class Snapshot:
     @property
     def is_compact(self) -> bool:
         """Whether it is one layer with one array per column, as a compaction would leave it."""
-        entries = self.layers[0].manifest.tables.values()
-        sharded = any(part.group for entry in entries for part in entry.parts)
-        return len(self.layers) == 1 and not sharded
+        manifest = self.layers[0].manifest
+        sharded = any(part.group for entry in manifest.tables.values() for part in entry.parts)
+        return len(self.layers) == 1 and not sharded and not manifest.indexes
 
     def schema(self, table: str) -> Table:
         if not isinstance(table, str):
@@ -97,15 +103,22 @@ class Snapshot:
         """The dense state as `rank` sees it. Keys that start with `prefetch` are fetched now."""
 
         def fetch() -> DenseState:
-            layer = self.layers[-1]
-            if (layer.path, rank) not in self._dense:
-                self._dense[layer.path, rank] = DenseState(layer, rank)
-            dense = self._dense[layer.path, rank]
+            dense = self._dense.get(rank) or DenseState(self.layers[-1].pack_ranks, self.pack, rank)
+            self._dense[rank] = dense
             if prefetch is not None:
                 dense.prefetch(dense.keys(prefetch))
             return dense
 
         return self.retrying(fetch)
+
+    def pack(self, rank: int, version: int | None = None) -> PackReader:
+        """A rank's dense entries. With `version`, those that it had then and has not changed."""
+        packs = self._packs  # Another thread may move to a new chain, which starts a new dict.
+        key = (rank, self.record.number if version is None else version)
+        if key not in packs:
+            layer = self.layers[-1] if version is None else self._layer_with_dense_of(version)
+            packs[key] = PackReader(layer, rank, partial(self.pack, rank))
+        return packs[key]
 
     def read(self, table: str, ids: Selection, columns: Iterable[str] | None = None) -> Rows:
         """`ids` must all exist: see `existing` and `batches`. Quantized columns come as floats."""
@@ -151,7 +164,9 @@ class Snapshot:
         rows = self.schema(table).rows
         if rows is not None:
             return rows
-        return sum(layer.manifest.tables[table].rows for layer in self.layers_of(table))
+        return self.retrying(
+            lambda: sum(written_rows(layer.parts(table)) for layer in self.layers_of(table))
+        )
 
     def batches(self, table: str, size: int, within: range | None = None) -> Iterator[Selection]:
         """A table's ids in order, `size` at a time, in bounded memory."""
@@ -201,13 +216,17 @@ class Snapshot:
     def blocks(self, table: str, within: Selection | None) -> Iterator[StoredBlock]:
         """The blocks that may hold one of those ids, oldest first."""
         for layer in self.layers_of(table):
-            for part in layer.manifest.tables[table].parts:
+            for part in layer.parts(table, within):
                 for index, block in enumerate(part.blocks):
                     if within is not None:
                         overlap = between(within, block.first, block.last)
                         if overlap.start == overlap.stop:
                             continue
                     yield StoredBlock(layer, table, part, index, self._cache)
+
+    def _layer_with_dense_of(self, version: int) -> Layer:
+        """A compacted layer has taken over the arrays of all versions before it."""
+        return next(layer for layer in self.layers if layer.number >= version)
 
     def _without_whole_layer(self, table: str) -> Sequence[Layer]:
         first = self.layers[0]
@@ -217,26 +236,35 @@ class Snapshot:
         """Leaves `layers` as it is if the chain has changed once more, for the caller to retry."""
         try:
             self.layers = run_all(partial(Layer.open, history.folder), chain)
+            self._dense, self._packs = {}, {}
         except DamagedStoreError:
             if history.chain(self.record) == chain:
                 history.check_kept(self.record)
                 raise
 
     def _fill(self, requests: Sequence[RowRequest]) -> None:
-        def load(job: tuple[RowRequest, StoredBlock]) -> list[PendingWrite]:
+        def load(job: tuple[RowRequest, StoredBlock]) -> Callable[[], None]:
             return load_block(*job, only_layer=len(self.layers) == 1)
 
-        jobs = (
+        def open_indexes(layer: Layer) -> None:
+            layer.indexes([ref for r in requests for ref in layer.refs_of(r.table, r.ids)])
+
+        requests = [request for request in requests if len(request.ids) and request.out]
+        run_all(open_indexes, [layer for layer in self.layers if layer.manifest.indexes])
+        pairs = [
             (request, block)
             for request in requests
-            if len(request.ids) and request.out
             for block in self.blocks(request.table, request.ids)
             if not block.holds_tombstones
-        )
-        with contextlib.closing(map_in_threads(load, jobs)) as results:
-            for writes in results:  # In order, so that newer layers overwrite older ones.
-                for out, positions, values in writes:
-                    assign(out, positions, values)
+        ]
+        # A request for a few ids may well need no chunk of a block but that of its ids.
+        blocks = fetched_together([(b, r.out if len(r.ids) >= b.rows else ()) for r, b in pairs])
+        # A layer's blocks do not overlap, and a newer layer must write after an older one.
+        by_layer: dict[int, list[tuple[RowRequest, StoredBlock]]] = {}
+        for (request, _), block in zip(pairs, blocks, strict=True):
+            by_layer.setdefault(block.layer.number, []).append((request, block))
+        stages = (by_layer[number] for number in sorted(by_layer))
+        run_in_stages(load, stages, local=self.layers[0].folder.is_local)
 
     def _undeleted(self, table: str, within: Selection) -> Ids:
         ids, deleted = self.retrying(lambda: last_events(self.blocks(table, within), within))
@@ -244,5 +272,5 @@ class Snapshot:
 
     def _keys(self, table: str, within: range | None = None) -> Iterator[Ids]:
         """A keyed table's ids in order, a bounded number at a time."""
-        for ids in id_ranges(self.blocks(table, within), within):
+        for ids in id_ranges(self.retrying(lambda: list(self.blocks(table, within))), within):
             yield self._undeleted(table, ids)

@@ -1,6 +1,7 @@
 """What a version holds, and what it costs to restore."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from deltastore.store.format import Table
 from deltastore.store.read.snapshot import Snapshot
@@ -29,12 +30,19 @@ class Summary:
 
 
 def summarize(snapshot: Snapshot) -> Summary:
-    packs = snapshot.layers[-1].manifest.packs
+    return snapshot.retrying(partial(_summarize, snapshot))
+
+
+def _summarize(snapshot: Snapshot) -> Summary:
+    last = snapshot.layers[-1]
+    last.indexes(last.manifest.indexes)  # All at once.
+    packs = [last.pack(rank) for rank in last.pack_ranks]
     sizes = [layer.ref.manifest_bytes for layer in snapshot.layers]
-    sizes += [size for pack in packs for size in pack.object_sizes]
+    sizes += [index.size for layer in snapshot.layers for index in layer.manifest.indexes]
+    sizes += [size for pack in packs for size in (*pack.object_sizes, *pack.inherits.values())]
     tables = {}
     for name, schema in snapshot.tables.items():
-        parts = [p for layer in snapshot.layers_of(name) for p in layer.manifest.tables[name].parts]
+        parts = [p for layer in snapshot.layers_of(name) for p in layer.parts(name)]
         chunks = [size for part in parts for block in part.blocks for size, _ in block.stamps]
         rows = snapshot.count(name)
         tables[name] = TableSummary(schema, rows, rows * schema.row_bytes, sum(chunks))
@@ -44,7 +52,7 @@ def summarize(snapshot: Snapshot) -> Summary:
         kind=snapshot.history.identity.kind,
         version=snapshot.record.version(),
         tables=tables,
-        dense_bytes=sum(pack.size for pack in packs),
+        dense_bytes=sum(pack.size + sum(pack.inherits.values()) for pack in packs),
         layers=len(snapshot.layers),
         requests=len(sizes),
         stored_bytes=sum(sizes),

@@ -71,6 +71,12 @@ class Committer:
         self.has_begun = True
         return new_layer_path(self._next)
 
+    @property
+    def format(self) -> int:
+        """The store's, as it was when this opened it. Ask after `next_layer_path`."""
+        assert self._history is not None
+        return self._history.identity.format
+
     def parent_tables(self) -> dict[str, Table]:
         if self._history is None or self.parent is None:
             return {}

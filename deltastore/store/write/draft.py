@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from deltastore.storage import Encoding
-from deltastore.store.format import DELETED, IDS, Part, Span, Table, widest_row
+from deltastore.store.format import DELETED, IDS, Part, Span, Table, row_sizes, widest_row
 
 
 @dataclass(frozen=True)
@@ -12,10 +12,11 @@ class Draft:
     """Small and picklable, so that the leader can hand it to the other ranks.
 
     `tables` lists every table of the version, changed or not. The layer holds all rows of those in
-    `whole`. A `full` layer holds all tables whole, and starts a new chain.
+    `whole`. A `full` layer holds all tables whole, and starts a new chain. `format` is the store's.
     """
 
     path: str
+    format: int
     encoding: Encoding
     tables: Mapping[str, Table]
     whole: frozenset[str]
@@ -24,9 +25,16 @@ class Draft:
 
     @staticmethod
     def of_full_layer(
-        path: str, encoding: Encoding, tables: Mapping[str, Table], ranks: int = 1
+        path: str, format: int, encoding: Encoding, tables: Mapping[str, Table], ranks: int = 1
     ) -> "Draft":
-        return Draft(path, encoding, tables, frozenset(tables), full=True, ranks=ranks)
+        return Draft(path, format, encoding, tables, frozenset(tables), full=True, ranks=ranks)
+
+    def bundles(self, size: int) -> bool:
+        """Whether arrays of that many bytes together go into a bundle."""
+        return self.format > 1 and size <= self.encoding.object_bytes
+
+    def chunks_per_object(self, size: int) -> int:
+        return 0 if self.format == 1 or self.bundles(size) else self.encoding.chunks_per_object
 
     def plan_part(
         self,
@@ -36,7 +44,7 @@ class Draft:
         group: str = "",
         spans: Mapping[str, Span | None] | None = None,
     ) -> "PartPlan":
-        """Lays out one shard's rows. `rows` may be an estimate.
+        """Lays out one shard's rows. There may turn out to be fewer than `rows`.
 
         `spans` names the columns that the shard holds. The default is all of every column.
         """
@@ -55,16 +63,22 @@ class Draft:
         schema = self.tables[table]
         chunk_rows = self.encoding.chunk_rows(rows, widest_row(schema, arrays))
         by_name = {name: arrays[name] for name in sorted(arrays)}  # Parsers may not keep the order.
-        return PartPlan(table, schema, Part(group, rows, chunk_rows, by_name, []))
+        size = rows * sum(row_sizes(schema, arrays))
+        part = Part(group, rows, chunk_rows, by_name, [], "", self.chunks_per_object(size))
+        return PartPlan(table, schema, part, size)
 
 
 @dataclass(frozen=True, eq=False)
 class PartPlan:
-    """A part before its rows are written: `part` has no blocks, and its `rows` is an estimate."""
+    """A part before its rows are written. `part` has no blocks, and `size` is in raw bytes.
+
+    That and its `rows` are upper bounds.
+    """
 
     table: str
     schema: Table
     part: Part
+    size: int
 
     @property
     def chunk_rows(self) -> int:

@@ -1,62 +1,61 @@
-"""Writes one process's share of a new layer: encodes chunks, and sees them onto the disk."""
+"""Writes one process's share of a new layer: encodes its chunks, and keeps their index."""
 
-import bisect
-import threading
-from collections.abc import Callable, Mapping, Sequence
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
+import msgspec
 from msgspec.structs import replace
 
 from deltastore.errors import InvalidInputError
-from deltastore.storage import (
-    Array,
-    Folder,
-    Ids,
-    Stamp,
-    ZarrArray,
-    as_bytes,
-    group_metadata,
-    stamp_of,
-    thread_pool,
-)
+from deltastore.storage import Array, Folder, Ids, Stamp, ZarrArray, ceil_div, stamp_of, thread_pool
 from deltastore.store.format import (
     DELETED,
-    DENSE,
     IDS,
     MAX_HEADER_BYTES,
     Block,
     Encoded,
+    IndexRef,
     Pack,
     Part,
+    RankIndex,
+    bundle_path,
+    group_documents,
+    index_path,
+    pack_array,
     part_array,
     part_documents,
 )
 from deltastore.store.selection import Selection, as_ids
+from deltastore.store.write.bundle import Bundle
 from deltastore.store.write.draft import Draft, PartPlan
+from deltastore.store.write.output import Output
+from deltastore.store.write.pack_layout import PackLayout, pack_of
 
 T = TypeVar("T")
-
-_MOST_UNSYNCED = 192  # Each is an open file.
-_ALIGNMENT = 16
 
 
 @dataclass
 class Share:
-    """What one process wrote of a layer. All of it is durable."""
+    """What one process wrote of a layer. All of it is durable.
+
+    With an `index`, the parts' blocks are in that and not here.
+    """
 
     parts: list[tuple[str, Part]]
     packs: list[Pack]
     varying: list[str]
+    bundles: dict[str, Stamp]
+    index: IndexRef | None
     bytes: int
     objects: int
 
 
 @dataclass
 class _OpenPart:
+    bundle: Bundle | None
     rows: int = 0
     blocks: list[Block | Future[Block]] = field(default_factory=list)
 
@@ -65,20 +64,18 @@ class LayerWriter:
     """Encodes and writes on threads of its own. Call it from one thread at a time.
 
     Arrays that are handed in are not copied, so they must not change before `drain` or `finish`.
+    `rank` is for one of several writers.
     """
 
-    def __init__(self, folder: Folder, draft: Draft) -> None:
-        self.folder, self.draft = folder, draft
-        self._encoders = thread_pool(local=folder.local_path is not None)
+    def __init__(self, folder: Folder, draft: Draft, rank: int | None = None) -> None:
+        self.folder, self.draft, self._rank = folder, draft, rank
+        self._encoders = thread_pool(local=folder.is_local)
         self._encoding: list[Future[Any]] = []
-        # These threads wait for the disk, or for a small object's request, while the others encode.
-        self._waiters = thread_pool()
-        self._documents: list[Future[None]] = []
-        self._unsynced = threading.Semaphore(_MOST_UNSYNCED)
-        self._sync_failure: BaseException | None = None
-        self._sizes: dict[str, int] = {}
+        self._output = Output(folder)
         self._parts: dict[PartPlan, _OpenPart] = {}
-        self._packs: list[tuple[Pack, list[Future[Stamp]]]] = []
+        self._packs: list[tuple[Pack, list[Future[tuple[Stamp, int]]]]] = []
+        self._open_bundles: list[Bundle] = []
+        self._bundle_stamps: dict[str, Future[Stamp]] = {}
         self._adopted: list[Share] = []
         self.varying: list[str] = []
         """The dense entries that are not the same on all ranks. The caller adds to it."""
@@ -90,63 +87,62 @@ class LayerWriter:
 
         `after` counts the part's earlier rows that other processes are writing.
         """
+        if len(ids) and plan not in self._parts:
+            self._parts[plan] = _OpenPart(self._bundle_for(plan.size))
         for start in range(0, len(ids), plan.chunk_rows):
-            part = self._parts.setdefault(plan, _OpenPart())
+            part, rows = self._parts[plan], slice(start, start + plan.chunk_rows)
             index, unaligned = divmod(after + part.rows, plan.chunk_rows)
-            assert not unaligned
-            rows = slice(start, start + plan.chunk_rows)
+            assert not unaligned and after + part.rows + len(ids[rows]) <= plan.part.rows
             values = {name: column[rows] for name, column in columns.items()}
-            part.blocks.append(self._submit(self._write_block, plan, index, ids[rows], values))
+            block = self._submit(self._write_block, plan, part.bundle, index, ids[rows], values)
+            part.blocks.append(block)
             part.rows += len(ids[rows])
 
     def delete(self, table: str, ids: Ids, group: str = "") -> None:
         """Adds tombstones for sorted ids of a keyed table."""
-        if len(ids):
-            self.append(self.draft.plan_tombstones(table, len(ids), group), ids, {})
+        self.append(self.draft.plan_tombstones(table, len(ids), group), ids, {})
 
-    def add_dense(self, rank: int, entries: Mapping[str, Encoded]) -> None:
-        """Lays a rank's dense entries out in one byte array, and writes that as its pack."""
-        starts: list[int] = []
-        arrays: list[Array] = []
-        header: dict[str, Any] = {}
-        size = 0
-        for key, entry in entries.items():
-            header[key] = {"value": entry.node}
-            for array in entry.arrays:
-                size += -size % _ALIGNMENT
-                header[key].setdefault("arrays", []).append([size, array.dtype.name, array.shape])
-                starts.append(size)
-                arrays.append(as_bytes(array))
-                size += array.nbytes
-        self.add_pack(rank, size, {"entries": header}, partial(_joined_range, starts, arrays))
-
-    def add_pack(
-        self, rank: int, size: int, header: dict[str, Any], read: Callable[[int, int], Array]
+    def add_dense(
+        self,
+        rank: int,
+        entries: Mapping[str, Encoded],
+        unchanged_since: Mapping[str, int] | None = None,
     ) -> None:
+        """`unchanged_since` maps entries to the version whose pack has their arrays."""
+        self.add_pack(rank, *pack_of(entries, unchanged_since or {}))
+
+    def add_pack(self, rank: int, layout: PackLayout, read: Callable[[int, int], Array]) -> None:
         """`read(start, stop)` returns that range of the pack's bytes, on any thread."""
-        step = self.draft.encoding.chunk_rows(size, 1)
+        draft, size = self.draft, layout.size
+        step = draft.encoding.chunk_rows(size, 1)
         step += -step % 4  # Keeps floats aligned for the shuffle.
-        group = f"{self.draft.path}/{DENSE}"
-        array = ZarrArray(f"{group}/{rank}", "uint8", (size,), step, self.draft.encoding.codec)
-        document = array.metadata(header)
-        if len(document) > MAX_HEADER_BYTES:
+        pack = Pack(rank, size, step, (0, 0), [(0, 0)] * ceil_div(size, step))
+        pack = replace(
+            pack, chunks_per_object=draft.chunks_per_object(size), inherits=dict(layout.inherits)
+        )
+        array = pack_array(draft.path, draft.encoding.codec, pack)
+        header = array.metadata({"entries": layout.header})
+        if len(header) > MAX_HEADER_BYTES:
             raise InvalidInputError("Dense state takes over 256 MiB of JSON. Use arrays for lists.")
-        self._add_document(array.metadata_path, document)
-        if rank == 0:
-            self._add_document(f"{group}/zarr.json", group_metadata())
+        bundle = self._bundle_for(size)
+        if bundle is None:
+            self._output.put_document(array.metadata_path, header)
+        else:
+            offsets = [bundle.add(array.metadata_path, header), *[0] * len(pack.stamps)]
+            pack = replace(pack, bundle=bundle.name, offsets=offsets)
 
-        def write(start: int) -> Stamp:
-            return self._write_chunk(array, start // step, read(start, min(start + step, size)))
+        def write(start: int) -> tuple[Stamp, int]:
+            values = read(start, min(start + step, size))
+            return self._write_chunk(array, bundle, start // step, values)
 
-        stamps = [self._submit(write, start) for start in range(0, size, step)]
-        unstamped = Pack(rank, size, step, stamp_of(document), [(0, 0)] * len(stamps))
-        self._packs.append((unstamped, stamps))
+        chunks = [self._submit(write, start) for start in range(0, size, step)]
+        self._packs.append((replace(pack, header=stamp_of(header)), chunks))
 
     def adopt(self, plan: PartPlan, fragment: Share) -> None:
-        """Adds the next rows of a part, which another process has written."""
+        """Adds the next rows of a part that is in no bundle, which another process has written."""
         self._adopted.append(fragment)
         for _, written in fragment.parts:
-            part = self._parts.setdefault(plan, _OpenPart())
+            part = self._parts.setdefault(plan, _OpenPart(None))
             part.rows += written.rows
             part.blocks.extend(written.blocks)
 
@@ -158,90 +154,120 @@ class LayerWriter:
 
     def finish(self) -> Share:
         """Adds the parts' Zarr metadata, and waits until everything is durable."""
-        path, codec = self.draft.path, self.draft.encoding.codec
-        for plan, open_part in self._parts.items():
-            part = replace(plan.part, rows=open_part.rows)
-            for name, data in part_documents(path, codec, plan.table, plan.schema, part).items():
-                self._add_document(name, data)
+        for path, document in self._part_documents(None).items():
+            self._output.put_document(path, document)
+        self._close_bundles(self._open_bundles)
         return self.finish_fragment()
 
     def finish_fragment(self) -> Share:
         """Like `finish`, but leaves the metadata to the writer that will `adopt` these rows."""
         self.drain()
-        for future in self._documents:
-            future.result()
-        self._waiters.shutdown()
-        self._raise_sync_failure()
-        self.folder.sync(list(self._sizes))
-        parts = []
-        for plan, part in self._parts.items():
-            blocks = [b if isinstance(b, Block) else b.result() for b in part.blocks]
-            parts.append((plan.table, replace(plan.part, rows=part.rows, blocks=blocks)))
-        packs = [
-            replace(pack, stamps=[stamp.result() for stamp in stamps])
-            for pack, stamps in self._packs
-        ]
-        size = sum(self._sizes.values()) + sum(share.bytes for share in self._adopted)
-        objects = len(self._sizes) + sum(share.objects for share in self._adopted)
-        return Share(parts, packs, self.varying, size, objects)
+        parts = [(plan.table, self._written(plan)) for plan in self._parts]
+        packs, index = [_stamped(pack, chunks) for pack, chunks in self._packs], None
+        if self._rank is not None and self.draft.format > 1 and (parts or packs):
+            index = self._write_index(self._rank, parts, packs)
+            parts = [(table, replace(part, blocks=[])) for table, part in parts]
+        self._output.finish()
+        bundles = {name: stamp.result() for name, stamp in self._bundle_stamps.items()}
+        size = sum(self._output.sizes.values()) + sum(share.bytes for share in self._adopted)
+        objects = len(self._output.sizes) + sum(share.objects for share in self._adopted)
+        return Share(parts, packs, self.varying, bundles, index, size, objects)
 
     def close(self) -> None:
         """Drops the work that has not started, and waits for the rest. It may be called twice."""
         self._encoders.shutdown(cancel_futures=True)
-        for future in self._documents:
-            future.cancel()
-        self._waiters.shutdown()  # The syncs run even after a failure, which closes their files.
+        self._output.close()
+        self._open_bundles = []
 
     def _submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         future = self._encoders.submit(function, *arguments)
         self._encoding.append(future)
         return future
 
-    def _add_document(self, path: str, document: bytes) -> None:
-        if path not in self._sizes:  # Rows and tombstones share their shard's group.
-            self._sizes[path] = len(document)
-            self._documents.append(self._waiters.submit(self.folder.put, path, document))
+    def _bundle_for(self, size: int) -> Bundle | None:
+        """Before it starts another bundle, it writes those that have all their rows."""
+        if not self.draft.bundles(size):
+            return None
+        if not self._open_bundles or not self.draft.bundles(self._open_bundles[-1].planned + size):
+            name = f"{self._rank or 0}-{len(self._open_bundles) + len(self._bundle_stamps)}"
+            waiting = [p.bundle for plan, p in self._parts.items() if p.rows < plan.part.rows]
+            self._close_bundles([bundle for bundle in self._open_bundles if bundle not in waiting])
+            self._open_bundles.append(Bundle(self.draft.path, name))
+        self._open_bundles[-1].planned += size
+        return self._open_bundles[-1]
+
+    def _close_bundles(self, bundles: Iterable[Bundle]) -> None:
+        for bundle in list(bundles):
+            documents = self._part_documents(bundle)
+            self.drain()
+            parts = [(p.table, self._written(p)) for p in self._plans_in(bundle)]
+            packs = [pack for pack, _ in self._packs]
+            documents |= group_documents(self.draft.path, parts, packs, bundle.name)
+            self._bundle_stamps[bundle.name] = self._submit(self._write_bundle, bundle, documents)
+            self._open_bundles.remove(bundle)
+
+    def _write_bundle(self, bundle: Bundle, documents: dict[str, bytes]) -> Stamp:
+        pieces = bundle.finish(documents)
+        self._output.put(bundle_path(self.draft.path, bundle.name), *pieces)
+        return stamp_of(*pieces)
+
+    def _plans_in(self, bundle: Bundle | None) -> list[PartPlan]:
+        return [plan for plan, part in self._parts.items() if part.bundle is bundle]
+
+    def _part_documents(self, bundle: Bundle | None) -> dict[str, bytes]:
+        path, codec, documents = self.draft.path, self.draft.encoding.codec, {}
+        for plan in self._plans_in(bundle):
+            part = replace(plan.part, rows=self._parts[plan].rows)
+            documents.update(part_documents(path, codec, plan.table, plan.schema, part))
+        return documents
+
+    def _written(self, plan: PartPlan) -> Part:
+        part = self._parts[plan]
+        blocks = [block if isinstance(block, Block) else block.result() for block in part.blocks]
+        bundle = part.bundle.name if part.bundle else ""
+        return replace(plan.part, rows=part.rows, blocks=blocks, bundle=bundle)
+
+    def _write_index(self, rank: int, parts: list[tuple[str, Part]], packs: list[Pack]) -> IndexRef:
+        by_table: dict[str, list[Part]] = {}
+        for table, part in parts:
+            by_table.setdefault(table, []).append(part)
+        ranges = [
+            (at, min(p.blocks[0].first for p in own), max(p.blocks[-1].last for p in own))
+            for at, table in enumerate(sorted(self.draft.tables))
+            if (own := by_table.get(table))
+        ]
+        data = msgspec.json.encode(RankIndex(by_table, packs))
+        self._output.put_document(index_path(self.draft.path, rank), data)
+        return IndexRef(rank, len(data), hashlib.sha256(data).hexdigest(), bool(packs), ranges)
 
     def _write_block(
-        self, plan: PartPlan, index: int, ids: Selection, columns: Mapping[str, Array]
+        self,
+        plan: PartPlan,
+        bundle: Bundle | None,
+        index: int,
+        ids: Selection,
+        columns: Mapping[str, Array],
     ) -> Block:
-        path, codec, stamps = self.draft.path, self.draft.encoding.codec, []
+        path, codec, chunks = self.draft.path, self.draft.encoding.codec, []
         for name in plan.part.arrays:
             array = part_array(path, codec, plan.table, plan.schema, plan.part, name)
             values = as_ids(ids) if name in (IDS, DELETED) else columns[name]
-            stamps.append(self._write_chunk(array, index, values))
-        return Block(int(ids[0]), int(ids[-1]), stamps)
+            chunks.append(self._write_chunk(array, bundle, index, values))
+        offsets = [offset for _, offset in chunks] if bundle else []
+        return Block(int(ids[0]), int(ids[-1]), [stamp for stamp, _ in chunks], offsets)
 
-    def _write_chunk(self, array: ZarrArray, index: int, values: Array) -> Stamp:
-        stamp = array.write(self._put, index, values)
-        self._sizes[array.chunk_path(index)] = stamp[0]
-        return stamp
-
-    def _put(self, path: str, *pieces: bytes) -> None:
-        self._raise_sync_failure()
-        wait_until_durable = self.folder.start_put(path, *pieces)
-        self._unsynced.acquire()
-        self._waiters.submit(self._sync, wait_until_durable)
-
-    def _sync(self, wait_until_durable: Callable[[], None]) -> None:
-        try:
-            wait_until_durable()
-        except BaseException as error:
-            self._sync_failure = error
-        finally:
-            self._unsynced.release()
-
-    def _raise_sync_failure(self) -> None:
-        if self._sync_failure is not None:
-            raise self._sync_failure
+    def _write_chunk(
+        self, array: ZarrArray, bundle: Bundle | None, index: int, values: Array
+    ) -> tuple[Stamp, int]:
+        """Returns its stamp, and its offset in the bundle."""
+        pieces, stamp = array.encode(values)
+        if bundle is not None:
+            return stamp, bundle.add(array.chunk_path(index), *pieces)
+        self._output.put_chunk(array, index, pieces)
+        return stamp, 0
 
 
-def _joined_range(starts: Sequence[int], arrays: Sequence[Array], start: int, stop: int) -> Array:
-    """A range of the bytes that `arrays` make, each at its start and with zeros between them."""
-    out = np.zeros(stop - start, np.uint8)
-    first, end = bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)
-    for offset, array in zip(starts[first:end], arrays[first:end], strict=True):
-        piece = array[max(start - offset, 0) : stop - offset]
-        at = max(offset - start, 0)
-        out[at : at + len(piece)] = piece
-    return out
+def _stamped(pack: Pack, chunks: list[Future[tuple[Stamp, int]]]) -> Pack:
+    written = [chunk.result() for chunk in chunks]
+    offsets = [pack.offsets[0], *(offset for _, offset in written)] if pack.bundle else []
+    return replace(pack, stamps=[stamp for stamp, _ in written], offsets=offsets)

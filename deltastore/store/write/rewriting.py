@@ -15,10 +15,11 @@ import numpy as np
 from deltastore.errors import DeltaStoreError
 from deltastore.storage import Array, Encoding, Folder, in_order, numpy_dtype
 from deltastore.store.progress import Progress
-from deltastore.store.read import PackReader, RowRequest, Snapshot
+from deltastore.store.read import RowRequest, Snapshot
 from deltastore.store.selection import Selection
 from deltastore.store.write.draft import Draft, PartPlan
 from deltastore.store.write.layer_writer import LayerWriter, Share
+from deltastore.store.write.pack_layout import PackLayout
 
 WINDOW_BYTES = 48 << 20
 _TASKS_AHEAD = 128
@@ -33,8 +34,8 @@ class _Window:
     after: int
 
 
-def draft_of_copy(snapshot: Snapshot, path: str, encoding: Encoding) -> Draft:
-    return Draft.of_full_layer(path, encoding, snapshot.tables, snapshot.ranks)
+def draft_of_copy(snapshot: Snapshot, path: str, encoding: Encoding, format: int) -> Draft:
+    return Draft.of_full_layer(path, format, encoding, snapshot.tables, snapshot.ranks)
 
 
 def copy_version(
@@ -44,12 +45,12 @@ def copy_version(
     executor: Executor | None = None,
 ) -> None:
     """Writes all of a version, with one array per table and column. Use `draft_of_copy`."""
-    windows = _windows(snapshot, writer.draft)
+    windows = _windows(snapshot, writer.draft, whole_objects=executor is not None)
     if executor is None:
         finished = _write_here(snapshot, windows, writer)
     else:
         task = partial(_write_window, snapshot, writer.folder.rewriting(), writer.draft)
-        finished = _write_elsewhere(executor, task, windows, writer)
+        finished = _write_both_ways(snapshot, executor, task, windows, writer)
     tables, done = snapshot.tables, 0
     total = sum(snapshot.most_rows(name) * table.row_bytes for name, table in tables.items())
     with contextlib.closing(finished):
@@ -57,26 +58,22 @@ def copy_version(
             done += len(window.ids) * window.plan.schema.row_bytes
             if progress:
                 progress(done, total)
-    for at in range(len(snapshot.layers[-1].manifest.packs)):
-        _copy_pack(snapshot, at, writer)
+    for rank in snapshot.layers[-1].pack_ranks:
+        _copy_pack(snapshot, rank, writer)
     writer.varying += snapshot.varying
 
 
-def _copy_pack(snapshot: Snapshot, at: int, writer: LayerWriter) -> None:
-    # The snapshot may move to another chain meanwhile, whose last layer has the same packs.
-    readers: dict[str, PackReader] = {}
-
-    def reader() -> PackReader:
-        layer = snapshot.layers[-1]
-        if layer.path not in readers:
-            readers[layer.path] = PackReader(layer, layer.manifest.packs[at])
-        return readers[layer.path]
+def _copy_pack(snapshot: Snapshot, rank: int, writer: LayerWriter) -> None:
+    """With the arrays that it has inherited."""
+    layout = PackLayout()
+    for key, entry in snapshot.retrying(lambda: snapshot.pack(rank)).entries.items():
+        layout.add(key, entry.value, [(array.dtype, array.shape) for array in entry.arrays], None)
 
     def read(start: int, stop: int) -> Array:
-        return snapshot.retrying(lambda: reader().read(start, stop))
+        # The snapshot may move to another chain meanwhile, whose last layer has the same entries.
+        return snapshot.retrying(lambda: layout.read(start, stop, snapshot.pack(rank).streaming()))
 
-    pack = snapshot.layers[-1].manifest.packs[at]
-    writer.add_pack(pack.rank, pack.size, snapshot.retrying(reader).header, read)
+    writer.add_pack(rank, layout, read)
 
 
 def _write_here(
@@ -90,6 +87,21 @@ def _write_here(
         writer.drain()
         writer.append(window.plan, window.ids, columns)
         yield window
+
+
+def _write_both_ways(
+    snapshot: Snapshot,
+    executor: Executor,
+    task: Callable[[_Window], Share],
+    windows: Iterator[_Window],
+    writer: LayerWriter,
+) -> Generator[_Window, None, None]:
+    """Tables that share a bundle are written here, and the others by the executor."""
+    for bundled, some in itertools.groupby(windows, lambda w: writer.draft.bundles(w.plan.size)):
+        if bundled:
+            yield from _write_here(snapshot, some, writer)
+        else:
+            yield from _write_elsewhere(executor, task, some, writer)
 
 
 def _write_elsewhere(
@@ -122,12 +134,14 @@ def _write_window(snapshot: Snapshot, folder: Folder, draft: Draft, window: _Win
         return writer.finish_fragment()
 
 
-def _windows(snapshot: Snapshot, draft: Draft) -> Iterator[_Window]:
+def _windows(snapshot: Snapshot, draft: Draft, *, whole_objects: bool) -> Iterator[_Window]:
+    """With `whole_objects`, no two windows have chunks for the same object of an array."""
     for table, schema in snapshot.tables.items():
         plan = draft.plan_part(table, snapshot.most_rows(table))
         key_bytes = 16 if schema.keyed else 0  # For holding and sorting a row's id.
         chunk_bytes = plan.chunk_rows * max(1, schema.row_bytes + key_bytes)
-        size = max(1, WINDOW_BYTES // chunk_bytes) * plan.chunk_rows
+        together = (whole_objects and plan.part.chunks_per_object) or 1
+        size = max(1, WINDOW_BYTES // (together * chunk_bytes)) * together * plan.chunk_rows
         for index, ids in enumerate(snapshot.batches(table, size)):
             if index == 0 and len(ids) < size:  # The exact size is known, so padding can go.
                 plan = draft.plan_part(table, len(ids))

@@ -38,7 +38,8 @@ def commit_rows(
                 f"Table {name!r} holds {tables[name]}, but this commit brings {schema}. "
                 "Match the stored columns, or use another table name."
             )
-    draft = Draft(path, encoding, tables, frozenset(tables.keys() - stored.keys()), not stored)
+    new = frozenset(tables.keys() - stored.keys())
+    draft = Draft(path, committer.format, encoding, tables, new, full=not stored)
     with Transaction(folder, draft) as transaction:
         for name, rows in changes.items():
             if len(rows):

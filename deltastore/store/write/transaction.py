@@ -13,10 +13,8 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any, Self
 
-import msgspec
-
 from deltastore.errors import ConflictError, DeltaStoreError, UnsupportedError
-from deltastore.storage import Folder, group_metadata, run_all
+from deltastore.storage import Folder, run_all
 from deltastore.store.format import (
     FULL,
     MAX_MANIFEST_BYTES,
@@ -26,10 +24,13 @@ from deltastore.store.format import (
     Part,
     Record,
     TableEntry,
+    check_whole,
     covers,
     group_documents,
     numbered,
+    root_document,
     with_checksum,
+    written_rows,
 )
 from deltastore.store.write.committer import Committer
 from deltastore.store.write.draft import Draft
@@ -40,13 +41,14 @@ class Transaction:
     """A layer in the making. No reader sees any of it before the commit.
 
     Leaving the `with` block by an exception removes the layer, unless a record may point to it.
-    Only the `leader` removes anything: another rank cannot know whether the commit happened.
+    `rank` is for one of several. Only rank 0 removes anything: another cannot know whether the
+    commit happened.
     """
 
-    def __init__(self, folder: Folder, draft: Draft, *, leader: bool = True) -> None:
+    def __init__(self, folder: Folder, draft: Draft, rank: int | None = None) -> None:
         self._folder, self.draft = folder, draft
-        self.writer = LayerWriter(folder, draft)
-        self._removable = leader
+        self.writer = LayerWriter(folder, draft, rank)
+        self._removable = not rank
 
     def __enter__(self) -> Self:
         return self
@@ -64,21 +66,23 @@ class Transaction:
         """
         if shares is None:
             shares = [self.writer.finish()]
-        path, manifest = self.draft.path, _build_manifest(self.draft, shares)
-        root = group_metadata(msgspec.json.encode(manifest))
+        path = self.draft.path
+        root = root_document(_manifest(self.draft, shares), self.draft.format)
+        parts = [named for share in shares for named in share.parts]
+        packs = [pack for share in shares for pack in share.packs]
         if len(root) > MAX_MANIFEST_BYTES:
             raise UnsupportedError("The layer's index would pass 1 GiB. Raise chunk_bytes.")
-        documents = {**group_documents(path, manifest), f"{path}/zarr.json": root}
+        documents = {**group_documents(path, parts, packs), f"{path}/zarr.json": root}
         run_all(lambda item: self._folder.put(*item), documents.items())
         self._folder.sync(list(documents))
         return LayerRef(
             name=path.rpartition("/")[2],
             sha256=hashlib.sha256(root).hexdigest(),
             manifest_bytes=len(root),
-            rows=sum(entry.rows for entry in manifest.tables.values()),
+            rows=written_rows(part for _, part in parts),
             bytes=sum(share.bytes for share in shares) + sum(map(len, documents.values())),
             objects=sum(share.objects for share in shares) + len(documents),
-            dense_bytes=sum(sum(pack.object_sizes) for pack in manifest.packs),
+            dense_bytes=sum(sum(pack.object_sizes) for pack in packs),
         )
 
     def commit(
@@ -114,16 +118,23 @@ class Transaction:
             self._folder.remove(self.draft.path)  # Another compaction was faster.
 
 
-def _build_manifest(draft: Draft, shares: Sequence[Share]) -> Manifest:
+def _manifest(draft: Draft, shares: Sequence[Share]) -> Manifest:
     parts: dict[str, list[Part]] = {name: [] for name in draft.tables}
     for share in shares:
         for name, part in share.parts:
             parts[name].append(part)
-    entries = {
-        name: TableEntry(schema, name in draft.whole or covers(schema, parts[name]), parts[name])
-        for name, schema in draft.tables.items()
-    }
-    packs = [pack for share in shares for pack in share.packs]
-    varying = sorted({key for share in shares for key in share.varying})
-    encoding = draft.encoding
-    return Manifest(encoding.codec, entries, packs, draft.ranks, varying, encoding.chunk_bytes)
+    indexes, entries = [share.index for share in shares if share.index], {}
+    for name, schema in draft.tables.items():
+        whole = name in draft.whole or covers(schema, parts[name])
+        entries[name] = TableEntry(schema, whole, [] if indexes else parts[name])
+        check_whole(entries[name], parts[name])
+    return Manifest(
+        codec=draft.encoding.codec,
+        tables=entries,
+        packs=[] if indexes else [pack for share in shares for pack in share.packs],
+        ranks=draft.ranks,
+        varying=sorted({key for share in shares for key in share.varying}),
+        chunk_bytes=draft.encoding.chunk_bytes,
+        bundles={name: stamp for share in shares for name, stamp in share.bundles.items()},
+        indexes=indexes,
+    )

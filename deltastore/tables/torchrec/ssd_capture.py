@@ -10,6 +10,7 @@ from torch import Tensor
 
 from deltastore.devices import Download, queue_behind, upload
 from deltastore.storage import Array, Ids
+from deltastore.store import distinct
 from deltastore.tables.torchrec.lookups import Lookup, on_update
 from deltastore.trackers import ChangeLog, Hook, listen
 
@@ -96,7 +97,7 @@ class SsdCapture:
             # A forward had no backward, so the oldest pad is not this batch's. FBGEMM is about to
             # write it to the backend all the same.
             _rows, ids, count, _evict = pads[0]
-            self._log(np.unique(ids[: int(count)].numpy()))
+            self._log(distinct(ids[: int(count)].numpy()))
 
     def _log_values(self, lines: Tensor, pad: tuple[Tensor, Tensor, Tensor, bool]) -> None:
         """Of those lines of L1, and of a scratch pad. A line or an id of -1 stands for none."""

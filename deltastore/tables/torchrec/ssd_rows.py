@@ -12,7 +12,7 @@ from torch import Tensor
 
 from deltastore.devices import upload
 from deltastore.storage import Array, Ids
-from deltastore.store import common_ids
+from deltastore.store import common_ids, distinct
 
 HEADER_BYTES = 16
 """A DRAM backend keeps this much before each row: the key, a timestamp and a counter."""
@@ -83,7 +83,7 @@ class SsdRows:
         stored = self.tbe.ssd_db.get_keys_in_range_by_snapshot(start, stop, 0, snapshot)
         cached = [self.tbe.lxu_cache_state.cpu().numpy(), *(ids for ids, _ in self._pads())]
         ids = np.concatenate([part.reshape(-1) for part in (stored.numpy(), *cached)])
-        return np.unique(ids[(ids >= start) & (ids < stop)])
+        return distinct(ids[(ids >= start) & (ids < stop)])
 
     def write(self, ids: Ids, rows: Array) -> None:
         """`rows` are whole, header included: a narrower row would wipe its optimizer state."""

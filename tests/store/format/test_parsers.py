@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deltastore import DamagedStoreError, DeltaStore, DeltaStoreError, InvalidInputError
-from deltastore.storage.arrays import stamp_of
+from deltastore.storage import stamp_of
 from deltastore.store.format.records import MAX_RECORD_BYTES
 from tests.support.faults import Disk
+from tests.support.layers import new_stores_in
 from tests.support.plain import Job
 from tests.support.stores import rows, small_store
 
@@ -51,11 +52,12 @@ def mutate(node, data):
         node[key] = data.draw(ODD)
 
 
-@pytest.fixture(scope="module", params=["rows", "model"])
+@pytest.fixture(scope="module", params=[("rows", 2), ("model", 1), ("model", 2)])
 def objects(request):
-    with Disk() as disk:
-        if request.param == "rows":
-            small_store(disk.url)
+    kind, format = request.param
+    with Disk() as disk, new_stores_in(format):
+        if kind == "rows":
+            small_store(disk.url, chunk_bytes=16)
         else:
             with Job().attach(disk.url, chunk_bytes=8000) as checkpointer:
                 for step in range(3):
@@ -65,7 +67,7 @@ def objects(request):
         return disk.objects
 
 
-@settings(max_examples=250)
+@settings(max_examples=170)
 @given(data=st.data())
 def test_any_altered_document_gives_a_result_or_a_clear_error(objects, data):
     with Disk() as disk:

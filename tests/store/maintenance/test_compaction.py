@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import zarr
 
 from deltastore import DeltaStore, DeltaStoreError, Rows
 from deltastore.cli import main
@@ -16,6 +15,7 @@ from deltastore.store.format import Manifest
 from deltastore.store.maintenance import compaction
 from deltastore.store.read import keys
 from deltastore.store.write import rewriting, transaction
+from tests.support.layers import new_stores_in, open_array
 from tests.support.stores import contents, rows, small_store
 
 
@@ -24,7 +24,7 @@ def large(url, monkeypatch):
     """A chain that takes many windows."""
     monkeypatch.setattr(rewriting, "WINDOW_BYTES", 8000)
     monkeypatch.setattr(keys, "_IDS_AT_ONCE", 300)
-    store, random = DeltaStore(url, chunk_bytes=1000), np.random.default_rng(0)
+    store, random = DeltaStore(url, chunk_bytes=200), np.random.default_rng(0)
     for step in range(4):
         ids = random.permutation(3000) * 1000 - 5000
         store.commit({"t": rows(ids[:900], step, ids[900:1200]), "u": rows([step])}, step=step)
@@ -36,11 +36,11 @@ def assert_compacted(url, store, expected):
     assert contents(store) == expected
     assert store.verify().ok
     (layer,) = url.glob("layers/*full*")
-    assert zarr.open_array(layer / "t/ids", mode="r")[:].tolist() == sorted(expected["t"])
+    assert open_array(layer, "t/ids")[:].tolist() == sorted(expected["t"])
 
 
 @pytest.mark.parametrize("workers", [0, 3])
-def test_windows_add_up_to_one_plain_array(url, large, workers):
+def test_windows_add_up_to_one_plain_array(url, each_format, large, workers):
     seen = []
     with ThreadPoolExecutor(3) as pool:
         large[0].compact(
@@ -72,18 +72,17 @@ def test_a_failing_executor_is_a_clear_error_and_leaves_nothing(url, large):
 
 
 def die_in_the_middle_of_a_task(flag):
-    from deltastore.storage.arrays import ZarrArray
+    from deltastore.store.write.output import Output
 
-    write = ZarrArray.write
+    put = Output.put
 
-    def write_and_die(self, put, index, values):
-        stamp = write(self, put, index, values)
-        if index == 9 and not os.path.exists(flag):
+    def put_and_die(self, path, *pieces):
+        put(self, path, *pieces)
+        if path.endswith("/c.3") and not os.path.exists(flag):
             open(flag, "w").close()
             os.kill(os.getpid(), signal.SIGKILL)
-        return stamp
 
-    ZarrArray.write = write_and_die
+    Output.put = put_and_die
 
 
 def test_dask_survives_a_worker_killed_midway(url, large, tmp_path):
@@ -143,8 +142,7 @@ def test_compacting_twice_or_at_once_makes_one_layer(url):
 
 
 def layout_of_compaction(url):
-    (path,) = url.glob("layers/*full*/t/weight")
-    array = zarr.open_array(path, mode="r")
+    array = open_array(*url.glob("layers/*full*"), "t/weight")
     blosc = [codec.cname.value for codec in array.compressors if hasattr(codec, "cname")]
     return blosc, array.chunks[0]
 
@@ -178,8 +176,8 @@ def test_only_settings_given_on_purpose_replace_them(url, options, expected):
 
 def test_a_layer_that_does_not_state_its_chunk_size_shows_it(url, monkeypatch):
     """As those of release 0.1 do not."""
-    with monkeypatch.context() as patch:
-        patch.setattr(transaction, "Manifest", lambda *fields: Manifest(*fields[:-1]))
+    with monkeypatch.context() as patch, new_stores_in(1):
+        patch.setattr(transaction, "Manifest", lambda chunk_bytes, **fields: Manifest(**fields))
         three_commits(url, codec="none", chunk_bytes=1 << 14)
     DeltaStore(url).compact()
     assert layout_of_compaction(url) == ([], 1024)

@@ -107,7 +107,7 @@ def test_a_compaction_under_way_outlives_its_version(disk):
     assert store.read("t").ids.tolist() == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("fragment", ["zarr.json", "weight/c."])
+@pytest.mark.parametrize("fragment", ["zarr.json", ".zip"])
 def test_a_reader_that_loses_a_layer_plans_again(disk, fragment):
     store, expected = small_store(disk.url)
     finish = paused_at(disk, "get", fragment, lambda: DeltaStore(disk.url).read("user", version=3))
@@ -118,9 +118,7 @@ def test_a_reader_that_loses_a_layer_plans_again(disk, fragment):
 
 def test_a_reader_of_a_pruned_version_is_told_so(disk):
     store, _ = small_store(disk.url)
-    finish = paused_at(
-        disk, "get", "weight/c.", lambda: DeltaStore(disk.url).read("user", version=1)
-    )
+    finish = paused_at(disk, "get", ".zip", lambda: DeltaStore(disk.url).read("user", version=1))
     store.compact()
     store.prune(keep_last=1)
     assert "was pruned" in str(finish())
@@ -165,8 +163,8 @@ def test_debris_goes_once_it_is_known_to_be_debris(url):
 def test_a_damaged_compaction_does_not_cost_the_chain_behind_it(url):
     store, expected = small_store(url)
     store.compact()
-    next(url.glob("layers/3-full-*/user/weight/c.0.0")).unlink()
-    with pytest.raises(DamagedStoreError, match=r"3-full.*c\.0\.0"):
+    next(url.glob("layers/3-full-*/*.zip")).unlink()
+    with pytest.raises(DamagedStoreError, match=r"3-full.*\.zip"):
         store.prune(keep_last=1)
     (url / "full/000000000003.json").unlink()
     assert contents(store) == expected[3]

@@ -1,6 +1,7 @@
 import pytest
 
 from deltastore import DamagedStoreError, DeltaStore
+from tests.support.layers import new_stores_in
 from tests.support.stores import contents, rows, small_store
 
 
@@ -20,8 +21,9 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("pruned", [False, True])
-def test_damage_to_any_object_gives_the_right_data_or_names_it(disk, damage, pruned):
-    store, expected = small_store(disk.url)
+def test_damage_to_any_object_gives_the_right_data_or_names_it(disk, damage, pruned, each_format):
+    # In format 2, that puts the first rows of `user` in objects of several chunks.
+    store, expected = small_store(disk.url, chunk_bytes=128 if each_format == 1 else 16)
     store.compact(version=2)
     if pruned:
         store.prune(keep_last=2)
@@ -54,16 +56,31 @@ def test_damage_to_any_object_gives_the_right_data_or_names_it(disk, damage, pru
         assert len(named) <= 1 or path.startswith("expired/")
 
 
+def test_every_byte_of_a_layer_is_covered(disk):
+    store = DeltaStore(disk.url, chunk_bytes=16)
+    store.commit({"small": rows([1]), "large": rows(range(0, 20, 2))}, step=0)
+    sound = dict(disk.objects)
+    assert any(key.endswith(".zip") for key in sound)
+    for key in [key for key in sound if key.endswith((".zip", "weight/c.0.0"))]:
+        for at in range(0, len(sound[key]), 13):
+            data = bytearray(sound[key])
+            data[at] ^= 1
+            disk.objects = sound | {key: bytes(data)}
+            assert [f"store/{problem.path}" for problem in store.verify().problems] == [key]
+
+
 @pytest.mark.parametrize(
-    ("first", "second"),
+    ("format", "first", "second"),
     [
-        ("layers/1-*/user/weight/c.0.0", "layers/1-*/user/weight/c.1.0"),
-        ("layers/2-*/zarr.json", "layers/3-*/zarr.json"),
-        ("versions/*2.json", "versions/*3.json"),
+        (1, "layers/1-*/user/weight/c.0.0", "layers/1-*/user/weight/c.1.0"),
+        (2, "layers/2-*/0-0.zip", "layers/3-*/0-0.zip"),
+        (2, "layers/2-*/zarr.json", "layers/3-*/zarr.json"),
+        (2, "versions/*2.json", "versions/*3.json"),
     ],
 )
-def test_swapped_objects_are_named(url, first, second):
-    store, _ = small_store(url)
+def test_swapped_objects_are_named(url, format, first, second):
+    with new_stores_in(format):
+        store, _ = small_store(url)
     first, second = next(url.glob(first)), next(url.glob(second))
     data = first.read_bytes(), second.read_bytes()
     first.write_bytes(data[1])

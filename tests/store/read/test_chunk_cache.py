@@ -20,5 +20,5 @@ def test_a_chunk_that_spans_windows_is_fetched_once_if_it_fits(disk, monkeypatch
     disk.log.clear()
     batches = list(store.read_batches("t", batch_rows=30))
     assert np.array_equal(np.concatenate([b.columns["weight"] for b in batches]), expected)
-    fetches = Counter(path for path in disk.paths("get") if "/weight/" in path)
+    fetches = Counter(path for path in disk.fetched() if "/weight/" in path)
     assert (max(fetches.values()) == 1) == once

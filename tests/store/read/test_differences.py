@@ -1,14 +1,16 @@
 import json
+import tracemalloc
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deltastore import DeltaStore, Rows
+from deltastore import DeltaStore, NotFoundError, Rows
 from deltastore.cli import main
 from tests.support.faults import Disk
 from tests.support.plain import Job, ids_at
-from tests.support.stores import applied, as_dict
+from tests.support.stores import applied, as_dict, rows
 
 IDS = st.lists(st.integers(0, 12), max_size=8, unique=True)
 
@@ -72,3 +74,36 @@ def test_changes_reach_across_a_rollback(url):
         *ids_at(1).tolist(),
         *ids_at(2).tolist(),
     }
+
+
+def test_changes_can_be_limited_to_some_tables_and_columns(disk, no_gaps):
+    store, first = DeltaStore(disk.url), rows([1, 2, 3])
+    store.commit({"a": first, "b": first}, step=0)
+    second = rows([1, 2, 3])
+    second.columns["weight"][0] += 1
+    second.columns["momentum1"][1] += 1
+    store.commit({"a": second, "b": second}, step=1)
+    disk.log.clear()
+    for top in (None, 5):
+        ((table, found),) = store.changes(1, top=top, tables=["a"], columns=["weight"]).items()
+        assert (table, found.ids.tolist(), list(found.columns)) == ("a", [1], ["weight"])
+    assert {path.split("/", 2)[2] for path in disk.fetched() if "/c." in path} == {"a/weight/c.0.0"}
+    assert store.changes(1, columns=["momentum1"])["b"].ids.tolist() == [2]
+    for options, message in [
+        ({"tables": ["c"]}, "no table 'c'"),
+        ({"columns": ["x"]}, "column 'x'"),
+    ]:
+        with pytest.raises(NotFoundError, match=message):
+            store.changes(1, **options)
+
+
+def test_the_top_changes_take_memory_for_a_batch_and_not_for_the_table(url, monkeypatch):
+    monkeypatch.setattr("deltastore.store.read.differences._BATCH_BYTES", 1 << 18)
+    store, values = DeltaStore(url, chunk_bytes=1 << 18), np.ones((50_000, 128), np.float32)
+    for step in range(2):
+        store.commit({"t": Rows(np.arange(50_000), {"weight": values + step})}, step=step)
+    tracemalloc.start()
+    assert len(store.changes(1, top=5)["t"]) == 5
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < values.nbytes / 4

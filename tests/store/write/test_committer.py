@@ -40,7 +40,7 @@ def test_a_writer_that_loses_a_commit_is_stopped_for_good(url):
 def test_a_full_disk_says_so_and_leaves_no_debris(disk):
     store, expected = small_store(disk.url)
     before = dict(disk.objects)
-    disk.fail("put", "momentum1")
+    disk.fail("put", ".zip")
     with pytest.raises(StorageError, match=r"No space left.*Free some space"):
         store.commit({"user": rows([99])}, step=30)
     assert disk.objects == before

@@ -7,7 +7,7 @@ from tests.support.stores import contents, rows, small_store
 @pytest.mark.parametrize(
     ("operation", "fragment", "when", "committed"),
     [
-        ("put", "user/weight", "before", False),
+        ("put", ".zip", "before", False),
         ("create", "versions/", "after", True),
         ("put", "head.json", "before", True),
     ],

@@ -28,6 +28,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 from deltastore import Checkpointer, DeltaStore, MismatchError
 from deltastore.storage.local import LocalBackend
 from tests.support import plain
+from tests.support.layers import open_array, unbundled
 from tests.support.needs import has_torchrec
 from tests.support.plain import assert_resumes_exactly, restored
 from tests.support.processes import on_ranks
@@ -73,22 +74,22 @@ def kind_of(case):
 def restore_all(folder, states):
     unsharded = [{**CASES[at], "plan": None} for at in (0, 8, 11) if dist.get_world_size() == 1]
     count = 0
-    for case in CASES + unsharded:
+    for turn, case in enumerate(CASES + unsharded, dist.get_world_size()):
         job = Job(**case, seed=9)
-        for size in SIZES:
-            for at, source in enumerate(CASES):
-                if kind_of(source) == kind_of(case):
-                    with job.attach(f"{folder}/{size}-{at}") as checkpointer:
-                        checkpointer.restore()
-                    assert_same(job.state(), states[size][at], f"{source} on {size} as {case}")
-                    count += 1
+        for at, source in enumerate(CASES):
+            if kind_of(source) == kind_of(case):
+                size = SIZES[(turn + at) % len(SIZES)]  # Each pair of plans meets each size once.
+                with job.attach(f"{folder}/{size}-{at}") as checkpointer:
+                    checkpointer.restore()
+                assert_same(job.state(), states[size][at], f"{source} on {size} as {case}")
+                count += 1
     return count
 
 
 @pytest.mark.xdist_group("matrix")
 @pytest.mark.parametrize("size", SIZES)
 def test_every_plan_restores_every_other_bit_for_bit(saved, size):
-    assert on_ranks(size, restore_all, *saved)[0] >= 3 * (8 * 8 + 3 * 3 + 2 * 2)
+    assert on_ranks(size, restore_all, *saved)[0] >= 8 * 8 + 3 * 3 + 2 * 2
 
 
 def resume_all(folder):
@@ -135,7 +136,7 @@ def test_deltas_stay_small_and_compact_across_a_change_of_world_size(url):
     DeltaStore(url).compact()
     assert_same(on_ranks(2, restored, partial(Job, **case), url)[0], chain)
     assert DeltaStore(url).verify().ok
-    assert next(url.glob("layers/4-full-*/sparse.embedding_bags.b/weight/zarr.json"))
+    assert unbundled(url, "layers/4-full-*/sparse.embedding_bags.b/weight/zarr.json")
 
 
 @pytest.mark.parametrize(
@@ -154,16 +155,22 @@ def test_row_wise_momentum_is_converted_for_another_column_split(url, plan, mix)
 
 
 def watch_io(url):
-    seen, get, put = {"get": [], "put": []}, LocalBackend.get, LocalBackend.put
-    LocalBackend.get = lambda self, path, *a: seen["get"].append(path) or get(self, path, *a)
-    LocalBackend.put = lambda self, path, *a: seen["put"].append(path) or put(self, path, *a)
-    with Job("row+column+data").attach(url, chunk_bytes=2048) as checkpointer:
-        checkpointer.save(0)
+    read, get = set(), LocalBackend.get
+
+    def watch(self, path, limit, start=0):
+        read.add((url / path, start))
+        return get(self, path, limit, start)
+
+    with Job("row+column+data").attach(url, chunk_bytes=1 << 14) as checkpointer:
+        checkpointer.save(0).result()
+        LocalBackend.get = watch
         checkpointer.restore()
-    return {
-        verb: {path.split("/", 2)[2].rpartition("/")[0] for path in paths if "/weight/c." in path}
-        for verb, paths in seen.items()
-    }
+    seen = {"get": set(), "put": set()}
+    for name, (path, at) in unbundled(url, "*/weight/c.*").items():
+        array = name.split("/", 2)[2].rpartition("/")[0]
+        seen["get"] |= {array} if (path, at.start) in read else set()
+        seen["put"] |= {array} if path.name.startswith(f"{dist.get_rank()}-") else set()
+    return seen
 
 
 def test_each_rank_writes_and_reads_only_its_own_shards(url):
@@ -172,7 +179,7 @@ def test_each_rank_writes_and_reads_only_its_own_shards(url):
     assert first["put"] == first["get"] == {f"{a}/0_0/weight", f"{b}/0_0/weight", f"{c}/weight"}
     assert second["put"] == {f"{a}/501_0/weight", f"{b}/0_12/weight"}
     assert second["get"] == second["put"] | {f"{c}/weight"}
-    assert next(url.glob("layers/*/@dense/1/zarr.json")).read_text().count("head.") == 0
+    assert "head." not in str(open_array(*url.glob("layers/*"), "@dense/1").attrs["entries"])
 
 
 def save_untrained(url, plan):
@@ -186,7 +193,7 @@ def save_untrained(url, plan):
 
 def test_a_rank_may_hold_an_empty_shard(url):
     state = on_ranks(4, save_untrained, url, "row")[0]
-    assert len(list(url.glob("layers/1-*/sparse.embedding_bags.c/*/weight"))) == 3
+    assert len(unbundled(url, "layers/1-*/sparse.embedding_bags.c/*/weight/zarr.json")) == 3
     assert_same(on_ranks(1, restored, Job, url)[0], state)
 
 
@@ -211,7 +218,7 @@ def reshard(url):
 def test_the_delta_after_a_reshard_is_exact_and_small(url):
     first, second = on_ranks(2, reshard, url)[0]
     assert 0 < second < first < 120
-    assert next(url.glob("layers/2-*/sparse.embedding_bags.c/weight"))
+    assert unbundled(url, "layers/2-*/sparse.embedding_bags.c/weight/zarr.json")
 
 
 def rectangles(url, kind):
