@@ -1,5 +1,6 @@
 """Every public argument, given every kind of wrong value: it works, or the error names it."""
 
+import functools
 import inspect
 import itertools
 from datetime import timedelta
@@ -23,9 +24,12 @@ OTHER_ERRORS = {
     "table": deltastore.NotFoundError,
     "columns": deltastore.NotFoundError,
     "tables": (deltastore.MismatchError, deltastore.NotFoundError),
-    "url": deltastore.NoStoreError,
+    **dict.fromkeys(["url", "source", "destination"], deltastore.NoStoreError),
+    "rename": deltastore.MismatchError,
     "extra": deltastore.UnsupportedError,
-    **dict.fromkeys(["version", "step", "since", "until"], deltastore.NotFoundError),
+    **dict.fromkeys(
+        ["version", "step", "since", "until", "name", "versions"], deltastore.NotFoundError
+    ),
 }
 
 
@@ -40,7 +44,16 @@ def calls(folder):
     checkpointer.save(0).result()
     publisher, store = Publisher(model(), next(urls)), DeltaStore(next(urls))
     store.commit({"t": rows([1])}, step=0)
-    batches = Batches([1])
+    batches, other = Batches([1]), next(urls)
+    for step in range(2):
+        DeltaStore(other).commit({}, step=step)
+
+    @functools.wraps(store.copy)
+    def copy(destination, **options):
+        return store.copy(
+            next(urls) if isinstance(destination, str | None) else destination, **options
+        )
+
     found = {
         "Checkpointer": (Checkpointer, {"model": model(), "url": next(urls)}),
         "Checkpointer.save": (checkpointer.save, {"step": 0}),
@@ -66,6 +79,12 @@ def calls(folder):
         "DeltaStore.compact": (store.compact, {}),
         "DeltaStore.prune": (store.prune, {"keep_within": timedelta(1)}),
         "DeltaStore.verify": (store.verify, {}),
+        "DeltaStore.tag": (store.tag, {"name": "a"}),
+        "DeltaStore.untag": (lambda name: (store.tag("a"), store.untag(name)), {"name": "a"}),
+        "DeltaStore.drop": (lambda versions: DeltaStore(other).drop(versions), {"versions": 1}),
+        "DeltaStore.rollback": (DeltaStore(other).rollback, {"version": 2}),
+        "DeltaStore.copy": (copy, {"destination": None}),
+        "Checkpointer.due": (checkpointer.due, {"seconds": 1}),
     }
     if has_torchrec("1.5"):
         lookups, ids = deltastore.TrackerStore(next(urls)), torch.arange(3)

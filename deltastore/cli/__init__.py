@@ -9,13 +9,16 @@ from collections.abc import Sequence
 
 from deltastore.cli import (
     compact,
+    copy,
     diff,
     get,
     import_,
     log,
     prune,
     restore,
+    rollback,
     show,
+    tag,
     turnover,
     upgrade,
     verify,
@@ -24,7 +27,10 @@ from deltastore.cli.output import plain
 from deltastore.errors import DamagedStoreError, DeltaStoreError, InvalidInputError, NoStoreError
 from deltastore.store.format import FORMAT
 
-_COMMANDS = (log, show, diff, get, turnover, verify, compact, prune, restore, import_, upgrade)
+_COMMANDS = (
+    *(log, show, diff, get, turnover, verify),
+    *(compact, prune, tag, rollback, copy, restore, import_, upgrade),
+)
 _EXIT_CODES = {InvalidInputError: 2, NoStoreError: 3, DamagedStoreError: 4}
 _EPILOG = """\
 exit codes: 0 success, 1 failure, 2 usage, 3 no store, 4 damaged store, 130 interrupted

@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from deltastore.storage import Folder
-from deltastore.store import DeltaStore
+from deltastore.store import DeltaStore, is_number
 from deltastore.store.read import History, Snapshot
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -15,19 +15,29 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 def add_store(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("url", metavar="URL", help="the store: a path or an fsspec URL")
-    parser.add_argument(
+    add_options(
+        parser,
         "--storage-option",
-        action="append",
-        default=[],
-        type=_option,
-        metavar="KEY=VALUE",
-        help="an fsspec option; may be repeated; a VALUE that is valid JSON is parsed",
+        "an fsspec option; may be repeated; a VALUE that is valid JSON is parsed",
     )
 
 
-def add_version(parser: argparse.ArgumentParser) -> argparse._MutuallyExclusiveGroup:
-    choice = parser.add_mutually_exclusive_group()
-    choice.add_argument("--version", type=int, metavar="N", help="default: the newest")
+def add_options(parser: argparse.ArgumentParser, flag: str, help: str) -> None:
+    parser.add_argument(
+        flag, action="append", default=[], type=_option, metavar="KEY=VALUE", help=help
+    )
+
+
+def number_or_tag(text: str) -> int | str:
+    return int(text) if is_number(text) else text
+
+
+def add_version(
+    parser: argparse.ArgumentParser, default: str | None = "the newest"
+) -> argparse._MutuallyExclusiveGroup:
+    choice = parser.add_mutually_exclusive_group(required=default is None)
+    help = "a number or a tag" + (f"; default: {default}" if default else "")
+    choice.add_argument("--version", type=number_or_tag, metavar="N", help=help)
     choice.add_argument("--step", type=int, metavar="N", help="the newest version at this step")
     return choice
 

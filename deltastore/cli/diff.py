@@ -8,7 +8,7 @@ examples:
 import argparse
 import math
 
-from deltastore.cli.arguments import add_store, folder_of
+from deltastore.cli.arguments import add_store, folder_of, number_or_tag
 from deltastore.cli.output import print_json, print_table
 from deltastore.errors import InvalidInputError
 from deltastore.store.read import History, Snapshot, difference
@@ -16,8 +16,10 @@ from deltastore.store.read import History, Snapshot, difference
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store(parser)
-    parser.add_argument("since", metavar="A", type=int, help="a version number")
-    parser.add_argument("until", metavar="B", type=int, nargs="?", help="default: the newest")
+    parser.add_argument("since", metavar="A", type=number_or_tag, help="a version's number or tag")
+    parser.add_argument(
+        "until", metavar="B", type=number_or_tag, nargs="?", help="default: the newest"
+    )
     parser.add_argument(
         "--top", type=int, default=3, metavar="K", help="rows per table; default: 3"
     )

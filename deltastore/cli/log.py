@@ -27,7 +27,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _line(version: Version) -> list[str]:
-    notes = {None: "", 0: "started over"}
+    origins = {None: "", 0: "started over"}
+    notes = [
+        origins.get(version.restored_from, f"rolled back to {version.restored_from}"),
+        "abandoned" if version.abandoned else "",
+        *(f"tag: {name}" for name in version.tags),
+    ]
     return [
         str(version.number),
         str(version.step),
@@ -35,5 +40,5 @@ def _line(version: Version) -> list[str]:
         version.kind,
         f"{version.rows:,}",
         size(version.bytes),
-        notes.get(version.restored_from, f"rolled back to {version.restored_from}"),
+        ", ".join(filter(None, notes)),
     ]

@@ -56,6 +56,8 @@ def version_json(version: Version) -> dict[str, Any]:
         "bytes": version.bytes,
         "restored_from": version.restored_from,
         "extra": encode_extra(version.extra),
+        "abandoned": version.abandoned,
+        "tags": version.tags,
     }
 
 

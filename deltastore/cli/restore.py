@@ -16,6 +16,7 @@ import argparse
 from deltastore.cli.arguments import add_store, add_version, folder_of, snapshot_of
 from deltastore.cli.output import plain, print_json, progress_bar, version_json
 from deltastore.interop import FORMATS, export_version, format_by_name
+from deltastore.store.read import describe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +32,8 @@ def run(args: argparse.Namespace) -> int:
     form = args.format or format_by_name(args.out)
     with progress_bar("Exporting") as progress:
         export_version(snapshot, folder_of(args), out, form, args.force, progress)
-    version = snapshot.record.version()
+    assert snapshot.history is not None
+    (version,) = describe(snapshot.history, [snapshot.record])
     if args.json:
         print_json({"version": version_json(version), "out": str(out), "format": form})
     else:

@@ -6,15 +6,17 @@ examples:
 
 import argparse
 
-from deltastore.cli.arguments import add_store, store_of
+from deltastore.cli.arguments import add_store, number_or_tag, store_of
 from deltastore.cli.output import print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store(parser)
     parser.add_argument("table", metavar="TABLE")
-    parser.add_argument("since", metavar="A", type=int, help="a version number")
-    parser.add_argument("until", metavar="B", type=int, nargs="?", help="default: the newest")
+    parser.add_argument("since", metavar="A", type=number_or_tag, help="a version's number or tag")
+    parser.add_argument(
+        "until", metavar="B", type=number_or_tag, nargs="?", help="default: the newest"
+    )
 
 
 def run(args: argparse.Namespace) -> int:

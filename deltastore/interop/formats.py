@@ -6,13 +6,13 @@ import posixpath
 from collections.abc import Sequence
 from types import ModuleType
 
-from deltastore.errors import ConflictError, InvalidInputError
+from deltastore.errors import InvalidInputError
 from deltastore.interop.destination import destination
 from deltastore.storage import Encoding, Folder
 from deltastore.store import Progress, Version, to_integer
-from deltastore.store.format import IDENTITY, Kind
+from deltastore.store.format import IDENTITY
 from deltastore.store.read import Snapshot
-from deltastore.store.write import Committer, Draft, Transaction, copy_version, draft_of_copy
+from deltastore.store.write import Committer, Draft, Transaction, commit_copy
 
 FORMATS = ("zarr", "safetensors", "torch", "dcp")
 _SUFFIXES = {
@@ -61,15 +61,12 @@ def import_checkpoint(
     if own is not None:
         kind, snapshot = own
         step = to_integer(snapshot.record.step if step is None else step, "step")
-        committer = _committer_of_new_store(store, kind)
-        draft = draft_of_copy(snapshot, committer.next_layer_path(), Encoding(), committer.format)
-        with Transaction(store, draft) as transaction:
-            copy_version(snapshot, transaction.writer, progress)
-            return transaction.commit(committer, step=step, extra=snapshot.record.extra).version()
+        committer = Committer.of_new_store(store, kind)
+        return commit_copy(snapshot, committer, progress, step=step).version()
     with _module(form).read(folder, name, allow_pickle) as foreign:
         if step is None:
             step = foreign.step if type(foreign.step) is int else 0
-        step, committer = to_integer(step, "step"), _committer_of_new_store(store, "checkpoints")
+        step, committer = to_integer(step, "step"), Committer.of_new_store(store, "checkpoints")
         model = importing.ImportedModel.of(foreign, tables)
         path = committer.next_layer_path()
         draft = Draft.of_full_layer(path, committer.format, Encoding(), model.schemas)
@@ -78,20 +75,12 @@ def import_checkpoint(
             return transaction.commit(committer, step=step, extra=None).version()
 
 
-def _committer_of_new_store(store: Folder, kind: Kind) -> Committer:
-    committer = Committer(store, kind)
-    committer.sync()
-    if committer.parent is not None:
-        raise ConflictError(f"{store} already has versions. Import into a new store.")
-    return committer
-
-
 def _detect(folder: Folder, name: str) -> str:
     contents = folder.names(name)
     if not contents:
         raise InvalidInputError(f"There is nothing at {folder}/{name}. Check the path.")
     if IDENTITY in contents:
-        raise InvalidInputError(f"{name} is already a store. Copy its folder instead.")
+        raise InvalidInputError(f"{name} is already a store. Use `deltastore copy`.")
     if contents == [name]:
         with folder.open(name, "rb") as file:
             return "safetensors" if file.read(9)[8:] == b"{" else "torch"

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from deltastore.loading.options import LoadOptions, renamed
+from deltastore.loading.options import LoadOptions, by_new_name, renamed
 from deltastore.loading.pairing import Pairing
 from deltastore.model import LiveModel
 from deltastore.store.format import MODEL, WEIGHT, Tagged, weight_key
@@ -52,9 +52,9 @@ def plan_state_dict(
         problem = None
         if isinstance(live, Tagged):  # Its values come with the rows of a table.
             pairing.tables.pop(as_table, None)
-            if options.exact and not _is_same_tie(dense, MODEL + key, live):
+            if options.exact and not _is_same_tie(dense, stored, live, options.rename):
                 problem = "is not tied to the same table as in the store"
-        elif not _is_wanted(name_in_store, options):
+        elif key in model.own_layout or not _is_wanted(name_in_store, options):
             continue
         elif stored is None and key in model.optional:
             log.warning("%r is not in the stored version, so it is left as it is.", key)
@@ -90,8 +90,16 @@ def _is_copied(key: str, live: Any) -> bool:
     return is_dense_tensor(live) and not is_lazy(live) and not key.endswith("_extra_state")
 
 
-def _is_same_tie(dense: DenseState, key: str, live: Tagged) -> bool:
-    return dense.tensor_type(key) is None and bool(dense.value(key) == live)
+def _is_same_tie(
+    dense: DenseState, stored: str | None, live: Tagged, rename: Mapping[str, str]
+) -> bool:
+    if stored is None or dense.tensor_type(MODEL + stored) is not None:
+        return False
+    tie = dense.value(MODEL + stored)
+    if not isinstance(tie, Tagged) or tie.tag != live.tag:
+        return False
+    table, column = tie.value
+    return [*by_new_name([table], rename), column] == list(live.value)
 
 
 def _is_split_alike(dense: DenseState, key: str, live: Any) -> bool:

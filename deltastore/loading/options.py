@@ -14,13 +14,15 @@ from deltastore.store.format import IDENTITIES
 class Resume:
     """Asks for the whole training state, bit for bit, into the very model that was saved.
 
-    `state` is the user's `state=`, and `tables` names the tables of all ranks.
+    `state` is the user's `state=`, or unless `whole_state` some of it. `tables` names the tables
+    of all ranks.
     """
 
     state: Mapping[str, Stateful]
     tables: Collection[str]
     rank: int
     world_size: int
+    whole_state: bool = True
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,9 @@ class LoadOptions:
         columns: These load beside the weights, where both sides have them.
         skip_unfit: Leaves alone what the model has and the store cannot fill, and goes on.
         skip_unused: The same for what only the store has.
+        absent_as_zeros: Ids that a keyed table lacks become zeros, and do not keep their values.
         resume: Also loads every column, the optimizers, `state=` and the random generators. No
-            table may have grown, and no float may have another dtype.
+            float may have another dtype, and only with `skip_unfit` may a table have grown.
     """
 
     advice: str
@@ -46,19 +49,25 @@ class LoadOptions:
     columns: Collection[str] = (IDENTITIES,)
     skip_unfit: bool = False
     skip_unused: bool = False
+    absent_as_zeros: bool = False
     resume: Resume | None = None
 
     def __post_init__(self) -> None:
         if self.tables is not None:
             object.__setattr__(self, "tables", to_names(self.tables, "tables"))
-        if not isinstance(self.rename, Mapping) or not all(
-            isinstance(name, str) for pair in self.rename.items() for name in pair
-        ):
-            raise InvalidInputError("rename must map prefixes in the store to those in the model.")
 
     @property
     def exact(self) -> bool:
         return self.resume is not None
+
+
+def to_rename(rename: Mapping[str, str] | None) -> dict[str, str]:
+    if rename is not None and not (
+        isinstance(rename, Mapping)
+        and all(isinstance(name, str) for pair in rename.items() for name in pair)
+    ):
+        raise InvalidInputError("rename must map prefixes in the store to those in the model.")
+    return dict(rename or {})
 
 
 def renamed(name: str, rename: Mapping[str, str]) -> str | None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from deltastore.errors import MismatchError
+from deltastore.loading.buckets import can_move, plan_moves
 from deltastore.loading.dense import plan_state_dict
 from deltastore.loading.options import LoadOptions, renamed
 from deltastore.loading.pairing import Pairing
@@ -31,8 +32,8 @@ def _plan(snapshot: Snapshot, model: LiveModel, options: LoadOptions) -> LoadPla
     if model.beside_table:  # Their tables may have been on other ranks, and under other prefixes.
         dense.borrow(tuple("." + key.rpartition(".")[2] for key in model.beside_table))
     plan, pairing = LoadPlan(snapshot, model), Pairing.start(snapshot, dense, model, options)
-    if options.resume is not None:
-        check_same_names(snapshot, pairing, model, options.resume)
+    if options.resume is not None and not options.skip_unfit:
+        check_same_names(snapshot, pairing, model, options.resume, options.rename)
     for name in _chosen_tables(model, pairing, options):
         _plan_table(plan, name, dense, pairing, options)
     load_dense = plan_state_dict(snapshot, dense, model, pairing, options)
@@ -48,7 +49,8 @@ def _plan(snapshot: Snapshot, model: LiveModel, options: LoadOptions) -> LoadPla
         raise _refusal(refused, options.advice)
     plan.skipped = unused | pairing.unfit
     if options.resume is not None:
-        add_training_state(plan, dense, options.resume)
+        add_training_state(plan, dense, options.resume, options)
+    plan.after_rows += [each.shard.after_move for each in plan.streamed if each.moves is not None]
     return plan
 
 
@@ -98,13 +100,20 @@ def _plan_from_table(
 ) -> str | None:
     """Returns the reason if the table does not fit."""
     for shard in shards:
-        problem = table_problem(shard, plan.snapshot, table, exact=options.exact)
+        problem = table_problem(shard, plan.snapshot, table, options)
         if problem:
             return problem
-    stored = plan.snapshot.schema(table)
+    stored, moves = plan.snapshot.schema(table), None
+    slots = shards[0].region.slots if shards else None
+    if slots is not None and can_move(slots, stored.slots):
+        planned = plan_moves(plan.snapshot, table, slots)
+        if isinstance(planned, str):
+            return planned
+        moves = planned
     for shard in shards:
         names = None if options.exact else fitting_columns(shard, stored, options.columns)
-        plan.streamed.append(Binding(shard, table, names))
+        zeros = options.absent_as_zeros and stored.keyed
+        plan.streamed.append(Binding(shard, table, names, moves, zeros))
     return None
 
 

@@ -18,10 +18,17 @@ def prefetch_all(plan: LoadPlan) -> None:
     plan.streamed = []
 
 
+def is_read_whole(binding: Binding, deltas: Deltas) -> bool:
+    """One admission changes where many ids of another bucket layout go."""
+    return binding.moves is not None or deltas.holds_whole(binding.table)
+
+
 def prefetch_changes(plan: LoadPlan, deltas: Deltas) -> None:
     """For a plan made from `deltas`: fetches only the rows that they changed."""
     whole = [binding for binding in plan.streamed if deltas.holds_whole(binding.table)]
-    changed = [binding for binding in plan.streamed if not deltas.holds_whole(binding.table)]
+    rest = [binding for binding in plan.streamed if not deltas.holds_whole(binding.table)]
+    moved = [binding for binding in rest if binding.moves is not None]
+    changed = [binding for binding in rest if binding.moves is None]
     changed_ids = deltas.changed_ids([(b.table, b.shard.region.rows) for b in changed])
     from_deltas, from_chain = [], []
     for binding, ids in zip(changed, changed_ids, strict=True):
@@ -33,8 +40,8 @@ def prefetch_changes(plan: LoadPlan, deltas: Deltas) -> None:
             from_deltas.append((binding, local[complete]))
             from_chain.append((binding, local[~complete]))
     plan.fetched += _fetch_tables(deltas, whole, from_deltas)
-    if from_chain:
-        plan.fetched += _fetch(deltas.whole_version, from_chain)
+    if from_chain or moved:
+        plan.fetched += _fetch_tables(deltas.whole_version, moved, from_chain)
     plan.streamed = []
 
 

@@ -2,47 +2,41 @@
 
 import logging
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import partial
 
 from deltastore.errors import MismatchError
-from deltastore.loading.options import LoadOptions, Resume
+from deltastore.loading.optimizers import add_optimizers
+from deltastore.loading.options import LoadOptions, Resume, by_new_name
 from deltastore.loading.pairing import Pairing
 from deltastore.loading.plan import LoadPlan
 from deltastore.model import (
     LiveModel,
-    Stateful,
     is_partitioned,
-    load_side_state,
-    load_whole_state,
-    load_wrapper_state,
-    run_own_loading,
     set_generators,
 )
 from deltastore.store.format import (
     BOOKKEEPING,
     FROZEN,
     FUSED_STATE_KEYS,
-    OPTIMIZER,
-    OPTIMIZER_WHOLE,
-    OPTIMIZER_WRAPPER,
     RANDOM,
     STATE,
-    WEIGHT,
-    side_key,
-    weight_key,
 )
 from deltastore.store.read import DenseState, Snapshot
-from deltastore.tables import Action, is_a, needs_resplit, revive
+from deltastore.tables import needs_resplit, revive
 
 log = logging.getLogger("deltastore")
 
-_ADVICE = "Build the model as it was saved."
+_ADVICE = "Build the model as it was saved, or pass rename= or strict=False."
 
 
-def options_to_resume(snapshot: Snapshot, resume: Resume) -> LoadOptions:
+def options_to_resume(
+    snapshot: Snapshot, resume: Resume, rename: Mapping[str, str], *, strict: bool
+) -> LoadOptions:
     """An imported version has no training state to resume, so it gives what it has."""
+    options = LoadOptions(_ADVICE, rename=rename, skip_unfit=not strict, skip_unused=not strict)
     if RANDOM in snapshot.dense():
-        return LoadOptions(_ADVICE, resume=resume)
+        return replace(options, resume=resume)
     stored = {name for table in snapshot.tables.values() for name in table.columns}
     log.warning(
         "Version %d was imported. It restores the model and, where that fits, the row state %s. "
@@ -50,13 +44,17 @@ def options_to_resume(snapshot: Snapshot, resume: Resume) -> LoadOptions:
         snapshot.record.number,
         sorted(stored & FUSED_STATE_KEYS.keys()),
     )
-    return LoadOptions(_ADVICE, columns=[*BOOKKEEPING, *FUSED_STATE_KEYS])
+    return replace(options, columns=[*BOOKKEEPING, *FUSED_STATE_KEYS])
 
 
 def check_same_names(
-    snapshot: Snapshot, pairing: Pairing, model: LiveModel, resume: Resume
+    snapshot: Snapshot,
+    pairing: Pairing,
+    model: LiveModel,
+    resume: Resume,
+    rename: Mapping[str, str],
 ) -> None:
-    own, stored = set(resume.tables), set(snapshot.tables)
+    own, stored = set(resume.tables), set(by_new_name(snapshot.tables, rename))
     if own != stored:
         raise MismatchError(
             f"Only the model has the tables {sorted(own - stored)}, and only "
@@ -71,94 +69,50 @@ def check_same_names(
         )
 
 
-def add_training_state(plan: LoadPlan, dense: DenseState, resume: Resume) -> None:
+def add_training_state(
+    plan: LoadPlan, dense: DenseState, resume: Resume, options: LoadOptions
+) -> None:
     snapshot = plan.snapshot
     # Under another world size, nobody can say which rank should get which of these.
     varying = [] if resume.world_size == snapshot.ranks else snapshot.varying
     _warn_of_world_size(plan, resume, varying)
-    _warn_of_frozen(plan.model, dense)
-    _add_optimizers(plan, dense, resume)
+    _warn_of_frozen(plan.model, dense, options.rename)
+    add_optimizers(plan, dense, resume.world_size, options)
     plan.after_rows.append(partial(_warn_of_resplit, plan))
-    plan.after_rows += _plan_user_state(resume.state, dense, varying)
+    for key, reason in _add_user_state(plan, resume, dense, varying).items():
+        if options.skip_unfit:
+            plan.skipped[key] = reason
+        else:
+            log.warning("%r %s, so it is not restored.", key, reason)
     # A new rank keeps its own generators: copies of rank 0's would repeat its dropout.
     if resume.rank < snapshot.ranks:
         own = dense if resume.world_size == snapshot.ranks else snapshot.dense(resume.rank)
         plan.after_rows.append(partial(set_generators, own.value(RANDOM, revive)))
 
 
-def _add_optimizers(plan: LoadPlan, dense: DenseState, resume: Resume) -> None:
-    model, optimizers = plan.model, plan.model.optimizers
-    _check_same_optimizers(model, dense)
-    columns = {
-        weight_key(name): {key: column for key, column in table.columns.items() if key != WEIGHT}
-        for name, table in plan.snapshot.tables.items()
-    }
-    states = [
-        state.plan(name, dense, columns.get(name, {}))
-        for name, state in model.optimizer_states.items()
-    ]
-    plan.before_rows += [state.allocate for state in states if state.allocate]
-    for key, optimizer in optimizers.opaque.items():
-        sources = [dense]
-        if is_partitioned(optimizer) and resume.world_size != plan.snapshot.ranks:
-            sources = [plan.snapshot.dense(rank) for rank in range(plan.snapshot.ranks)]
-        saved = [source.value(key, revive) for source in sources]
-        plan.after_rows.append(partial(load_whole_state, optimizer, saved))
-        if side_key(key) in dense:
-            side = dense.value(side_key(key), revive)
-            plan.after_rows.append(partial(load_side_state, optimizer, side))
-    for key, wrapper in optimizers.wrappers.items():
-        plan.after_rows.append(partial(load_wrapper_state, wrapper, dense.value(key, revive)))
-    for wrapper in optimizers.wrappers.values():
-        if is_a(wrapper, "OptimizerWrapper"):
-            plan.after_rows.append(wrapper.post_load_state_dict)
-    # Last, because a warm-up has just recomputed the learning rates, and the saved ones must win.
-    plan.after_rows += [state.apply for state in states if state.converted]
-    plan.after_rows += [state.apply for state in states if not state.converted]
-    plan.after_rows += [partial(run_own_loading, each) for each in optimizers.self_loading]
-
-
-def _check_same_optimizers(model: LiveModel, dense: DenseState) -> None:
-    own = {OPTIMIZER + name for name in model.optimizer_states}
-    own |= model.optimizers.wrappers.keys() | model.optimizers.opaque.keys()
-    prefixes = (OPTIMIZER, OPTIMIZER_WRAPPER, OPTIMIZER_WHOLE)
-    stored = {key for prefix in prefixes for key in dense.keys(prefix)}
-    odd = sorted(key for key in own ^ stored if not model.entry_is_elsewhere(key))
-    if odd:
-        has, lacks = ("store", "model") if odd[0] in stored else ("model", "store")
-        raise MismatchError(
-            f"The {has} has optimizer state for {odd[0].partition('/')[2]!r}, and the {lacks} "
-            "has none. Pass the same optimizer= as when it was saved."
-        )
-
-
-def _plan_user_state(
-    state: Mapping[str, Stateful], dense: DenseState, varying: Collection[str]
-) -> list[Action]:
-    actions: list[Action] = []
-    for key in dense.keys(STATE):
-        if key.removeprefix(STATE) not in state:
-            log.warning("The store has %r, which is not in state=, so it is not restored.", key)
-    for name, stateful in state.items():
-        load = stateful.load_on_other_ranks if STATE + name in varying else stateful.load_state_dict
+def _add_user_state(
+    plan: LoadPlan, resume: Resume, dense: DenseState, varying: Collection[str]
+) -> dict[str, str]:
+    """Returns what it leaves alone, each with the reason."""
+    own, left = {STATE + name: stateful for name, stateful in resume.state.items()}, {}
+    if resume.whole_state:
+        left = {key: "is not in state=" for key in dense.keys(STATE) if key not in own}
+    for key, stateful in own.items():
+        load = stateful.load_on_other_ranks if key in varying else stateful.load_state_dict
         if load is None:
-            log.warning(
-                "state[%r] differed between ranks, and the world size has changed, so it is not "
-                "restored.",
-                name,
-            )
-        elif STATE + name not in dense:
-            log.warning("state[%r] is not in the stored version, so it is left as it is.", name)
+            left[key] = "differed between ranks, and the world size has changed"
+        elif key not in dense:
+            left[key] = "is not in the stored version"
         else:
-            actions.append(partial(load, dense.value(STATE + name, revive)))
-    return actions
+            plan.after_rows.append(partial(load, dense.value(key, revive)))
+    return left
 
 
-def _warn_of_frozen(model: LiveModel, dense: DenseState) -> None:
+def _warn_of_frozen(model: LiveModel, dense: DenseState, rename: Mapping[str, str]) -> None:
     """Which parameters train is up to the script, but it is easy to forget after a restart."""
     if FROZEN not in dense:
         return
-    frozen = set(dense.value(FROZEN))
+    frozen = by_new_name(dense.value(FROZEN), rename)
     for now in (False, True):
         names = [n for n, flag in model.requires_grad.items() if flag == now == (n in frozen)]
         if names:
@@ -178,7 +132,9 @@ def _warn_of_world_size(plan: LoadPlan, resume: Resume, varying: Collection[str]
         if not key.startswith((STATE, FROZEN)) and key not in merged
     ]
     model = plan.model
+    moved = {binding.table for binding in plan.streamed if binding.moves is not None}
     names = [n for n in names if n not in model.beside_table and not model.is_elsewhere(n)]
+    names = [name for name in names if name.rpartition(".")[0] not in moved]
     if names:
         log.warning(
             "%s differed between the %d ranks that saved them. All %d ranks now get rank 0's.",

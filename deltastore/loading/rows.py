@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from deltastore.loading.buckets import Moves
 from deltastore.storage import Array, Ids, rows_differ
 from deltastore.store import Selection, as_ids, shift
 from deltastore.store.format import Column, Span, byte_span, dequantize, empty_rows, encode_as
@@ -21,11 +22,15 @@ class Binding:
 
     With no `names`, it is all that the shard has when its rows are first read. A restore needs
     that, because it gives a shard its optimizer's columns only as the plan is applied.
+
+    With `moves`, rows go to other ids than they had. `absent_as_zeros` is for a keyed `table`.
     """
 
     shard: Shard
     table: str
     names: Collection[str] | None = None
+    moves: Moves | None = None
+    absent_as_zeros: bool = False
 
     @cached_property
     def columns(self) -> dict[str, Column]:
@@ -43,8 +48,9 @@ class Binding:
 
     def windows(self, snapshot: Snapshot) -> Iterator[Selection]:
         """The shard's ids that the store has, a window at a time."""
-        rows = self.shard.region.rows
-        for ids in snapshot.batches(self.table, self.window_rows, rows):
+        rows, size = self.shard.region.rows, self.window_rows
+        everything = (rows[start : start + size] for start in range(0, len(rows), size))
+        for ids in everything if self.absent_as_zeros else snapshot.batches(self.table, size, rows):
             yield shift(ids, -rows.start)
 
 
@@ -54,13 +60,14 @@ def stream_rows(snapshot: Snapshot, bindings: Sequence[Binding]) -> None:
     for binding in bindings:
         shard, table = binding.shard, snapshot.schema(binding.table)
         live = None
-        if table.rows is not None and _stored_forms(snapshot, binding) == binding.columns:
+        as_stored = binding.moves is None and _stored_forms(snapshot, binding) == binding.columns
+        if table.rows is not None and as_stored:
             rows = shard.region.rows  # If the table has grown, the store has only some of them.
             ids = range(max(0, min(rows.stop, table.rows) - rows.start))
             live = shard.view(ids)
         if live is not None:
             out = {name: live[name] for name in binding.columns}
-            direct.append(_request(snapshot, binding, ids, out))
+            direct.append(_request(snapshot, binding, shift(ids, rows.start), out))
         else:
             for window in binding.windows(snapshot):
                 (values,) = stored_rows(snapshot, [(binding, window)])
@@ -73,12 +80,20 @@ def stored_rows(
 ) -> list[dict[str, Array]]:
     """For each binding, those rows as the store has them, in the shard's own types and shapes."""
     forms = [_stored_forms(snapshot, binding) for binding, _ in wanted]
+    in_table = [shift(ids, binding.shard.region.rows.start) for binding, ids in wanted]
     found, requests = [], []
-    for (binding, ids), form in zip(wanted, forms, strict=True):
-        found.append(empty_rows(form, len(ids)))
-        requests.append(_request(snapshot, binding, ids, found[-1]))
+    for (binding, _), ids, form in zip(wanted, in_table, forms, strict=True):
+        stored = ids if binding.moves is None else binding.moves.to_read(ids)
+        found.append(empty_rows(form, len(stored)))
+        requests.append(_request(snapshot, binding, stored, found[-1]))
     snapshot.fill(requests)
-    for (binding, _), form, values in zip(wanted, forms, found, strict=True):
+    for (binding, _), ids, form, values in zip(wanted, in_table, forms, found, strict=True):
+        if binding.moves is not None:
+            values |= binding.moves.arrange(ids, values)
+        if binding.absent_as_zeros:
+            absent = ~np.isin(as_ids(ids), snapshot.existing(binding.table, as_ids(ids)))
+            for array in values.values():
+                array[absent] = 0
         for name, local in binding.columns.items():
             if form[name] != local:
                 values[name] = _convert(values[name], form[name], local, binding.shard.region)
@@ -130,7 +145,7 @@ def _request(
     spans = {name: stored_span(region, binding.columns[name], stored[name]) for name in out}
     # Row-wise state is flat in a shard, and one of several values per row in the store.
     shaped = {n: a[:, None] if spans[n] and a.ndim == 1 else a for n, a in out.items()}
-    return RowRequest(binding.table, shift(ids, region.rows.start), shaped, spans)
+    return RowRequest(binding.table, ids, shaped, spans)
 
 
 def _convert(values: Array, form: Column, local: Column, region: Region) -> Array:

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Collection, Mapping
 
+from deltastore.loading.buckets import can_move
+from deltastore.loading.options import LoadOptions
 from deltastore.storage import is_float
 from deltastore.store.format import BOOKKEEPING, IDENTITIES, WEIGHT, Column, Table
 from deltastore.store.read import Snapshot
@@ -11,17 +13,14 @@ from deltastore.tables import Region, Shard
 log = logging.getLogger("deltastore")
 
 
-def table_problem(shard: Shard, snapshot: Snapshot, table: str, *, exact: bool) -> str | None:
-    """Unless `exact`, the model's table may have more rows, and floats of another dtype."""
+def table_problem(shard: Shard, snapshot: Snapshot, table: str, options: LoadOptions) -> str | None:
     stored = snapshot.schema(table)
-    size_problem = (
-        _restore_size_problem(shard, stored) if exact else _load_size_problem(shard, stored)
-    )
-    return (
-        size_problem
-        or _collision_problem(shard, stored, exact)
-        or _id_problem(shard, snapshot, table)
-    )
+    if options.exact:
+        problem = _restore_size_problem(shard, stored, may_grow=options.skip_unfit)
+    else:
+        problem = _load_size_problem(shard, stored)
+    problem = problem or _collision_problem(shard, stored, options.exact)
+    return problem or _id_problem(shard, snapshot, table)
 
 
 def fitting_columns(shard: Shard, stored: Table, wanted: Collection[str]) -> list[str]:
@@ -48,8 +47,13 @@ def _fits(region: Region, local: Column, stored: Column | None) -> bool:
     return stored.shape == whole_shape and not stored.splits
 
 
-def _restore_size_problem(shard: Shard, stored: Table) -> str | None:
+def _restore_size_problem(shard: Shard, stored: Table, *, may_grow: bool) -> str | None:
     region, weight = shard.region, stored.columns[WEIGHT]
+    is_plain = stored.slots is None and not region.keyed
+    if may_grow and is_plain and stored.rows is not None and stored.rows < region.table_rows:
+        same_rows = (region.dim, shard.columns()[WEIGHT].dtype) == (weight.width, weight.dtype)
+        if same_rows:
+            return None
     rows = "keyed" if region.keyed else region.table_rows
     in_model = f"{rows} x {region.dim} {shard.columns()[WEIGHT].dtype}"
     in_store = f"{'keyed' if stored.keyed else stored.rows} x {weight.width} {weight.dtype}"
@@ -80,11 +84,11 @@ def _collision_problem(shard: Shard, stored: Table, exact: bool) -> str | None:
         same_slots = slots == stored.slots
     else:
         same_slots = slots.fits(stored.slots)
-    if not same_slots:
+    if not same_slots and not can_move(slots, stored.slots):
         return (
             f"has {slots or 'no managed collisions'} in the model, but {stored.slots or 'none'} in "
-            "the store, so raw ids would not find their rows (MPZCH needs the same buckets, and "
-            "MCH the same world size)"
+            "the store, so raw ids would not find their rows (it needs the same input_hash_size, "
+            "and MPZCH the same buckets)"
         )
     if exact:
         in_model, in_store = _bookkeeping(shard.columns()), _bookkeeping(stored.columns)

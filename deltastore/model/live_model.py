@@ -29,7 +29,7 @@ class LiveModel:
             that says where.
         optimizer_states: By parameter name, the optimizer state that is not in a table.
         requires_grad: By name, that flag of each parameter that a torch optimizer could step.
-        optional, local_modules, beside_table, fixed_split: As in `Inventory`.
+        optional, local_modules, beside_table, fixed_split, own_layout: As in `Inventory`.
         reusable: Objects that the next walk uses again, because they hold hooks or copies.
     """
 
@@ -44,6 +44,7 @@ class LiveModel:
     local_modules: Mapping[str, tuple[str, ...]]
     beside_table: Collection[str]
     fixed_split: Collection[str]
+    own_layout: Collection[str]
     reusable: Mapping[Hashable, Any]
 
     def flush(self) -> None:
@@ -137,6 +138,7 @@ def discover(
         local_modules=found.local_modules,
         beside_table=found.beside_table,
         fixed_split=found.fixed_split,
+        own_layout=found.own_layout,
         reusable=found.reusable,
     )
 

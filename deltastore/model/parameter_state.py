@@ -94,6 +94,8 @@ class ParameterState:
         converted = "kernel" in entry  # A fused kernel saved it.
         if converted:
             entry = self._from_fused(name, entry, columns)
+        if entry["columns"] and not self.is_table:
+            raise MismatchError(f"{name!r} is a table only in the store. Make it an nn.Embedding.")
         state = {key: self._to_device(value) for key, value in entry["state"].items()}
         # Release 0.1 kept no `orders` and no `keys`. State is usually laid out as its parameter is.
         usual = None if is_lazy(parameter) else memory_order(parameter)
@@ -110,6 +112,8 @@ class ParameterState:
         for column, (key, row_shape) in entry["columns"].items():
             shape = parameter.shape if row_shape is None else (len(parameter), *row_shape)
             state[key] = self._tensor(key, shape, columns[column].dtype, orders.get(key))
+            if state[key] is not self.holder.state.get(key):
+                state[key].zero_()  # The table may have grown.
         state = {key: state[key] for key in entry.get("keys", state)}
 
         def apply() -> None:

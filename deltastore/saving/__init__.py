@@ -4,6 +4,7 @@ Checkpointer and Publisher each own a `Saver`, and tell it only what to capture 
 """
 
 from deltastore.saving.ranks import TIMEOUT, Ranks
+from deltastore.saving.restoring import RestoreRequest
 from deltastore.saving.saver import Saver, SaverOptions
 from deltastore.saving.selection import ChangedRows, Choice
 from deltastore.saving.turns import RunningCall, Turns
@@ -13,6 +14,7 @@ __all__ = [
     "ChangedRows",
     "Choice",
     "Ranks",
+    "RestoreRequest",
     "RunningCall",
     "Saver",
     "SaverOptions",

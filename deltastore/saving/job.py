@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from deltastore.errors import noting
 from deltastore.model import LiveModel
 from deltastore.saving.background import Background
 from deltastore.saving.copying import Copy, PartToSave, copy_for_save
 from deltastore.saving.decision import Baseline
+from deltastore.saving.finite import check_dense_is_finite, check_rows_are_finite
 from deltastore.saving.maintenance import BackgroundMaintenance
 from deltastore.saving.ranks import Ranks, interrupted
 from deltastore.saving.replicas import RankReport, entries_to_write, merge_reports, varying_keys
@@ -24,6 +26,7 @@ from deltastore.saving.turns import RunningCall
 from deltastore.storage import Folder, is_exiting
 from deltastore.store import Version
 from deltastore.store.format import Encoded, Record, entry_digest, number_of_layer
+from deltastore.store.maintenance import tag_version
 from deltastore.store.write import Committer, Draft, Share, Transaction
 from deltastore.tables import Captured
 
@@ -40,6 +43,8 @@ class Intent:
     step: int
     extra: Any
     restored_from: int | None
+    tag: str | None
+    check_finite: bool
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,8 @@ class SaveJob:
         self._transaction = Transaction(
             folder, intent.draft, ranks.rank if ranks.size > 1 else None
         )
+        if intent.check_finite:
+            self._transaction.writer.check_rows = check_rows_are_finite
         self._dense = baseline.dense if baseline and not intent.draft.full else {}
         self._copied: _Copied | Exception = interrupted()
         self._staging: Staging | None = None
@@ -111,6 +118,10 @@ class SaveJob:
             self._stall = time.perf_counter() - self._started
             self.background.start()
 
+    @property
+    def is_committed(self) -> bool:
+        return self._record is not None
+
     def mark_saved(self) -> None:
         mark_saved = self._result_of_copy().choice.mark_saved
         if mark_saved is not None:
@@ -124,10 +135,17 @@ class SaveJob:
         with self._transaction, self._dropping_copy():
             leader_has = self._ranks.agree(self._report, self._merge_reports)
             record = self._ranks.agree(partial(self._write, leader_has), self._commit)
-        self._record = record
+        self._record, tag = record, self._intent.tag
+        if tag is not None:
+            with noting(f"Version {record.number} is saved, without the tag {tag!r}."):
+                self._ranks.agree(
+                    tuple, lambda _: tag_version(self._committer.history, tag, record)
+                )
         duration = time.perf_counter() - self._started
         stall = duration if self._stall is None else self._stall
-        version = dataclasses.replace(record.version(), stall=stall, duration=duration)
+        version = dataclasses.replace(
+            record.version(), stall=stall, duration=duration, tags=(tag,) if tag else ()
+        )
         _log_without_blocking(
             "Saved version %d at step %d: %s, %d rows, %d bytes, stall %.3f s, durable in %.3f s.",
             *(version.number, version.step, version.kind, version.rows, version.bytes),
@@ -170,6 +188,8 @@ class SaveJob:
             for plan, ids, values in copied.copy.rows:
                 writer.append(plan, ids, values)
             entries = copied.copy.dense
+            if self._intent.check_finite:
+                check_dense_is_finite(entries, copied.model.requires_grad)
             if not self._ranks.is_leader:
                 entries = entries_to_write(entries, leader_has, copied.model)
                 writer.varying += varying_keys(entries)

@@ -26,8 +26,8 @@ class BackgroundMaintenance:
     Its failures are logged, and never fail a save: the next save brings another try.
     """
 
-    def __init__(self, folder: Folder, keep_last: int | None) -> None:
-        self._folder, self._retention = folder, Retention(keep_last)
+    def __init__(self, folder: Folder, retention: Retention) -> None:
+        self._folder, self._retention = folder, retention
         self._history: History | None = None
         self._lock = threading.Lock()
         self._worker: Background[None] | None = None
@@ -37,7 +37,7 @@ class BackgroundMaintenance:
     def after_save(self, record: Record) -> None:
         chain_length = record.number - record.base + 1
         may_hint = not self._hinted and chain_length % _HINT_EVERY == 0
-        if self._retention.keep_last is None and not may_hint:
+        if not self._retention.has_rules and not may_hint:
             return
         with self._lock:
             self._round_is_due = True
@@ -78,7 +78,7 @@ class BackgroundMaintenance:
         history = self._history = self._history or History.open(self._folder)
         if history.cache is None or len(history.cache) > _MOST_CACHED_RECORDS:
             history.cache = {}
-        if self._retention.keep_last is not None:
+        if self._retention.has_rules:
             compact_and_prune(history, self._retention, self._stop_if_cancelled)
             return
         newest = history.newest()

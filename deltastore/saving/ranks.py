@@ -1,9 +1,11 @@
 """Agreement between ranks, on a gloo group that training never uses."""
 
 import contextlib
-import itertools
+import copy
+import hashlib
 import numbers
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
@@ -20,7 +22,7 @@ R = TypeVar("R")
 
 TIMEOUT = 1800.0
 
-_group_numbers = itertools.count()
+_groups_made = Counter[tuple[int, ...]]()  # By their members, all of whom count alike.
 
 
 class InterruptedEverywhereError(DeltaStoreError):
@@ -37,17 +39,13 @@ class Ranks:
     Rank 0 is the *leader*. A process that is not distributed is a leader with no other ranks.
     """
 
-    def __init__(self, timeout: float) -> None:
-        distributed = dist.is_available() and dist.is_initialized()
-        self.rank = dist.get_rank() if distributed else 0
-        self.size = dist.get_world_size() if distributed else 1
+    def __init__(self, timeout: float, process_group: "dist.ProcessGroup | None" = None) -> None:
+        self.rank, self._members = _place_in(process_group)
+        self.size = len(self._members)
         usable = isinstance(timeout, numbers.Real) and 0 < float(timeout) < 1e9
         self._timeout = float(timeout) if usable else TIMEOUT
         self._process, self._call = os.getpid(), "attach"
-        self._group = None
-        if self.size > 1:
-            with closed_in_forked_children():
-                self._group = self._connect()
+        self._group = self._connect() if self.size > 1 else None
         self._why_disconnected = (
             f"Lost contact with the other ranks: one died, was interrupted, or did not answer "
             f"within {self._timeout:g} s. Restart the job. It resumes from the newest version."
@@ -61,6 +59,13 @@ class Ranks:
     @property
     def is_leader(self) -> bool:
         return self.rank == 0
+
+    def twin(self) -> "Ranks":
+        """The same ranks on connections of their own, for calls beside a save. All call it."""
+        twin = copy.copy(self)
+        if self.size > 1:
+            twin._group = twin._connect()
+        return twin
 
     def begin_call(self, name: str) -> None:
         """Names the call that the next exchanges belong to. It must be the same on all ranks."""
@@ -149,11 +154,14 @@ class Ranks:
 
     def _connect(self) -> dist.ProcessGroup:
         """Unlike `new_group`'s, this group outlives `destroy_process_group`, as a save may."""
-        prefix = f"deltastore/{next(_group_numbers)}"
+        _groups_made[self._members] += 1
+        members = hashlib.sha256(str(self._members).encode()).hexdigest()
+        prefix = f"deltastore/{members}/{_groups_made[self._members]}"
         store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
         timeout = timedelta(seconds=self._timeout)
         try:
-            backend = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+            with closed_in_forked_children():
+                backend = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
         except RuntimeError as error:
             raise CoordinationError(
                 f"Not all {self.size} ranks attached within {self._timeout:g} s. Make the same "
@@ -166,6 +174,18 @@ class Ranks:
         group._set_default_backend(gloo)
         group._register_backend(torch.device("cpu"), gloo, backend)
         return group
+
+
+def _place_in(group: "dist.ProcessGroup | None") -> tuple[int, tuple[int, ...]]:
+    """This process's rank in the group, and the members' ranks in the whole job."""
+    distributed = dist.is_available() and dist.is_initialized()
+    if group is None:
+        return (dist.get_rank(), tuple(range(dist.get_world_size()))) if distributed else (0, (0,))
+    if not distributed or not isinstance(group, dist.ProcessGroup):
+        raise InvalidInputError(
+            f"process_group must be a ProcessGroup that this rank is in, not {group!r:.60}."
+        )
+    return dist.get_rank(group), tuple(dist.get_process_group_ranks(group))
 
 
 def _attempt(action: Callable[[], T], origin: str) -> T | DeltaStoreError:

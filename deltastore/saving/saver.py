@@ -5,7 +5,7 @@ import os
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -15,18 +15,16 @@ from torch import nn
 
 from deltastore.errors import (
     DeltaStoreError,
-    InvalidInputError,
     MismatchError,
-    NoStoreError,
     noting,
 )
-from deltastore.loading import Resume, options_to_resume, plan_load
-from deltastore.model import LiveModel, Stateful
+from deltastore.model import LiveModel
 from deltastore.saving.auditing import count_missed_rows, mark_missed_rows
-from deltastore.saving.decision import Baseline, decide
+from deltastore.saving.decision import decide
 from deltastore.saving.job import Intent, SaveJob
 from deltastore.saving.maintenance import BackgroundMaintenance
 from deltastore.saving.ranks import InterruptedEverywhereError, Ranks
+from deltastore.saving.restoring import RestoreRequest, prepare_restore
 from deltastore.saving.selection import ChangedRows, Choice, Selector, select_all
 from deltastore.saving.staging import Staging
 from deltastore.saving.state import Call, Phase, State
@@ -39,8 +37,9 @@ from deltastore.saving.store_checks import (
 from deltastore.saving.tracked_model import TrackedModel
 from deltastore.saving.turns import Turns
 from deltastore.storage import Encoding, Folder
-from deltastore.store import Version, to_flag, to_integer, to_version_or_step
-from deltastore.store.format import Kind, Record, encode_extra
+from deltastore.store import Version, to_flag, to_integer, to_tag
+from deltastore.store.format import Kind, encode_extra
+from deltastore.store.maintenance import Retention, check_can_tag
 from deltastore.store.read import History, Snapshot
 from deltastore.store.write import Committer, Draft, LostStoreError
 from deltastore.tables import Captured, Shard
@@ -61,10 +60,11 @@ class SaverOptions:
     kind: Kind
     encoding: Encoding
     staging_bytes: int | None
-    keep_last: int | None
+    retention: Retention
     track: str
     may_append: bool
     view: Callable[[Shard], Shard] | None = None
+    check_finite: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,7 @@ class _Request:
     step: int
     extra: Any
     full: bool
+    tag: str | None
     reshaped: bool
 
 
@@ -88,7 +89,7 @@ class Saver:
         self._ranks, self._options, self._folder = ranks, options, options.folder
         self._model = TrackedModel(model, optimizer, ranks, options.view, options.track)
         self._staging = Staging(options.staging_bytes)
-        self._maintenance = BackgroundMaintenance(options.folder, options.keep_last)
+        self._maintenance = BackgroundMaintenance(options.folder, options.retention)
         self._committer = Committer(options.folder, options.kind)
         self._turns = Turns()
         self._state = State()
@@ -117,6 +118,7 @@ class Saver:
         capture: Callable[[LiveModel], dict[str, Captured]],
         *,
         full: bool = False,
+        tag: str | None = None,
         select: Selector | None = None,
     ) -> Future[Version]:
         """`capture` gives the dense state, and `select` picks among the changed rows."""
@@ -127,7 +129,7 @@ class Saver:
                 if not self._store_is_shared:
                     check_store_is_shared(self._folder, self._ranks)
                     self._store_is_shared = True
-                intent, dense = self._decide(step, extra, full, capture)  # Step 1.
+                intent, dense = self._decide(step, extra, full, tag, capture)  # Step 1.
                 job = SaveJob(
                     intent,
                     self._state.baseline,
@@ -146,34 +148,26 @@ class Saver:
 
         return self._call("save", save)
 
-    def restore(
-        self, version: int | None, step: int | None, state: Mapping[str, Stateful]
-    ) -> Version | None:
+    def restore(self, make_request: Callable[[], RestoreRequest]) -> Version | None:
         """Loads a version, and makes it the baseline. Returns None if the store has none."""
 
         @self._ranks.hang_up_if_interrupted()
         def restore() -> Version | None:
-            # The saver takes this committer over only if the restore succeeds.
-            committer = Committer(self._folder, self._options.kind)
-            record = self._ranks.agree(
-                partial(to_version_or_step, version, step), partial(self._resolve, committer)
-            )
-            if record is None:
-                return None
-            self._model.refresh()
-            resume = Resume(state, self._model.layout.tables, self._ranks.rank, self._ranks.size)
             with self._ranks.all_or_none():
-                snapshot = Snapshot.open(History.open(self._folder), record)
-                options = options_to_resume(snapshot, resume)
-                plan = plan_load(snapshot, self._model.to_restore_into(snapshot), options)
+                request = make_request()
+            own, kind = str(request.folder) == str(self._folder), self._options.kind
+            # The saver takes this committer over only if the restore succeeds.
+            committer = Committer(request.folder, kind)
+            ready = prepare_restore(request, committer, self._model, self._ranks, own=own)
+            if ready is None:
+                return None
             self._state = State(Phase.PARTLY_LOADED, self._state.baseline)
             note = "The model is partly loaded: restore a sound version."
             with noting(note), self._ranks.all_or_none():
-                plan.apply(on_rows_loaded=self._model.reset, flushed=True)
-            self._committer = committer
-            baseline = Baseline(record, snapshot.tables if options.exact else {})
-            self._state = State(Phase.IN_STEP, baseline)
-            return record.version()
+                ready.plan.apply(on_rows_loaded=self._model.reset, flushed=True)
+            self._committer = committer if own else Committer(self._folder, kind)
+            self._state = State(Phase.IN_STEP, ready.baseline) if own else State()
+            return ready.version
 
         return self._call("restore", restore)
 
@@ -246,7 +240,7 @@ class Saver:
                 "several ranks. Make the call in the parent."
             )
         log.warning("A forked child uses %s. Once it saves, its parent cannot.", self._folder)
-        self._maintenance = BackgroundMaintenance(self._folder, self._options.keep_last)
+        self._maintenance = BackgroundMaintenance(self._folder, self._options.retention)
         self._process = os.getpid()
 
     def _in_turn(self, action: Callable[[], T]) -> T:
@@ -262,17 +256,23 @@ class Saver:
         if job is None:
             return
         error = job.background.outcome()
-        if error is None:
+        if job.is_committed:  # Its tag may still have failed.
             self._model.mark_saved()
             job.mark_saved()
             self._state = State(Phase.IN_STEP, job.result_as_baseline())
-            return
-        self._state = self._state.after_failure(error)
-        if not isinstance(error, InterruptedEverywhereError):  # Every caller has seen that.
+        elif error is not None:
+            self._state = self._state.after_failure(error)
+        # Every caller has seen an interrupt.
+        if error is not None and not isinstance(error, InterruptedEverywhereError):
             raise error
 
     def _decide(
-        self, step: int, extra: Any, full: bool, capture: Callable[[LiveModel], dict[str, Captured]]
+        self,
+        step: int,
+        extra: Any,
+        full: bool,
+        tag: str | None,
+        capture: Callable[[LiveModel], dict[str, Captured]],
     ) -> tuple[Intent, dict[str, Captured]]:
         """Every rank walks its model and checks its arguments, and the leader decides.
 
@@ -282,7 +282,7 @@ class Saver:
 
         def request(reshaped: bool) -> _Request:
             checked = to_integer(step, "step"), encode_extra(extra), to_flag(full, "full")
-            return _Request(*checked, reshaped)
+            return _Request(*checked, None if tag is None else to_tag(tag, "tag"), reshaped)
 
         def walk_and_request() -> _Request:
             reshaped = self._model.walk()
@@ -312,6 +312,8 @@ class Saver:
             if published:
                 warn_if_another_model(committer, self._folder, tables)
         path = committer.next_layer_path()
+        if first.tag is not None:
+            check_can_tag(committer.history)
         decision = decide(
             baseline,
             committer.parent,
@@ -323,7 +325,8 @@ class Saver:
         draft = Draft(
             path, committer.format, encoding, tables, decision.whole, decision.full, ranks
         )
-        return Intent(draft, first.step, first.extra, decision.restored_from)
+        finite = self._options.check_finite
+        return Intent(draft, first.step, first.extra, decision.restored_from, first.tag, finite)
 
     def _select_all(self, changes: Sequence[ChangedRows]) -> Choice:
         return select_all(changes, self._open_baseline)
@@ -331,17 +334,3 @@ class Saver:
     def _open_baseline(self) -> Snapshot:
         assert self._state.baseline is not None
         return Snapshot.open(History.open(self._folder), self._state.baseline.record)
-
-    def _resolve(
-        self, committer: Committer, wanted: list[tuple[int | None, int | None]]
-    ) -> Record | None:
-        if any(each != wanted[0] for each in wanted):
-            raise InvalidInputError(
-                "The ranks ask to restore different versions. Name the same one."
-            )
-        history = committer.sync()
-        if wanted[0] == (None, None):
-            return committer.parent
-        if history is None:
-            raise NoStoreError(f"There is no store at {self._folder}. Check the URL.")
-        return history.resolve(*wanted[0])

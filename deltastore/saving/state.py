@@ -20,7 +20,7 @@ from deltastore.saving.decision import Baseline
 from deltastore.saving.job import SaveJob
 from deltastore.store.write import LostStoreError
 
-Call = Literal["save", "restore", "audit", "mark_dirty", "stop_requested", "wait"]
+Call = Literal["save", "restore", "audit", "mark_dirty", "stop_requested", "due", "wait"]
 
 
 class Phase(enum.Enum):

@@ -10,7 +10,7 @@ from typing import Any, Self
 from torch import nn
 
 from deltastore.errors import ConflictError, DeltaStoreError, InvalidInputError, noting
-from deltastore.loading import LoadOptions, LoadPlan
+from deltastore.loading import LoadOptions, LoadPlan, to_rename
 from deltastore.model import discover
 from deltastore.saving import Turns
 from deltastore.serving.shared_lock import SharedLock
@@ -25,9 +25,9 @@ log = logging.getLogger("deltastore")
 
 @dataclass
 class _Pin:
-    """The version asked for. Its `record` is found once, and kept even if it is pruned."""
+    """The version asked for. Its `record` is kept even if it is pruned, until a tag moves."""
 
-    version: int | None
+    version: int | str | None
     step: int | None
     record: Record | None = None
 
@@ -42,7 +42,7 @@ class Follower:
         tables: Follows only these tables.
         rename: Maps name prefixes in the store to prefixes in the model.
         dense: Whether to follow the model's dense state too.
-        version, step: Starts pinned to that version.
+        version, step: Starts pinned to that version. A tag is followed wherever it moves.
         interval: Refreshes in the background, every so many seconds, and logs failures.
         staging_bytes: A full reload larger than this streams into the model under the lock,
             instead of being fetched into memory first.
@@ -56,7 +56,7 @@ class Follower:
         tables: Collection[str] | None = None,
         rename: Mapping[str, str] | None = None,
         dense: bool = True,
-        version: int | None = None,
+        version: int | str | None = None,
         step: int | None = None,
         interval: float | None = None,
         staging_bytes: int | None = None,
@@ -70,9 +70,10 @@ class Follower:
         self._options = LoadOptions(
             advice="Pass tables=, rename= or dense=False.",
             tables=tables,
-            rename={} if rename is None else rename,
+            rename=to_rename(rename),
             dense="all" if to_flag(dense, "dense") else "none",
             skip_unused=True,
+            absent_as_zeros=True,
         )
         self._lock, self._refreshes = SharedLock(), Turns()
         self._history: History | None = None
@@ -113,7 +114,7 @@ class Follower:
             return newest.number
         return max(0, newest.number - current.number)
 
-    def pin(self, version: int | None = None, *, step: int | None = None) -> None:
+    def pin(self, version: int | str | None = None, *, step: int | None = None) -> None:
         """Makes refreshes go to that version and stay there. With no argument, to the newest."""
         self._pin = _Pin(*to_version_or_step(version, step))
 
@@ -162,17 +163,27 @@ class Follower:
     def _find_target(self) -> Record | None:
         """The version to serve: the pinned one, or the newest. None if there is none yet."""
         self._look_at_store()
-        if self._history is None or self._newest is None:
-            if not self._said_waiting:
-                log.warning("Waiting for a first version at %s.", self._folder)
-            self._said_waiting = True
-            return None
-        self._said_waiting, pin = False, self._pin
-        if (pin.version, pin.step) == (None, None):
-            return self._newest
-        if pin.record is None or pin.record.store != self._newest.store:
-            pin.record = self._history.resolve(pin.version, pin.step)
+        history, newest, pin = self._history, self._newest, self._pin
+        if history is None or newest is None:
+            return self._wait_for("a first version")
+        wanted = pin.version
+        if isinstance(wanted, str):
+            wanted = history.tags().names.get(wanted)
+            if wanted is None:
+                return self._wait_for(f"the tag {pin.version!r}")
+        self._said_waiting = False
+        if (wanted, pin.step) == (None, None):
+            return newest
+        known = pin.record
+        if known is None or known.store != newest.store or wanted not in (None, known.number):
+            pin.record = history.resolve(pin.version, pin.step)
         return pin.record
+
+    def _wait_for(self, what: str) -> Record | None:
+        if not self._said_waiting:
+            log.warning("Waiting for %s at %s.", what, self._folder)
+        self._said_waiting = True
+        return None
 
     def _look_at_store(self) -> None:
         try:

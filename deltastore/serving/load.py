@@ -8,12 +8,12 @@ from typing import Any
 from torch import nn
 
 from deltastore.errors import noting
-from deltastore.loading import LoadOptions, plan_load
+from deltastore.loading import LoadOptions, plan_load, to_rename
 from deltastore.model import discover
 from deltastore.storage import Folder, Url
 from deltastore.store import Version, to_flag
 from deltastore.store.format import BOOKKEEPING
-from deltastore.store.read import History, Snapshot
+from deltastore.store.read import History, Snapshot, describe
 
 log = logging.getLogger("deltastore")
 
@@ -22,7 +22,7 @@ def load(
     model: nn.Module,
     url: Url,
     *,
-    version: int | None = None,
+    version: int | str | None = None,
     step: int | None = None,
     tables: Collection[str] | None = None,
     rename: Mapping[str, str] | None = None,
@@ -43,7 +43,7 @@ def load(
     options = LoadOptions(
         advice="Pass tables= or rename=, or strict=False to skip these.",
         tables=tables,
-        rename={} if rename is None else rename,
+        rename=to_rename(rename),
         dense="all" if tables is None else "renamed",
         columns=BOOKKEEPING,
         skip_unfit=not strict,
@@ -57,4 +57,4 @@ def load(
         log.warning("Skipped %r: it %s.", name, reason)
     with noting("The model is partly loaded."):
         plan.apply()
-    return dataclasses.replace(record.version(), skipped=plan.skipped)
+    return dataclasses.replace(describe(history, [record])[0], skipped=plan.skipped)

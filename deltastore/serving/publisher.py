@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Literal, Self
 
+import torch.distributed as dist
 from torch import nn
 
 from deltastore.errors import InvalidInputError
@@ -15,6 +16,7 @@ from deltastore.serving.ranking import RANKINGS, Ranking
 from deltastore.storage import Codec, Encoding, Folder, Url
 from deltastore.store import Version, to_choice, to_flag, to_number
 from deltastore.store.format import IDENTITIES, MODEL, WEIGHT, Tagged
+from deltastore.store.maintenance import Retention
 from deltastore.tables import Captured
 
 
@@ -28,7 +30,8 @@ class Publisher:
             rest wait. Slots whose identity changed are sent on top of that.
         rank_by: Which rows go first: those furthest from what followers have, those with the
             largest momentum, or those whose momentum has changed most since they were sent. The
-            default is the last where every table has momentum, and else the first.
+            default is the last where every table has momentum, and else the first. "impact"
+            weights the first by how often a row has been touched lately.
         optimizer: The torch optimizers of tables that are not fused.
     """
 
@@ -39,17 +42,18 @@ class Publisher:
         *,
         precision: Literal["fp32", "fp16", "int8", "int4"] = "fp32",
         fraction: float = 1.0,
-        rank_by: Literal["weight_change", "momentum", "momentum_diff"] | None = None,
+        rank_by: Literal["weight_change", "momentum", "momentum_diff", "impact"] | None = None,
         optimizer: Any = None,
         track: Literal["auto", "compare"] = "auto",
         keep_last: int | None = None,
         staging_bytes: int | None = None,
+        process_group: "dist.ProcessGroup | None" = None,
         timeout: float = TIMEOUT,
         codec: Codec = Encoding.codec,
         chunk_bytes: int = Encoding.chunk_bytes,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        ranks = Ranks(timeout)
+        ranks = Ranks(timeout, process_group)
         with ranks.all_or_none():
             _check_options(precision, fraction, rank_by)
             self._ranking = Ranking(fraction, rank_by) if fraction < 1 else None
@@ -58,7 +62,7 @@ class Publisher:
                 "published",
                 Encoding(codec, chunk_bytes),
                 staging_bytes,
-                keep_last,
+                Retention(keep_last),
                 track,
                 may_append=True,
                 view=partial(PublishedShard, precision),

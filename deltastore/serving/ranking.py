@@ -1,8 +1,8 @@
 """Chooses the rows that matter most to followers, and remembers those that must wait."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import cast
 
@@ -16,7 +16,9 @@ from deltastore.store import Selection, as_ids, merge_sorted
 from deltastore.store.format import IDENTITIES, WEIGHT, Column, dequantize, empty_rows
 from deltastore.tables import Region, Shard
 
-RANKINGS = ("weight_change", "momentum", "momentum_diff")
+RANKINGS = ("weight_change", "momentum", "momentum_diff", "impact")
+_BY_WEIGHTS = ("weight_change", "impact")
+_DECAY = 0.8  # Of a row's count of touches, at each publish.
 _MOMENTUM = "momentum1"
 _FOR_THE_OLDEST = 16  # One part in so many of the budget, so that no row waits for ever.
 _ROWS_AT_ONCE = 1 << 16
@@ -30,12 +32,31 @@ class _Backlog:
     """
 
     sent: dict[str, Array]
+    touches: "_Touches | None" = None
     ids: Ids = field(default_factory=lambda: np.empty(0, np.int64))
     scores: Array = field(default_factory=lambda: np.empty(0, np.float32))
     since: Array = field(default_factory=lambda: np.empty(0, np.int32))
 
     def without(self, gone: Array) -> "_Backlog":
-        return _Backlog(self.sent, self.ids[~gone], self.scores[~gone], self.since[~gone])
+        return replace(
+            self, ids=self.ids[~gone], scores=self.scores[~gone], since=self.since[~gone]
+        )
+
+
+class _Touches:
+    """For each row, a decaying count of the intervals in which it was touched.
+
+    A count is brought up to date only when its row is touched, so a publish costs no full pass.
+    """
+
+    def __init__(self, rows: int) -> None:
+        self._counts, self._as_of = np.zeros(rows, np.float32), np.zeros(rows, np.int32)
+
+    def with_one_more(self, ids: Ids, publish: int) -> Array:
+        return np.asarray(1 + self._counts[ids] * _DECAY ** (publish - self._as_of[ids]))
+
+    def note(self, ids: Ids, counts: Array, publish: int) -> None:
+        self._counts[ids], self._as_of[ids] = counts, publish
 
 
 @dataclass(frozen=True)
@@ -45,6 +66,7 @@ class _Outcome:
     ids: Selection
     values: dict[str, Array]
     backlog: _Backlog
+    note_touches: Callable[[], None] | None = None
 
 
 class Ranking:
@@ -62,7 +84,7 @@ class Ranking:
         table = shard.region.table
         if shard.region.keyed:
             raise UnsupportedError(f"Table {table!r} is keyed, so it needs fraction=1.")
-        if self._rank_by == "weight_change" or _MOMENTUM in _source(shard).columns():
+        if self._rank_by in _BY_WEIGHTS or _MOMENTUM in _source(shard).columns():
             return
         if not self._is_default:
             raise UnsupportedError(
@@ -81,7 +103,8 @@ class Ranking:
             if change.whole or change.never_saved or region not in self._backlogs:
                 everything = range(len(region.rows))
                 sent = self._to_remember(change.shard, everything)
-                outcomes[region] = _Outcome(everything, {}, _Backlog(sent))
+                touches = _Touches(len(everything)) if self._rank_by == "impact" else None
+                outcomes[region] = _Outcome(everything, {}, _Backlog(sent, touches))
             else:
                 rivals.setdefault(region if region.split else None, []).append(change)
         for group in rivals.values():
@@ -93,6 +116,8 @@ class Ranking:
         for outcome in outcomes.values():
             for name, values in outcome.values.items():
                 outcome.backlog.sent[name][outcome.ids] = values
+            if outcome.note_touches is not None:
+                outcome.note_touches()
         self._backlogs = {region: outcome.backlog for region, outcome in outcomes.items()}
         self._publishes = publishes
 
@@ -115,7 +140,12 @@ class Ranking:
             start += len(own)
             ids = merge_sorted([backlog.ids[own], reassigned])
             values = self._to_remember(change.shard, ids)
-            outcomes[change.shard.region] = _Outcome(ids, values, backlog.without(own))
+            note = None
+            if backlog.touches is not None:
+                touched = as_ids(change.ids)
+                counts = backlog.touches.with_one_more(touched, self._publishes)
+                note = partial(backlog.touches.note, touched, counts, self._publishes)
+            outcomes[change.shard.region] = _Outcome(ids, values, backlog.without(own), note)
         return outcomes
 
     def _budget(self, changes: Sequence[ChangedRows]) -> int:
@@ -141,18 +171,22 @@ class Ranking:
             if IDENTITIES in now:
                 reassigned[at] = rows_differ(now[IDENTITIES], before[IDENTITIES])
             with np.errstate(all="ignore"):
-                if self._rank_by == "weight_change":
+                if self._rank_by in _BY_WEIGHTS:
                     unchanged[at] = ~rows_differ(now[WEIGHT], before[WEIGHT])
                     scores[at] = _distance(now[WEIGHT], before[WEIGHT], shard.columns()[WEIGHT])
                 elif self._rank_by == "momentum":
                     scores[at] = _momentum(shard, touched[at])
                 else:
                     scores[at] = np.abs(now[_MOMENTUM] - before[_MOMENTUM])
-        ids = merge_sorted([old.ids, touched])
+        ids, old_scores = merge_sorted([old.ids, touched]), old.scores
+        if old.touches is not None:
+            with np.errstate(over="ignore"):
+                scores *= scores * old.touches.with_one_more(touched, self._publishes)
+            old_scores = old.scores * _DECAY
         since = np.full(len(ids), self._publishes, np.int32)
-        new = _Backlog(old.sent, ids, np.empty(len(ids), np.float32), since)
+        new = replace(old, ids=ids, scores=np.empty(len(ids), np.float32), since=since)
         waiting, fresh = ids.searchsorted(old.ids), ids.searchsorted(touched)
-        new.scores[waiting], new.since[waiting] = old.scores, old.since
+        new.scores[waiting], new.since[waiting] = old_scores, old.since
         new.scores[fresh] = np.where(np.isnan(scores), np.inf, scores)
         gone = np.zeros(len(ids), np.bool_)
         gone[fresh] = reassigned | unchanged
@@ -160,7 +194,7 @@ class Ranking:
 
     def _to_remember(self, shard: Shard, ids: Selection) -> dict[str, Array]:
         """What `sent` would hold for those rows, if they were sent now."""
-        names = [IDENTITIES, WEIGHT] if self._rank_by == "weight_change" else [IDENTITIES]
+        names = [IDENTITIES, WEIGHT] if self._rank_by in _BY_WEIGHTS else [IDENTITIES]
         values = empty_rows({n: c for n, c in shard.columns().items() if n in names}, len(ids))
         shard.read(ids, values)
         if self._rank_by == "momentum_diff":

@@ -8,6 +8,7 @@ from deltastore.loading import (
     Binding,
     LoadOptions,
     LoadPlan,
+    is_read_whole,
     plan_load,
     prefetch_all,
     prefetch_changes,
@@ -37,7 +38,8 @@ def plan_update(
         deltas = Deltas.between(history, current, target)
         if deltas is not None:
             plan = _plan(deltas, model, options)
-            if _fits([each for each in plan.streamed if deltas.holds_whole(each.table)], budget):
+            whole = [each for each in plan.streamed if is_read_whole(each, deltas)]
+            if _fits(whole, budget):
                 prefetch_changes(plan, deltas)
                 return plan
     plan = _plan(Snapshot.open(history, target), model, options)
@@ -51,10 +53,11 @@ def plan_update(
 def _plan(snapshot: Snapshot, model: LiveModel, options: LoadOptions) -> LoadPlan:
     plan = plan_load(snapshot, model, options)
     for binding in plan.streamed:
-        if snapshot.schema(binding.table).keyed or binding.shard.region.keyed:
+        if binding.shard.region.keyed:
             raise UnsupportedError(
-                f"Table {binding.table!r} is keyed, and a model cannot follow its deletions. "
-                "Leave it out of tables=, and apply DeltaStore.changes() to its server."
+                f"Table {binding.shard.region.table!r} is keyed in the model, and FBGEMM "
+                "cannot delete a row, so evicted ids would go on being served. Follow it into a "
+                "fixed table, or leave it out of tables= and apply DeltaStore.changes() yourself."
             )
     return plan
 

@@ -69,6 +69,10 @@ class Folder:
     def local_path(self) -> str | None:
         return None if self._remote else self._url
 
+    def at(self, url: Url) -> "Folder":
+        """Another folder, with the same options."""
+        return Folder(url, self._options)
+
     def split(self) -> tuple["Folder", str]:
         """Returns the folder above this one, and this one's name in it."""
         parent, name = posixpath.split(self._url.rstrip("/"))

@@ -6,15 +6,17 @@ imports only from those before it: `format`, `read`, `write` and `maintenance`.
 
 from deltastore.store.arguments import (
     check_name,
+    is_number,
     to_choice,
     to_flag,
     to_ids,
     to_integer,
     to_names,
     to_number,
+    to_tag,
     to_version_or_step,
 )
-from deltastore.store.delta_store import DeltaStore
+from deltastore.store.delta_store import DeltaStore, folder_of
 from deltastore.store.maintenance import Problem, Pruned, Report
 from deltastore.store.progress import Progress
 from deltastore.store.read import ColumnInfo, TableInfo, Turnover
@@ -50,6 +52,8 @@ __all__ = [
     "check_name",
     "common_ids",
     "distinct",
+    "folder_of",
+    "is_number",
     "merge_sorted",
     "shift",
     "to_choice",
@@ -58,6 +62,7 @@ __all__ = [
     "to_integer",
     "to_names",
     "to_number",
+    "to_tag",
     "to_version_or_step",
     "union",
 ]

@@ -5,6 +5,7 @@ import logging
 import math
 import numbers
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,11 +59,32 @@ def to_names(values: Any, what: str) -> list[str]:
     raise InvalidInputError(f"{what} must be a list of names, not {values!r}.")
 
 
-def to_version_or_step(version: Any, step: Any) -> tuple[int | None, int | None]:
+def to_tag(value: Any, what: str) -> str:
+    """On the command line, a number could not be told from a version's."""
+    if not isinstance(value, str) or not 0 < len(value) <= 200 or _has_surrogates(value):
+        raise InvalidInputError(f"{what} must be text of 1 to 200 characters, not {value!r:.60}.")
+    if is_number(value):
+        raise InvalidInputError(
+            f"{what} is the text {value!r}, which can be no tag's name. For a version's number, "
+            "pass an integer. For a tag, add a letter."
+        )
+    return value
+
+
+def is_number(text: str) -> bool:
+    return re.fullmatch(r"\s*[-+]?\d+\s*", text) is not None
+
+
+def to_version(value: Any, what: str) -> int | str:
+    """A version's number, or a tag's name."""
+    return to_tag(value, what) if isinstance(value, str) else to_integer(value, what)
+
+
+def to_version_or_step(version: Any, step: Any) -> tuple[int | str | None, int | None]:
     if version is not None and step is not None:
         raise InvalidInputError("Give either a version or a step, not both.")
     return (
-        None if version is None else to_integer(version, "version"),
+        None if version is None else to_version(version, "version"),
         None if step is None else to_integer(step, "step"),
     )
 
@@ -84,8 +106,12 @@ def to_ids(values: ArrayLike, what: str) -> Ids:
 
 
 def check_name(name: object, what: str) -> None:
-    if not isinstance(name, str) or any("\ud800" <= letter <= "\udfff" for letter in name):
+    if not isinstance(name, str) or _has_surrogates(name):
         raise InvalidInputError(f"A {what} name must be Unicode text, not {name!r}.")
+
+
+def _has_surrogates(text: str) -> bool:
+    return any("\ud800" <= letter <= "\udfff" for letter in text)
 
 
 def to_array(values: ArrayLike, what: str) -> Array:

@@ -4,19 +4,31 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from numpy.typing import ArrayLike
 
 from deltastore.errors import InvalidInputError
-from deltastore.storage import Codec, Encoding, Folder, Url
-from deltastore.store.arguments import check_callable, to_flag, to_ids, to_integer, to_names
+from deltastore.storage import Codec, Encoding, Folder, Url, run_all
+from deltastore.store.arguments import (
+    check_callable,
+    to_flag,
+    to_ids,
+    to_integer,
+    to_names,
+    to_tag,
+    to_version,
+)
 from deltastore.store.maintenance import (
     Pruned,
     Report,
     Retention,
     compact_version,
+    mirror_store,
     prune_store,
+    roll_back,
+    tag_if_it_opens,
+    untag_version,
     upgrade_store,
     verify_store,
 )
@@ -26,6 +38,7 @@ from deltastore.store.read import (
     Snapshot,
     TableInfo,
     Turnover,
+    describe,
     describe_table,
     net_changes,
     read_raw,
@@ -35,7 +48,7 @@ from deltastore.store.read import (
 from deltastore.store.rows import Rows
 from deltastore.store.selection import distinct
 from deltastore.store.version import Version
-from deltastore.store.write import Committer, commit_rows
+from deltastore.store.write import Committer, commit_copy, commit_rows
 
 _BATCH_BYTES = 64 << 20
 
@@ -57,7 +70,7 @@ class DeltaStore:
 
     Making one touches nothing: the first `commit` creates the store. `codec` and `chunk_bytes`
     apply to what this object writes. If they are left out, `compact` keeps those of the version.
-    Wherever a method takes `version` and `step`, the default is the newest version.
+    A `version` is a number or a tag's name. With neither it nor `step`, the newest is meant.
     """
 
     def __init__(
@@ -84,10 +97,11 @@ class DeltaStore:
 
     def versions(self) -> list[Version]:
         """Every version that has not been pruned, oldest first."""
-        return [record.version() for record in self._open().kept()]
+        history = self._open()
+        return describe(history, history.kept())
 
     def tables(
-        self, *, version: int | None = None, step: int | None = None
+        self, *, version: int | str | None = None, step: int | None = None
     ) -> dict[str, TableInfo]:
         """Each table's size and columns, by name."""
         history = self._open()
@@ -100,7 +114,7 @@ class DeltaStore:
         ids: ArrayLike | None = None,
         *,
         columns: Iterable[str] | None = None,
-        version: int | None = None,
+        version: int | str | None = None,
         step: int | None = None,
     ) -> Rows:
         """Returns rows sorted by id, and fetches only the chunks that may hold them.
@@ -117,7 +131,7 @@ class DeltaStore:
         *,
         batch_rows: int | None = None,
         columns: Iterable[str] | None = None,
-        version: int | None = None,
+        version: int | str | None = None,
         step: int | None = None,
     ) -> Iterator[Rows]:
         """Streams one version of a table in id order, by default about 64 MiB at a time."""
@@ -135,7 +149,7 @@ class DeltaStore:
         raw_ids: ArrayLike,
         *,
         columns: Iterable[str] | None = None,
-        version: int | None = None,
+        version: int | str | None = None,
         step: int | None = None,
     ) -> Rows:
         """Reads a table behind managed collisions by raw id. It scans the table's identities.
@@ -145,14 +159,14 @@ class DeltaStore:
         wanted = distinct(to_ids(raw_ids, "raw_ids"))
         return read_raw(self._snapshot(version, step), table, wanted, columns)
 
-    def turnover(self, table: str, since: int, until: int | None = None) -> Turnover:
+    def turnover(self, table: str, since: int | str, until: int | str | None = None) -> Turnover:
         """The raw ids that a ZCH or keyed table admitted and evicted between two versions."""
         return turnover(*self._two_snapshots(since, until), table)
 
     def changes(
         self,
-        since: int,
-        until: int | None = None,
+        since: int | str,
+        until: int | str | None = None,
         *,
         top: int | None = None,
         tables: Iterable[str] | None = None,
@@ -186,7 +200,7 @@ class DeltaStore:
     def compact(
         self,
         *,
-        version: int | None = None,
+        version: int | str | None = None,
         step: int | None = None,
         executor: Executor | None = None,
         progress: Progress | None = None,
@@ -203,7 +217,7 @@ class DeltaStore:
         compact_version(
             history, record, progress, executor, codec=self._codec, chunk_bytes=self._chunk_bytes
         )
-        return record.version()
+        return describe(history, [record])[0]
 
     def prune(
         self,
@@ -211,14 +225,97 @@ class DeltaStore:
         keep_last: int | None = None,
         keep_every: int | None = None,
         keep_within: timedelta | None = None,
+        keep_best: int | None = None,
+        best_by: str | None = None,
+        best_mode: Literal["min", "max"] = "min",
         dry_run: bool = False,
     ) -> Pruned:
         """Drops the versions that no option keeps, and the objects that nothing needs.
 
-        The newest version always stays. With no option, all do, and only debris goes.
+        The newest version and the tagged always stay. With no option, all do, and only debris
+        goes. `keep_best` ranks by `extra[best_by]`.
         """
-        retention = Retention(keep_last, keep_every, keep_within)
+        retention = Retention(keep_last, keep_every, keep_within, keep_best, best_by, best_mode)
+        if best_by is not None:
+            extras = [v.extra for v in self.versions() if isinstance(v.extra, Mapping)]
+            if not any(best_by in extra for extra in extras):  # A typo would drop them all.
+                raise InvalidInputError(f"No version has best_by={best_by!r} in its extra.")
         return prune_store(self._open(), retention, to_flag(dry_run, "dry_run"))
+
+    def drop(self, *versions: int | str, dry_run: bool = False) -> Pruned:
+        """Prunes just those versions. The newest and the tagged are refused."""
+        history = self._open()
+        named = [to_version(version, "versions") for version in versions]
+        expiry = history.expiry()  # So that a drop that was killed can be run again.
+        left = [each for each in named if isinstance(each, str) or each not in expiry]
+        retention = Retention(drop=frozenset(history.resolve(each).number for each in left))
+        return prune_store(history, retention, to_flag(dry_run, "dry_run"))
+
+    def tag(
+        self, name: str, version: int | str | None = None, *, step: int | None = None
+    ) -> Version:
+        """Names a version, or moves the name to it. No prune drops a version that has a tag."""
+        name, history = to_tag(name, "name"), self._open()
+        record = history.resolve(version, step)
+        tag_if_it_opens(history, name, record)
+        return describe(history, [record])[0]
+
+    def untag(self, name: str) -> None:
+        """The version stays, until a prune drops it."""
+        untag_version(self._open(), to_tag(name, "name"))
+
+    def tags(self) -> dict[str, Version]:
+        """Each tag's version, sorted by name."""
+        history = self._open()
+        names = history.tags().names
+        records = run_all(history.record, sorted(set(names.values())))
+        versions = {version.number: version for version in describe(history, records)}
+        return {name: versions[names[name]] for name in sorted(names)}
+
+    def rollback(
+        self,
+        version: int | str | None = None,
+        *,
+        step: int | None = None,
+        progress: Progress | None = None,
+    ) -> Version:
+        """Commits a new newest version that equals that one. It costs as much as a compaction.
+
+        Restarts resume from it, and followers move to it. A job that is still saving to the store
+        gets a ConflictError. The versions in between are abandoned, and still restore by number.
+        """
+        check_callable(progress, "progress")
+        if version is None and step is None:
+            raise InvalidInputError("Name the version or the step to roll back to.")
+        history = self._open()
+        with self._commit_lock:
+            record = history.resolve(version, step)
+            self._committer = None  # Its next commit goes on from the rollback.
+            return roll_back(history, record, progress).version()
+
+    def copy(
+        self,
+        destination: "Url | DeltaStore",
+        *,
+        version: int | str | None = None,
+        step: int | None = None,
+        progress: Progress | None = None,
+    ) -> Version:
+        """Makes or updates a mirror, and returns its newest version. It is safe to kill.
+
+        With `version` or `step`, it forks: `destination` becomes a new store with only that one.
+        A URL gets this store's `storage_options`. For others, pass a DeltaStore.
+        """
+        check_callable(progress, "progress")
+        history, folder = self._open(), folder_of(destination, self._folder, "destination")
+        if folder.holds(self._folder) or self._folder.holds(folder):
+            raise InvalidInputError(f"The destination {folder} overlaps the store. Name another.")
+        if version is None and step is None:
+            record = mirror_store(history, folder, progress)
+            return describe(History.open(folder), [record])[0]
+        snapshot = self._snapshot(version, step)
+        committer = Committer.of_new_store(folder, history.identity.kind)
+        return commit_copy(snapshot, committer, progress).version()
 
     def verify(self, *, quick: bool = False, progress: Progress | None = None) -> Report:
         """Checks every byte, or if `quick` only sizes. Damage is reported, and not raised."""
@@ -237,12 +334,24 @@ class DeltaStore:
             self._history = History.open(self._folder)
         return self._history
 
-    def _two_snapshots(self, since: int, until: int | None) -> tuple[Snapshot, Snapshot]:
+    def _two_snapshots(
+        self, since: int | str, until: int | str | None
+    ) -> tuple[Snapshot, Snapshot]:
         for what, version in (("since", since), ("until", until)):
             if version is not None:
-                to_integer(version, what)
+                to_version(version, what)
         return self._snapshot(since, None), self._snapshot(until, None)
 
-    def _snapshot(self, version: int | None, step: int | None) -> Snapshot:
+    def _snapshot(self, version: int | str | None, step: int | None) -> Snapshot:
         history = self._open()
         return Snapshot.open(history, history.resolve(version, step))
+
+
+def folder_of(store: Url | DeltaStore, beside: Folder, what: str) -> Folder:
+    """A second store that a call names. A URL takes the options of the folder `beside`."""
+    if isinstance(store, DeltaStore):
+        return store._folder
+    try:
+        return beside.at(store)
+    except InvalidInputError as error:
+        raise InvalidInputError(f"{what}: {error}") from None

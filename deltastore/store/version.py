@@ -12,7 +12,8 @@ class Version:
     `kind`, `rows` and `bytes` describe what the save wrote. `restored_from` is set on the first
     version after a rollback, and is 0 after starting over. Only the result of a save has `stall`
     and `duration`: the seconds that the call blocked, and that passed until it was durable.
-    Only the result of `load` has `skipped`: what did not match, each with the reason.
+    Only that of `load` or `restore` has `skipped`: what did not match, each with the reason.
+    `tags`, and whether a rollback has `abandoned` it, are as of the call that returned it.
     """
 
     number: int
@@ -26,3 +27,5 @@ class Version:
     stall: float | None = field(default=None, compare=False)
     duration: float | None = field(default=None, compare=False)
     skipped: dict[str, str] = field(default_factory=dict, compare=False)
+    abandoned: bool = field(default=False, compare=False)
+    tags: tuple[str, ...] = field(default=(), compare=False)

@@ -80,6 +80,7 @@ class Inventory:
             prefixes of the parts that are here.
         beside_table: Keys of `dense` that only the ranks with a certain table have, all alike.
         fixed_split: Keys of sharded tensors whose values mean something else under another split.
+        own_layout: Keys of `dense` that say how this model is sharded. No load writes them.
     """
 
     def __init__(
@@ -99,6 +100,7 @@ class Inventory:
         self.local_modules: dict[str, tuple[str, ...]] = {}
         self.beside_table: set[str] = set()
         self.fixed_split: set[str] = set()
+        self.own_layout: set[str] = set()
         self.reusable: dict[Hashable, Any] = {}
         self._holders, self._previous = holders, previous
 

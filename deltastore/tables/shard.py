@@ -152,6 +152,9 @@ class Shard(ABC):
             if not tensor.is_inference():
                 torch.autograd.graph.increment_version(tensor)
 
+    def after_move(self) -> None:  # noqa: B027
+        """Ends a load that has moved raw ids into other buckets."""
+
     def view(self, ids: Selection) -> dict[str, Array] | None:
         """The live memory of those rows, where NumPy can reach it."""
         tensors = self.tensors()

@@ -6,15 +6,19 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Literal, Self
 
+import torch.distributed as dist
 from torch import nn
 
 from deltastore.errors import InvalidInputError
+from deltastore.loading import to_rename
 from deltastore.model import capture_training_state, checked_state
-from deltastore.saving import TIMEOUT, Ranks, Saver, SaverOptions
+from deltastore.saving import TIMEOUT, Ranks, RestoreRequest, Saver, SaverOptions
 from deltastore.storage import Codec, Encoding, Folder, Url
-from deltastore.store import Version, to_flag
+from deltastore.store import DeltaStore, Version, folder_of, to_flag, to_names, to_version_or_step
+from deltastore.store.maintenance import Retention
 from deltastore.training.batches import warn_of_shared_generators
 from deltastore.training.preemption import Preemption, to_signals
+from deltastore.training.timer import Timer
 
 
 class Checkpointer:
@@ -32,6 +36,11 @@ class Checkpointer:
             under any write.
         keep_last: Compacts in the background, and prunes all but that many versions. Without
             it, nothing is ever deleted.
+        keep_best: Pruning also keeps the best so many versions by `extra[best_by]`: the lowest, or
+            with `best_mode="max"` the highest.
+        check_finite: A save fails if its rows, parameters or optimizer state hold a NaN or an
+            infinity. No version appears.
+        process_group: Only its ranks take part. The default is all.
         start_over: Allows a first save, with no `restore`, into a store that has versions.
         handle_signals: The signals to catch for `stop_requested`. True means SIGTERM.
         staging_bytes: The most that a save copies. A larger one is written before it returns.
@@ -47,6 +56,11 @@ class Checkpointer:
         optimizer: Any = None,
         state: Mapping[str, Any] | None = None,
         keep_last: int | None = None,
+        keep_best: int | None = None,
+        best_by: str | None = None,
+        best_mode: Literal["min", "max"] = "min",
+        check_finite: bool = False,
+        process_group: "dist.ProcessGroup | None" = None,
         start_over: bool = False,
         handle_signals: bool | Collection[signal.Signals] = False,
         track: Literal["auto", "compare"] = "auto",
@@ -58,25 +72,28 @@ class Checkpointer:
     ) -> None:
         self._preemption: Preemption | None = None
         self._stopping = False
-        ranks = Ranks(timeout)
+        ranks = Ranks(timeout, process_group)
         with ranks.all_or_none():
             self._state = checked_state(state)
             warn_of_shared_generators(state or {})
             signals = to_signals(handle_signals)
+            self._folder = Folder(url, storage_options)
             options = SaverOptions(
-                Folder(url, storage_options),
+                self._folder,
                 "checkpoints",
                 Encoding(codec, chunk_bytes),
                 staging_bytes,
-                keep_last,
+                Retention(keep_last, keep_best=keep_best, best_by=best_by, best_mode=best_mode),
                 track,
                 may_append=to_flag(start_over, "start_over"),
+                check_finite=to_flag(check_finite, "check_finite"),
             )
             self._saver = Saver(model, optimizer, ranks, options)
         ranks.agree(partial(bool, signals), _check_all_handle_signals)
         self._saver.attach()
+        self._timer = Timer(ranks)
         try:
-            self._preemption = Preemption(signals, timeout) if signals else None
+            self._preemption = Preemption(signals, ranks) if signals else None
         except BaseException:
             self.close()
             raise
@@ -87,21 +104,63 @@ class Checkpointer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def save(self, step: int, *, extra: Any = None, full: bool = False) -> Future[Version]:
+    def save(
+        self, step: int, *, extra: Any = None, full: bool = False, tag: str | None = None
+    ) -> Future[Version]:
         """Copies what changed, and writes it in the background. `extra` is JSON.
 
         The future resolves once the version is durable. If it fails, its rows go into the next
         save, and the next `save`, `wait` or `close` raises the error once instead of saving.
         """
         capture = partial(capture_training_state, state=self._state)
-        return self._saver.save(step, extra, capture, full=full)
+        future = self._saver.save(step, extra, capture, full=full, tag=tag)
+        self._timer.restart()
+        return future
 
-    def restore(self, version: int | None = None, *, step: int | None = None) -> Version | None:
+    def due(self, seconds: float) -> bool:
+        """True on all ranks at once, when that long has passed since the last save or attaching."""
+        self._saver.check("due")
+        return self._timer.has_passed(seconds)
+
+    def restore(
+        self,
+        version: int | str | None = None,
+        *,
+        step: int | None = None,
+        source: Url | DeltaStore | None = None,
+        strict: bool = True,
+        rename: Mapping[str, str] | None = None,
+        state: Collection[str] | None = None,
+    ) -> Version | None:
         """Loads a version in place, by default the newest. Returns None if there is none yet.
 
-        Restoring an older version is a rollback: saving goes on from there.
+        It writes nothing to the store. After restoring an older version, saving goes on from there.
+
+        Args:
+            source: Another store to load from. The next save is a first, full one.
+            strict: If False, a table may have grown, and what does not match is left alone and
+                listed in the result's `skipped`.
+            rename: Maps name prefixes in the store to prefixes in the model.
+            state: The names of the objects in `state=` to load. The default is all.
         """
-        return self._saver.restore(version, step, self._state)
+
+        def request() -> RestoreRequest:
+            folder = self._folder if source is None else folder_of(source, self._folder, "source")
+            names = list(self._state) if state is None else to_names(state, "state")
+            for name in set(names) - self._state.keys():
+                raise InvalidInputError(
+                    f"state names {name!r}, which the Checkpointer was not given."
+                )
+            return RestoreRequest(
+                folder,
+                *to_version_or_step(version, step),
+                strict=to_flag(strict, "strict"),
+                rename=to_rename(rename),
+                state={name: self._state[name] for name in names},
+                whole_state=state is None,
+            )
+
+        return self._saver.restore(request)
 
     def mark_dirty(self, table: str, ids: Any = None) -> None:
         """Says that rows, by default all, were written in a way that tracking cannot see.
@@ -137,6 +196,7 @@ class Checkpointer:
         try:
             self._saver.close(cancel_compaction=self._stopping)
         finally:
+            self._timer.close()
             if self._preemption is not None:
                 self._preemption.close()
 

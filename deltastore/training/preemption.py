@@ -34,8 +34,8 @@ def to_signals(handle_signals: Any) -> list[signal.Signals]:
 class Preemption:
     """All ranks make one together. A handler that was there before is still called."""
 
-    def __init__(self, signals: Sequence[signal.Signals], timeout: float) -> None:
-        self._ranks = Ranks(timeout)  # Its own, because a save may be using the other.
+    def __init__(self, signals: Sequence[signal.Signals], ranks: Ranks) -> None:
+        self._ranks = ranks.twin()
         self._process = os.getpid()
         self._signalled = False
         self._previous = {number: signal.getsignal(number) for number in signals}

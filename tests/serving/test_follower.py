@@ -29,7 +29,6 @@ from tests.support.plain import Job, Net
 from tests.support.processes import on_ranks
 from tests.support.serving import DTYPES, answers, quantized
 from tests.support.states import assemble, assert_same, whole
-from tests.support.stores import small_store
 
 
 def weights(model):
@@ -281,12 +280,6 @@ def test_identities_and_rows_change_together(url, one_rank, kind, published):
     assert (
         came_back & {key for turnover in turnovers[:4] for key in turnover.evicted} or kind == "mch"
     )
-
-
-def test_keyed_tables_are_refused(url):
-    small_store(url)
-    with pytest.raises(UnsupportedError, match="keyed"):
-        Follower(nn.ModuleDict({"item": nn.Embedding(99, 4)}), url).refresh()
 
 
 @pytest.mark.xdist_group("s3")

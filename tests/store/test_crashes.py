@@ -15,7 +15,7 @@ from deltastore import DeltaStore, DeltaStoreError, NoStoreError, NotFoundError
 from tests.support.plain import Job, restored
 from tests.support.processes import context
 from tests.support.states import assert_same
-from tests.support.stores import applied, as_dict, contents, rows
+from tests.support.stores import applied, as_dict, contents, rows, small_store
 
 
 class PowerCut:
@@ -65,6 +65,45 @@ class PowerCut:
 
         write(self.root.stat().st_ino, self.root, target)
         return target
+
+
+@pytest.mark.parametrize("action", ["tag", "drop", "rollback", "copy"])
+def test_a_power_cut_during_the_commands_of_a_stores_life(tmp_path, monkeypatch, action):
+    original = tmp_path / "original"
+    source, expected = small_store(tmp_path / "source", chunk_bytes=4096)
+    source.copy(original)
+    source.commit({}, step=30)
+    source.commit({}, step=40)
+    source.tag("a", 1)
+    source.compact()
+    source.prune(keep_last=1)
+    expected |= {4: expected[1], 5: expected[3]}
+    for allowed in itertools.count():
+        url, done = shutil.copytree(original, tmp_path / f"run{allowed}"), False
+        store = DeltaStore(url)
+        with monkeypatch.context() as patch, contextlib.suppress(DeltaStoreError):
+            cut = PowerCut(url, patch, allowed)
+            {
+                "tag": lambda: store.tag("a", 1),
+                "drop": lambda: store.drop(2),
+                "rollback": lambda: store.rollback(1),
+                "copy": lambda: source.copy(url),
+            }[action]()
+            done = True
+        for deletions in (False, True):
+            image = DeltaStore(cut.survivors(tmp_path / f"{deletions}{allowed}", deletions))
+            assert image.verify().ok, allowed
+            numbers = [version.number for version in image.versions()]
+            assert all(contents(image, number) == expected[number] for number in numbers)
+            if done:
+                wanted = {"drop": [1, 3], "rollback": [1, 2, 3, 4], "copy": [1, 5]}
+                assert numbers == wanted.get(action, [1, 2, 3])
+                assert bool(image.tags()) == (action in ("tag", "copy"))
+        for descriptor in cut.held:
+            os.close(descriptor)
+        if cut.left >= 0:
+            break
+    assert done and allowed > 5
 
 
 @pytest.mark.parametrize("action", ["save", "compact", "prune"])

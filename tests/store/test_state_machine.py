@@ -9,7 +9,15 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from torch import nn
 
-from deltastore import Checkpointer, DeltaStore, DeltaStoreError, NoStoreError
+from deltastore import (
+    Checkpointer,
+    DeltaStore,
+    DeltaStoreError,
+    InvalidInputError,
+    NoStoreError,
+    NotFoundError,
+    UnsupportedError,
+)
 from tests.support.faults import Disk
 from tests.support.layers import new_stores_in
 from tests.support.stores import applied, contents, rows
@@ -28,7 +36,8 @@ class Machine(RuleBasedStateMachine):
         self.stack = contextlib.ExitStack()
         self.disk = self.stack.enter_context(Disk())
         self.steps = itertools.count()
-        self.attempted, self.promised = {}, set()
+        self.attempted, self.promised, self.tagged = {}, set(), {}
+        self.mirror = self.stack.enter_context(Disk())
         self.reopen()
 
     def teardown(self):
@@ -51,7 +60,7 @@ class Machine(RuleBasedStateMachine):
             return []
 
     @contextlib.contextmanager
-    def faulty(self, fault):
+    def faulty(self, fault, disk=None):
         """Fails one operation, before or after it takes effect, or all from that one on."""
         if fault is None:
             yield
@@ -63,10 +72,11 @@ class Machine(RuleBasedStateMachine):
             if (at := next(count)) == position or (lasting and at > position):
                 raise PermissionError("injected")
 
-        setattr(self.disk, when, hook)
+        disk = disk or self.disk
+        setattr(disk, when, hook)
         with contextlib.suppress(DeltaStoreError):
             yield
-        self.disk.heal()
+        disk.heal()
 
     @precondition(lambda self: self.versions())
     @rule(pick=st.integers(0, 9), fault=FAULT)
@@ -82,6 +92,45 @@ class Machine(RuleBasedStateMachine):
         with self.faulty(fault):
             DeltaStore(self.disk.url).prune(keep_last=keep, keep_every=every)
 
+    @precondition(lambda self: self.versions())
+    @rule(name=st.sampled_from("xy"), pick=st.none() | st.integers(0, 9), fault=FAULT)
+    def tag(self, name, pick, fault):
+        store, number = DeltaStore(self.disk.url), pick is not None and self.pick(pick).number
+        self.tagged.pop(name, None)
+        with self.faulty(fault), contextlib.suppress(NotFoundError, UnsupportedError):
+            if number:
+                self.tagged[name] = store.tag(name, number).number
+            else:
+                store.untag(name)
+
+    @precondition(lambda self: self.versions())
+    @rule(pick=st.integers(0, 9), fault=FAULT)
+    def drop(self, pick, fault):
+        version = self.pick(pick)
+        self.promised.discard(version.step)
+        with self.faulty(fault), contextlib.suppress(InvalidInputError):
+            DeltaStore(self.disk.url).drop(version.number)
+
+    @precondition(lambda self: self.versions())
+    @rule(pick=st.integers(0, 9), fault=FAULT)
+    def roll_the_store_back(self, pick, fault):
+        version = self.pick(pick)
+        with self.faulty(fault):
+            DeltaStore(self.disk.url).rollback(version.number)
+            assert DeltaStore(self.disk.url).versions()[-1].step == version.step
+        self.reopen()
+
+    @precondition(lambda self: self.versions())
+    @rule(fault=FAULT, at_source=st.booleans())
+    def copy(self, fault, at_source):
+        store, mirror = DeltaStore(self.disk.url), DeltaStore(self.mirror.url)
+        with self.faulty(fault, self.disk if at_source else self.mirror):
+            store.copy(mirror)
+            assert mirror.versions()[-1] == store.versions()[-1] and mirror.tags() == store.tags()
+        with contextlib.suppress(NoStoreError):
+            for version in mirror.versions():
+                assert contents(mirror, version.number) == self.attempted[version.step]
+
     def pick(self, pick):
         versions = self.versions()
         return versions[pick % len(versions)]
@@ -93,6 +142,10 @@ class Machine(RuleBasedStateMachine):
         for version in versions:
             assert contents(store, version.number) == self.attempted[version.step]
         assert not versions or store.verify(quick=True).broken == []
+        assert all(
+            name in next(v for v in versions if v.number == n).tags
+            for name, n in self.tagged.items()
+        )
 
 
 class RowsMachine(Machine):
@@ -148,4 +201,4 @@ class ModelMachine(Machine):
 
 
 TestRows, TestModel = RowsMachine.TestCase, ModelMachine.TestCase
-TestRows.settings = TestModel.settings = settings(max_examples=20, stateful_step_count=20)
+TestRows.settings = TestModel.settings = settings(max_examples=25, stateful_step_count=25)

@@ -8,13 +8,16 @@ VERSIONS = "versions"
 FULL = "full"
 EXPIRED = "expired"
 LAYERS = "layers"
+TAGS = "tags"
+TAGS_HEAD = f"{TAGS}/{HEAD}"
+COPYING = "copying.json"
 
 LAYER_NAME = r"\A(\d{1,12})-(full-)?[0-9a-f]{16}\Z"
 """Its groups are the version's number, and `full-` if a compaction wrote the layer."""
 
 
 def numbered(folder: str, number: int) -> str:
-    """The path of a version's document in VERSIONS or FULL."""
+    """The path of a document in VERSIONS, FULL or TAGS."""
     return f"{folder}/{number:012d}.json"
 
 

@@ -113,7 +113,7 @@ class Expiry(Struct, frozen=True):
     anchors: list[Number]
 
     def __contains__(self, number: int) -> bool:
-        return any(first <= number <= last for first, last in self.ranges)
+        return _is_within(number, self.ranges)
 
     def kept(self, newest: int) -> list[int]:
         """The numbers from 1 to `newest` that are in no range."""
@@ -123,6 +123,29 @@ class Expiry(Struct, frozen=True):
             numbers += range(start, min(first, newest + 1))
             start = max(start, last + 1)
         return numbers
+
+
+class Tags(Struct, frozen=True):
+    """All tags, as of change number `number`. Creating the next such document changes them.
+
+    A prune makes a change too, before it drops anything: it adds its versions to the `closed`
+    ranges, which can never be tagged. Of a tag and a prune that race, only one gets the number.
+    """
+
+    store: str
+    number: Number
+    names: dict[str, Number]
+    closed: list[tuple[Number, Number]]
+
+    def is_closed(self, number: int) -> bool:
+        return _is_within(number, self.closed)
+
+    def of(self, number: int) -> tuple[str, ...]:
+        return tuple(sorted(name for name, tagged in self.names.items() if tagged == number))
+
+
+def _is_within(number: int, ranges: list[tuple[int, int]]) -> bool:
+    return any(first <= number <= last for first, last in ranges)
 
 
 def encode_extra(extra: Any) -> Any:

@@ -1,9 +1,17 @@
-"""Compacts, prunes and verifies a store, safely beside its writer, its readers and each other."""
+"""Compacts, prunes, tags, copies and verifies a store, safely beside its writer and readers."""
 
 from deltastore.store.maintenance.automatic import compact_and_prune, compact_if_due
 from deltastore.store.maintenance.compaction import compact_version, compaction_is_due
+from deltastore.store.maintenance.mirroring import mirror_store
 from deltastore.store.maintenance.pruning import Pruned, prune_store
 from deltastore.store.maintenance.retention import Retention
+from deltastore.store.maintenance.rollback import roll_back
+from deltastore.store.maintenance.tagging import (
+    check_can_tag,
+    tag_if_it_opens,
+    tag_version,
+    untag_version,
+)
 from deltastore.store.maintenance.upgrading import upgrade_store
 from deltastore.store.maintenance.verification import Problem, Report, verify_store
 
@@ -12,11 +20,17 @@ __all__ = [
     "Pruned",
     "Report",
     "Retention",
+    "check_can_tag",
     "compact_and_prune",
     "compact_if_due",
     "compact_version",
     "compaction_is_due",
+    "mirror_store",
     "prune_store",
+    "roll_back",
+    "tag_if_it_opens",
+    "tag_version",
+    "untag_version",
     "upgrade_store",
     "verify_store",
 ]

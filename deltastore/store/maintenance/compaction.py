@@ -37,6 +37,7 @@ def compact_version(
     `codec` and `chunk_bytes` default to those that the version was written with.
     """
     history.check_identity()  # We would drop whatever a later format has added.
+    history.check_not_being_copied_to()
     snapshot = Snapshot.open(history, record)
     if snapshot.is_compact:
         return

@@ -2,17 +2,20 @@
 
 It needs no lock and no clock. A new version rests only on the newest, which is always kept, and
 compacting only ever shortens chains. So a layer that one look at the store shows to be unneeded
-can never be needed again.
+can never be needed again. Only a tag could say otherwise, so versions are closed to tags first.
 """
 
+import contextlib
 import itertools
 import math
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
+
+from msgspec.structs import replace
 
 from deltastore.storage import Folder, OutOfSpaceError, run_all, target_of
 from deltastore.store.format import (
@@ -20,17 +23,20 @@ from deltastore.store.format import (
     FULL,
     LAYER_NAME,
     LAYERS,
+    TAGS,
     VERSIONS,
     Expiry,
     LayerRef,
     Record,
+    Tags,
     number_of_layer,
     numbered,
     with_checksum,
 )
 from deltastore.store.maintenance.retention import Retention, chain_starts, needed_numbers
+from deltastore.store.maintenance.tagging import change_tags
 from deltastore.store.maintenance.verification import missing_from
-from deltastore.store.read import History
+from deltastore.store.read import History, not_abandoned
 
 
 @dataclass(frozen=True)
@@ -52,16 +58,29 @@ def prune_store(
     history: History, retention: Retention, dry_run: bool = False, *, thorough: bool = True
 ) -> Pruned:
     """Unless `thorough`, it skips the temporary files, whose search grows with the history."""
+    while True:
+        with contextlib.suppress(_TagsChangedError):
+            return _prune(history, retention, dry_run, thorough)
+
+
+class _TagsChangedError(Exception):
+    pass
+
+
+def _prune(history: History, retention: Retention, dry_run: bool, thorough: bool) -> Pruned:
     folder = history.folder
     history.check_identity()  # A later release may have raised the format since it was opened.
+    history.check_not_being_copied_to()
     names = folder.names(LAYERS)  # First, so that no layer listed is newer than what follows.
+    tags = history.tags() if history.identity.format > 1 else Tags(history.identity.id, 0, {}, [])
     files = history.read_expiry()
     expiry, records = files.expiry, history.kept()
     if not records:
         return Pruned([], [], 0, 0, None, 0)
-
-    live = {r.number for r in history.lineage(records[-1])} if retention.keep_every else set()
-    kept = retention.select(records, live, datetime.now(UTC))
+    # What another prune has closed goes in any case: that one may still be running.
+    candidates = [record for record in records if not tags.is_closed(record.number)]
+    live = not_abandoned(history, candidates) if retention.has_rules else set()
+    kept = retention.select(candidates, live, datetime.now(UTC), tags.names.values())
     numbers = {record.number for record in kept}
     compacted = set(history.numbers(FULL))
     anchors = _anchors(folder, kept, compacted, expiry)
@@ -74,16 +93,14 @@ def prune_store(
     if not dry_run:
         new_anchors = set(anchors) - set(expiry.anchors)
         paths = [f"{LAYERS}/{name}" for name in unneeded]
+        if len(kept) < len(candidates) and history.identity.format > 1:
+            close = partial(_close, history, replace(tags, closed=gaps(numbers)))
+            _making_room(close, folder, paths)
         if len(kept) < len(records) or (unneeded and new_anchors) or files.damage:
-            new = Expiry(expiry.store, _gaps(numbers), anchors)
-            try:
-                _record_expiry(folder, new, files.paths)
-            except OutOfSpaceError:
-                # The other order is the only way out. A crash in between leaves the dropped
-                # versions looking damaged, until the same prune is run again.
-                _remove_all(folder, paths)
-                _record_expiry(folder, new, files.paths)
-        _remove_all(folder, paths)
+            new = Expiry(expiry.store, gaps(numbers), anchors)
+            _making_room(partial(record_expiry, folder, new, files.paths), folder, paths)
+        for path in paths:
+            folder.remove(path)
         if thorough:
             _remove_temporaries(folder)
     dropped = [record.number for record in records if record.number not in numbers]
@@ -166,26 +183,40 @@ def _check_anchors(
             raise history.folder.damaged(problems[0].path, problems[0].reason)
 
 
-def _gaps(numbers: set[int]) -> list[tuple[int, int]]:
+def gaps(numbers: set[int]) -> list[tuple[int, int]]:
     """The ranges, both ends included, that are missing from 1 to the highest of the numbers."""
     neighbours = itertools.pairwise([0, *sorted(numbers)])
     return [(before + 1, after - 1) for before, after in neighbours if after > before + 1]
 
 
-def _record_expiry(folder: Folder, expiry: Expiry, replaced: Sequence[str]) -> None:
+def record_expiry(folder: Folder, expiry: Expiry, replaced: Sequence[str]) -> None:
     # Two copies: nothing points to them, so a lone one could vanish unnoticed.
     for _ in range(2):
         folder.create(f"{EXPIRED}/{secrets.token_hex(16)}.json", with_checksum(expiry))
     run_all(folder.remove, replaced)
 
 
-def _remove_all(folder: Folder, paths: Sequence[str]) -> None:
-    for path in paths:
-        folder.remove(path)
+def _close(history: History, edited: Tags) -> None:
+    if not change_tags(history, edited):
+        raise _TagsChangedError
+
+
+def _making_room(write: Callable[[], None], folder: Folder, unneeded: list[str]) -> None:
+    """On a full disk, deleting first is the only way out. It deletes as few layers as it can.
+
+    A crash in between leaves their versions looking damaged, until the same prune is run again.
+    """
+    while True:
+        try:
+            return write()
+        except OutOfSpaceError:
+            if not unneeded:
+                raise
+            folder.remove(unneeded.pop())
 
 
 def _remove_temporaries(folder: Folder) -> None:
-    for place in ("", VERSIONS, FULL, EXPIRED):
+    for place in ("", VERSIONS, FULL, EXPIRED, TAGS):
         names = set(folder.names(place))
         for name in names:
             if target_of(name) in names:

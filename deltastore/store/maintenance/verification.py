@@ -7,7 +7,18 @@ from typing import TypeVar
 
 from deltastore.errors import DamagedStoreError
 from deltastore.storage import map_in_threads, run_all
-from deltastore.store.format import EXPIRED, FULL, HEAD, VERSIONS, LayerRef, Record, numbered
+from deltastore.store.format import (
+    COPYING,
+    FULL,
+    HEAD,
+    MAX_RECORD_BYTES,
+    TAGS_HEAD,
+    VERSIONS,
+    Expiry,
+    LayerRef,
+    Record,
+    numbered,
+)
 from deltastore.store.maintenance.retention import needed_numbers
 from deltastore.store.progress import Progress
 from deltastore.store.read import History, StoredObject, list_layer
@@ -63,14 +74,9 @@ class _Verifier:
 
     def run(self) -> Report:
         history = self._history
-        expiry_files = self._attempt(history.read_expiry)
-        expiry = expiry_files.expiry if expiry_files else None
-        for error in expiry_files.damage if expiry_files else ():
-            self._problems[error.path] = Problem(error.path, error.reason)
-        head = self._attempt(history.head)
-        newest = max([head or 0, *history.numbers(VERSIONS)])
-        if head is None and newest:
-            self._problems.setdefault(HEAD, Problem(HEAD, "is missing"))
+        copying = self._folder.get(COPYING, MAX_RECORD_BYTES) is not None
+        expiry, newest = self._check_expiry(), self._check_head(copying)
+        self._check_tags(copying)
         found = run_all(self._attempt, [partial(history.record, n) for n in range(1, newest + 1)])
         records = {record.number: record for record in found if record}
         kept = expiry.kept(newest) if expiry else list(range(1, newest + 1))
@@ -110,6 +116,30 @@ class _Verifier:
     def problems(self) -> list[Problem]:
         return sorted(self._problems.values(), key=lambda problem: problem.path)
 
+    def _check_expiry(self) -> Expiry | None:
+        files = self._attempt(self._history.read_expiry)
+        for error in files.damage if files else ():
+            self._problems[error.path] = Problem(error.path, error.reason)
+        return files.expiry if files else None
+
+    def _check_tags(self, copying: bool) -> None:
+        """Only the newest document is ever read."""
+        tags = self._attempt(self._history.tags)
+        head = self._attempt(partial(self._history.head, TAGS_HEAD))
+        if head is None and tags and tags.number and not copying:
+            self._problems.setdefault(TAGS_HEAD, Problem(TAGS_HEAD, "is missing"))
+
+    def _check_head(self, copying: bool) -> int:
+        """Returns the newest version's number."""
+        head, listed = self._attempt(self._history.head), self._history.numbers(VERSIONS)
+        newest = max([head or 0, *listed])
+        if head is None and newest:
+            self._problems.setdefault(HEAD, Problem(HEAD, "is missing"))
+        elif copying:
+            # A copy writes the first new record last, so those after a gap are no versions yet.
+            return min(set(range((head or 0) + 1, newest + 2)) - set(listed)) - 1
+        return newest
+
     def _check_compaction(self, record: Record) -> _CheckedLayer | None:
         marker = self._attempt(partial(self._history.compacted, record))
         if marker is None:
@@ -124,7 +154,7 @@ class _Verifier:
         layer = self._attempt(partial(list_layer, self._folder, ref))
         if layer is None:
             return None
-        for size in layer.index_sizes:
+        for size in layer.indexes.values():
             self._count(size)
         sizes = self._folder.sizes(layer.path) if self._quick else {}
 
@@ -186,13 +216,10 @@ def _sound_tables(checked: _CheckedLayer | None, before: set[str] | None) -> set
 def verify_store(history: History, quick: bool = False, progress: Progress | None = None) -> Report:
     """`quick` checks that objects are there and of the right size, without reading them."""
 
-    def maintenance() -> list[set[str]]:
-        return [set(history.folder.names(folder)) for folder in (EXPIRED, FULL)]
-
     while True:
-        before = maintenance()
+        before = history.maintenance_marks()
         report = _Verifier(history, quick, progress).run()
-        if report.ok or maintenance() == before:  # Or else a prune may have taken what is missing.
+        if report.ok or history.maintenance_marks() == before:
             return report
 
 

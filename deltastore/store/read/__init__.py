@@ -12,6 +12,7 @@ from deltastore.store.read.layer import tables_of
 from deltastore.store.read.objects import StoredObject, list_layer
 from deltastore.store.read.raw_ids import Turnover, read_raw, turnover
 from deltastore.store.read.snapshot import Snapshot
+from deltastore.store.read.standing import describe, not_abandoned
 from deltastore.store.read.summary import Summary, summarize
 from deltastore.store.read.table_info import ColumnInfo, TableInfo, describe_table
 
@@ -26,10 +27,12 @@ __all__ = [
     "Summary",
     "TableInfo",
     "Turnover",
+    "describe",
     "describe_table",
     "difference",
     "list_layer",
     "net_changes",
+    "not_abandoned",
     "read_raw",
     "summarize",
     "tables_of",

@@ -51,7 +51,7 @@ class Deltas(Snapshot):
         return self.whole_version.read(table, ids, columns)
 
     def changed_ids(self, wanted: Sequence[tuple[str, range]]) -> list[Ids]:
-        """For each fixed table and range of its ids, the sorted ones that the deltas hold."""
+        """For each table and range of its ids, the sorted ones that the deltas hold."""
         jobs = [(at, block) for at, pair in enumerate(wanted) for block in self.blocks(*pair)]
         blocks = fetched_together([(block, ()) for _, block in jobs])
         fetched = run_all(
@@ -69,7 +69,7 @@ class Deltas(Snapshot):
         They may not, because a table's column shards need not have saved the same rows.
         """
         parts = [part for layer in self.layers for part in layer.parts(table, ids)]
-        spans = [span for span in (part.arrays[WEIGHT] for part in parts) if span is not None]
+        spans = [span for part in parts if (span := part.arrays.get(WEIGHT)) is not None]
         if not len(ids) or not spans:
             return np.ones(len(ids), np.bool_)
         everything = (0, self.schema(table).columns[WEIGHT].width)

@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from deltastore.errors import (
     ConflictError,
@@ -17,6 +18,7 @@ from deltastore.errors import (
 from deltastore.storage import TEMPORARY, Folder, run_all
 from deltastore.store.arguments import to_version_or_step
 from deltastore.store.format import (
+    COPYING,
     EXPIRED,
     FORMAT,
     FULL,
@@ -24,6 +26,8 @@ from deltastore.store.format import (
     IDENTITY,
     LAYERS,
     MAX_RECORD_BYTES,
+    TAGS,
+    TAGS_HEAD,
     VERSIONS,
     Compacted,
     Expiry,
@@ -31,6 +35,7 @@ from deltastore.store.format import (
     Identity,
     LayerRef,
     Record,
+    Tags,
     numbered,
     parse_checked,
 )
@@ -40,6 +45,7 @@ log = logging.getLogger("deltastore")
 _EXPIRY_NAME = re.compile(r"[0-9a-f]{32}\.json")
 _IGNORED_NAMES = (TEMPORARY, "lost+found", ".DS_Store", ".lock")
 _MOST_RECORDS_AHEAD = 64
+_Document = TypeVar("_Document", Head, Record, Expiry, Compacted, Tags)
 
 
 @dataclass(frozen=True)
@@ -68,7 +74,7 @@ class History:
             if not names:
                 return None
             # Some S3 servers go on listing the folders of a store that was deleted.
-            if set(names) <= {VERSIONS, FULL, EXPIRED, LAYERS} and not folder.sizes():
+            if set(names) <= {VERSIONS, FULL, EXPIRED, LAYERS, TAGS} and not folder.sizes():
                 return None
             if IDENTITY not in names and not {HEAD, VERSIONS} <= set(names):
                 raise NoStoreError(
@@ -87,14 +93,21 @@ class History:
             raise NoStoreError(f"There is no store at {folder}. Check the URL, or save one first.")
         return history
 
-    def head(self) -> int | None:
-        """A lower bound on the newest number."""
-        data = self.folder.get(HEAD, MAX_RECORD_BYTES)
+    def document(self, path: str, kind: type[_Document]) -> _Document | None:
+        """None if it is absent."""
+        data = self.folder.get(path, MAX_RECORD_BYTES)
         if data is None:
             return None
-        head = parse_checked(self.folder, HEAD, data, Head)
-        self._check_store(HEAD, head.store)
-        return head.number
+        document = parse_checked(self.folder, path, data, kind)
+        if document.store != self.identity.id:
+            self.check_identity()
+            raise self.folder.damaged(path, f"belongs to another store than {IDENTITY} does")
+        return document
+
+    def head(self, path: str = HEAD) -> int | None:
+        """A lower bound on the newest number."""
+        head = self.document(path, Head)
+        return head.number if head else None
 
     def newest(self, known: Record | None = None) -> Record | None:
         """`known` is a record that the caller has read before, and saves a request."""
@@ -122,12 +135,8 @@ class History:
     def find_record(self, number: int) -> Record | None:
         """Like `record`, for one that need not exist."""
         path = numbered(VERSIONS, number)
-        data = self.folder.get(path, MAX_RECORD_BYTES)
-        if data is None:
-            return None
-        record = parse_checked(self.folder, path, data, Record)
-        self._check_store(path, record.store)
-        if record.number != number:
+        record = self.document(path, Record)
+        if record is not None and record.number != number:
             raise self.folder.damaged(path, f"holds the record of version {record.number}")
         return record
 
@@ -160,13 +169,46 @@ class History:
                 self.check_link(parent, child)
         return records
 
-    def resolve(self, version: int | None = None, step: int | None = None) -> Record:
+    def resolve(self, version: int | str | None = None, step: int | None = None) -> Record:
         """The version that a user's `version=` or `step=` names, by default the newest."""
         version, step = to_version_or_step(version, step)
-        record = self._find(version, step)
+        record = self._find(self._tagged(version) if isinstance(version, str) else version, step)
         if (version, step) != (None, None) and record.number in self.expiry():
-            raise self._pruned(record)
+            if isinstance(version, str) and self._tagged(version) != record.number:
+                return self.resolve(version)  # The tag has moved on, and a prune has followed.
+            raise self.pruned(record)
         return record
+
+    def tags(self) -> Tags:
+        """The tags as they are now. They are found as the newest record is."""
+        try:
+            number = self.head(TAGS_HEAD)
+        except DamagedStoreError:
+            number = None
+        if number is None:
+            number = max(self.numbers(TAGS), default=0)
+        tags = None
+        while (following := self.find_tags(number + 1)) is not None:
+            tags, number = following, following.number
+        if tags is None and number:
+            tags = self.find_tags(number)
+            if tags is None and self.folder.wait_if_listed(numbered(TAGS, number)):
+                tags = self.find_tags(number)
+            if tags is None:
+                raise self.folder.damaged(numbered(TAGS, number), "is missing")
+        return tags or Tags(self.identity.id, 0, {}, [])
+
+    def find_tags(self, number: int) -> Tags | None:
+        tags = self.document(numbered(TAGS, number), Tags)
+        if tags is not None and tags.number != number:
+            raise self.folder.damaged(numbered(TAGS, number), f"holds change {tags.number}")
+        return tags
+
+    def _tagged(self, name: str) -> int:
+        names = self.tags().names
+        if name not in names:
+            raise NotFoundError(f"{self.folder} has no tag {name!r}. It has {sorted(names)[:20]}.")
+        return names[name]
 
     def expiry(self) -> Expiry:
         """What all prunes so far have dropped."""
@@ -195,14 +237,9 @@ class History:
 
     def _read_expiry_file(self, path: str) -> Expiry | DamagedStoreError | None:
         try:
-            data = self.folder.get(path, MAX_RECORD_BYTES)
-            if data is None:
-                return None
-            expiry = parse_checked(self.folder, path, data, Expiry)
-            self._check_store(path, expiry.store)
+            return self.document(path, Expiry)
         except DamagedStoreError as error:
             return error
-        return expiry
 
     def _expiry_paths(self) -> list[str]:
         names = self.folder.names(EXPIRED)
@@ -213,12 +250,12 @@ class History:
         self.check_identity()
         expiry = self.expiry()
         if record.number in expiry:
-            raise self._pruned(record) from None
+            raise self.pruned(record) from None
         anchor = max((n for n in expiry.anchors if record.base <= n <= record.number), default=0)
         if anchor and not any(anchor <= n <= record.number for n in self.numbers(FULL)):
             raise self.folder.damaged(numbered(FULL, anchor), "is missing") from None
 
-    def _pruned(self, record: Record) -> NotFoundError:
+    def pruned(self, record: Record) -> NotFoundError:
         return NotFoundError(
             f"Version {record.number} (step {record.step}) of {self.folder} was pruned. "
             "`deltastore log` lists those that are kept."
@@ -240,7 +277,7 @@ class History:
             )
         if step is None:
             return newest
-        for record in self.lineage(newest):
+        for record in self._lineage(newest):
             if record.step == step:
                 return record
         raise NotFoundError(
@@ -248,7 +285,7 @@ class History:
             "`deltastore log` lists the versions, and each restores by its number."
         )
 
-    def lineage(self, record: Record) -> Iterator[Record]:
+    def _lineage(self, record: Record) -> Iterator[Record]:
         """Walks back from `record`, passing over the versions that rollbacks abandoned."""
         ahead: dict[int, Record] = {}
         while True:
@@ -265,12 +302,8 @@ class History:
     def compacted(self, record: Record) -> Compacted | None:
         """The marker of the version's compacted layer, if it has one."""
         path = numbered(FULL, record.number)
-        data = self.folder.get(path, MAX_RECORD_BYTES)
-        if data is None:
-            return None
-        compacted = parse_checked(self.folder, path, data, Compacted)
-        self._check_store(path, compacted.store)
-        if compacted.version != record.id:
+        compacted = self.document(path, Compacted)
+        if compacted is not None and compacted.version != record.id:
             raise self.folder.damaged(path, "belongs to another version")
         return compacted
 
@@ -290,9 +323,13 @@ class History:
         return [each.layer for each in self.records(record.base, record)]
 
     def numbers(self, folder: str) -> list[int]:
-        """The versions that have a document in VERSIONS or FULL."""
+        """Those of the documents in VERSIONS, FULL or TAGS."""
         names = self.folder.names(folder)
         return sorted(int(name[:12]) for name in names if re.fullmatch(r"[0-9]{12}\.json", name))
+
+    def maintenance_marks(self) -> list[set[str]]:
+        """Changes with each prune and compaction, which may explain an object that is missing."""
+        return [set(self.folder.names(folder)) for folder in (EXPIRED, FULL)]
 
     def check_link(self, parent: Record | None, child: Record) -> None:
         if child.parent != (parent.id if parent else None):
@@ -309,10 +346,13 @@ class History:
             )
         self.identity = now.identity  # It may have been upgraded.
 
-    def _check_store(self, path: str, store: str) -> None:
-        if store != self.identity.id:
-            self.check_identity()
-            raise self.folder.damaged(path, f"belongs to another store than {IDENTITY} does")
+    def check_not_being_copied_to(self) -> None:
+        """Such a store may have documents past its newest version, which a write would mix with."""
+        if self.folder.get(COPYING, MAX_RECORD_BYTES) is not None:
+            raise ConflictError(
+                f"{self.folder} is a mirror whose last copy has not finished. Run that copy again. "
+                "If its source is lost, fork this one with `deltastore copy --version`."
+            )
 
 
 def _check_format(folder: Folder, data: bytes) -> None:

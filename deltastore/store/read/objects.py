@@ -14,6 +14,7 @@ from deltastore.store.format import (
     Part,
     bundle_path,
     group_documents,
+    index_path,
     pack_array,
     part_documents,
     place_in_pack,
@@ -46,13 +47,13 @@ class LayerContents:
     """`objects` can be used once.
 
     Attributes:
-        index_sizes: Those of the manifest and of the ranks' indexes, which have been checked.
+        indexes: By path, the sizes of the manifest and the ranks' indexes, which have been checked.
         whole: Says of each table whether the layer holds all of it.
         inherits: The earlier versions that hold some of its dense state.
     """
 
     path: str
-    index_sizes: list[int]
+    indexes: dict[str, int]
     whole: dict[str, bool]
     inherits: set[int]
     objects: Iterator[StoredObject]
@@ -66,7 +67,8 @@ def list_layer(folder: Folder, ref: LayerRef) -> LayerContents:
     packs = [layer.pack(rank) for rank in layer.pack_ranks]
     return LayerContents(
         layer.path,
-        [ref.manifest_bytes, *(index.size for index in layer.manifest.indexes)],
+        {f"{layer.path}/zarr.json": ref.manifest_bytes}
+        | {index_path(layer.path, index.rank): index.size for index in layer.manifest.indexes},
         {name: entry.whole for name, entry in layer.manifest.tables.items()},
         {version for pack in packs for version in pack.inherits},
         itertools.chain(_data(layer, parts, packs), _zarr_metadata(layer, parts, packs)),

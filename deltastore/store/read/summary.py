@@ -5,6 +5,7 @@ from functools import partial
 
 from deltastore.store.format import Table
 from deltastore.store.read.snapshot import Snapshot
+from deltastore.store.read.standing import describe
 from deltastore.store.version import Version
 
 
@@ -50,7 +51,7 @@ def _summarize(snapshot: Snapshot) -> Summary:
     assert snapshot.history is not None
     return Summary(
         kind=snapshot.history.identity.kind,
-        version=snapshot.record.version(),
+        version=describe(snapshot.history, [snapshot.record])[0],
         tables=tables,
         dense_bytes=sum(pack.size + sum(pack.inherits.values()) for pack in packs),
         layers=len(snapshot.layers),

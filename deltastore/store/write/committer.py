@@ -49,6 +49,14 @@ class Committer:
         self.has_begun = False
         """Whether it has named a layer. From then on, a new version may be its own."""
 
+    @staticmethod
+    def of_new_store(folder: Folder, kind: Kind) -> "Committer":
+        committer = Committer(folder, kind)
+        committer.sync()
+        if committer.parent is not None:
+            raise ConflictError(f"{folder} already has versions. Name a new store.")
+        return committer
+
     def sync(self) -> History | None:
         """Makes the store's newest version the parent of the next. Returns None without a store."""
         self._check_running()
@@ -63,6 +71,8 @@ class Committer:
         self._check_running()
         if self._history is None:
             self._history = self._create()
+        if not self.has_begun:
+            self._history.check_not_being_copied_to()
         landed = self._history.find_record(self._next) if self._in_doubt else None
         if landed is not None:
             if landed.id not in self._in_doubt:
@@ -74,8 +84,13 @@ class Committer:
     @property
     def format(self) -> int:
         """The store's, as it was when this opened it. Ask after `next_layer_path`."""
+        return self.history.identity.format
+
+    @property
+    def history(self) -> History:
+        """Ask after `next_layer_path`."""
         assert self._history is not None
-        return self._history.identity.format
+        return self._history
 
     def parent_tables(self) -> dict[str, Table]:
         if self._history is None or self.parent is None:
@@ -124,6 +139,11 @@ class Committer:
         except DeltaStoreError as error:  # The version is durable, and readers look past the head.
             log.warning("Version %d is saved, but: %s", record.number, error)
 
+    def was_overtaken(self) -> bool:
+        """After a failure: whether another writer has taken the number that it was after."""
+        taken = self.history.find_record(self._next)
+        return taken is not None and taken.id not in self._in_doubt
+
     @property
     def _next(self) -> int:
         return self.parent.number + 1 if self.parent else 1
@@ -155,5 +175,6 @@ class Committer:
         self._stopped = True
         return LostStoreError(
             f"Another writer committed to {self._folder} first, so this one is stopped. "
-            "Give each job its own URL, or end the other job and start this one again."
+            "Give each job its own URL. After a rollback, or once the other job has ended, start "
+            "this one again."
         )

@@ -77,6 +77,8 @@ class LayerWriter:
         self._open_bundles: list[Bundle] = []
         self._bundle_stamps: dict[str, Future[Stamp]] = {}
         self._adopted: list[Share] = []
+        self.check_rows: Callable[[str, Selection, Mapping[str, Array]], None] | None = None
+        """If set, it is shown each block's table, ids and columns, and may raise."""
         self.varying: list[str] = []
         """The dense entries that are not the same on all ranks. The caller adds to it."""
 
@@ -248,6 +250,8 @@ class LayerWriter:
         ids: Selection,
         columns: Mapping[str, Array],
     ) -> Block:
+        if self.check_rows is not None:
+            self.check_rows(plan.table, ids, columns)
         path, codec, chunks = self.draft.path, self.draft.encoding.codec, []
         for name in plan.part.arrays:
             array = part_array(path, codec, plan.table, plan.schema, plan.part, name)

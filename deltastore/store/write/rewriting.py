@@ -1,6 +1,6 @@
 """Copies one version into a full layer, a window of rows at a time, here or on a cluster.
 
-Compaction, the Zarr export and the import of such an export all do this.
+Compactions, rollbacks, forks, the Zarr export and the import of such an export all do this.
 """
 
 import contextlib
@@ -14,12 +14,15 @@ import numpy as np
 
 from deltastore.errors import DeltaStoreError
 from deltastore.storage import Array, Encoding, Folder, in_order, numpy_dtype
+from deltastore.store.format import Record
 from deltastore.store.progress import Progress
 from deltastore.store.read import RowRequest, Snapshot
 from deltastore.store.selection import Selection
+from deltastore.store.write.committer import Committer
 from deltastore.store.write.draft import Draft, PartPlan
 from deltastore.store.write.layer_writer import LayerWriter, Share
 from deltastore.store.write.pack_layout import PackLayout
+from deltastore.store.write.transaction import Transaction
 
 WINDOW_BYTES = 48 << 20
 _TASKS_AHEAD = 128
@@ -58,6 +61,29 @@ def copy_version(
             done += len(window.ids) * window.plan.schema.row_bytes
             if progress:
                 progress(done, total)
+    copy_dense(snapshot, writer)
+
+
+def commit_copy(
+    snapshot: Snapshot,
+    committer: Committer,
+    progress: Progress | None,
+    *,
+    step: int | None = None,
+    restored_from: int | None = None,
+) -> Record:
+    """Commits a full version that equals the snapshot, to its own store or to another."""
+    path, record = committer.next_layer_path(), snapshot.record
+    draft = draft_of_copy(snapshot, path, snapshot.encoding, committer.format)
+    with Transaction(committer.history.folder, draft) as transaction:
+        copy_version(snapshot, transaction.writer, progress)
+        step = record.step if step is None else step
+        return transaction.commit(
+            committer, step=step, extra=record.extra, restored_from=restored_from
+        )
+
+
+def copy_dense(snapshot: Snapshot, writer: LayerWriter) -> None:
     for rank in snapshot.layers[-1].pack_ranks:
         _copy_pack(snapshot, rank, writer)
     writer.varying += snapshot.varying

@@ -7,7 +7,8 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from deltastore.errors import UnsupportedError
 from deltastore.tables.classes import is_a
@@ -71,13 +72,33 @@ class QuantizedCollection(ShardedCollection):
 
     def kernels(self, module: Any) -> Iterator[tuple[Any, Any, list[Any]]]:
         name = type(module).__name__
-        if "FeatureProcessed" in name or "ShardedQuantManaged" in name:
-            raise UnsupportedError(f"deltastore cannot reach all the state of a quantized {name}.")
+        if "ShardedQuantManaged" in name:
+            raise UnsupportedError(
+                f"A {name} splits its collision modules by rules of its own, which deltastore "
+                "does not know. Serve its tables unsharded."
+            )
         if _is_sharded_quantized(module):
             yield from super().kernels(module)
             return
         for tbe, configs in zip(module._emb_modules, module._key_to_tables.values(), strict=True):
             yield None, tbe, configs
+
+    def is_machinery(self, module: Any, registry: str, name: str) -> bool:
+        return name.startswith("feature_processor") or super().is_machinery(module, registry, name)
+
+    def stand_in(self, module: Any) -> nn.Module:
+        """It has the feature processors under the name that they had before quantizing."""
+        stand_in = super().stand_in(module)
+        for first in _feature_processors(module)[:1]:
+            stand_in._modules["_feature_processors"] = first
+        return stand_in
+
+    def after_load(self, site: Site) -> None:
+        processors = _feature_processors(site.module)
+        for copy in processors[1:]:
+            for own, loaded in zip(_tensors(copy), _tensors(processors[0]), strict=True):
+                with torch.inference_mode(own.is_inference()):
+                    own.detach().copy_(loaded)
 
     def amend_tables(self, site: Site, found: Inventory) -> None:
         if hasattr(site.module, "_managed_collision_collection"):
@@ -88,7 +109,23 @@ def _is_sharded_quantized(module: Any) -> bool:
     return is_a(module, "ShardedQuantEmbeddingBagCollection", "ShardedQuantEmbeddingCollection")
 
 
+def _feature_processors(module: Any) -> list[nn.Module]:
+    """Those of a quantized collection: the one, or a copy for each device."""
+    children = module._modules
+    if "feature_processor" in children:
+        return [children["feature_processor"]]
+    return list(children.get("feature_processors_per_rank", ()))
+
+
+def _tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
 def _tables_prefix(site: Site) -> str:
-    """Quantizing merges a managed collision collection with its tables. They keep their names."""
-    inner = "_embedding_module." if hasattr(site.module, "_managed_collision_collection") else ""
+    """Quantizing merges a collection with the module around it. Its tables keep their names."""
+    inner = ""
+    if hasattr(site.module, "_managed_collision_collection"):
+        inner = "_embedding_module."
+    elif _feature_processors(site.module):
+        inner = "_embedding_bag_collection."
     return f"{site.prefix}{inner}{tables_attribute(site.module)}."

@@ -73,6 +73,7 @@ def _collisions_of(module: Any, name: str, table: str, found: Inventory) -> "Col
     if is_a(module, "MCHManagedCollisionModule"):
         mch = found.keep((module, module._mch_sorted_raw_ids.device), partial(Mch, module))
         found.states[f"{table}.history"] = mch
+        found.own_layout.add(f"{name}._output_segments_tensor")
         return mch
     raise UnsupportedError(
         f"{name} is a {type(module).__name__}, whose state deltastore does not know. "
@@ -157,3 +158,7 @@ class ManagedShard(Shard):
         super().after_writes()
         self._inner.after_writes()
         self._collisions.after_writes()
+
+    def after_move(self) -> None:
+        assert isinstance(self._collisions, Mch)
+        self._collisions.forget_history()

@@ -114,6 +114,11 @@ class Mch:
 
         return StatePlan(apply)
 
+    def forget_history(self) -> None:
+        """The ids seen since the last eviction were those of another bucket."""
+        for key in _COUNTERS:
+            setattr(self._module, key, 0 if key == "_current_history_buffer_offset" else -1)
+
     @property
     def _mapping(self) -> Tensor:
         mapping: Tensor = getattr(self._module, _MAPPING)

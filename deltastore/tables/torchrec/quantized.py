@@ -1,15 +1,16 @@
 """Tables in FBGEMM's inference TBE, which TorchRec's quantized modules use."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from deltastore.errors import UnsupportedError
 from deltastore.storage import Array
-from deltastore.store import Selection
+from deltastore.store import Selection, as_ids
 from deltastore.store.format import WEIGHT, Column
 from deltastore.tables.shard import Region, Shard, scatter
 from deltastore.trackers import Tracker
@@ -33,21 +34,37 @@ class QuantizedCache:
             self.tbe.lxu_state.fill_(0)
 
 
+def _remapping(tbe: Any, index: int) -> Array | None:
+    """For a table that has lost some rows to pruning: each id's row, or -1."""
+    if not tbe.index_remappings_array.numel():
+        return None
+    start, stop = tbe.index_remappings_array_offsets[index : index + 2].tolist()
+    return tbe.index_remappings_array[start:stop].cpu().numpy() if start < stop else None
+
+
 class QuantizedShard(Shard):
     """Only for writing. `parts` are the table's codes, and their scale and bias if it has those."""
 
     def __init__(self, region: Region, tbe: Any, index: int, parts: tuple[Any, ...]) -> None:
+        self._row_of = _remapping(tbe, index)
+        if len(region.rows) == region.table_rows:  # Pruning leaves the config's size as it was.
+            rows = len(parts[0] if self._row_of is None else self._row_of)
+            region = replace(region, table_rows=rows, rows=range(rows))
         super().__init__(region)
         self._tbe, self._index, self.cache = tbe, index, QuantizedCache(tbe)
         kind = tbe.embedding_specs[index][3].name
         self._bits = _BITS.get(kind, 0)
         self._codes, self._scales = parts[:2]
-        remapped = tbe.index_remappings_array.numel() or tbe.index_remapping_hash_table.numel()
-        remapped = remapped or region.span[1] > region.dim
-        if remapped or (kind not in _FLOATS and not (self._bits and self._scales.shape[1] == 4)):
+        if tbe.index_remapping_hash_table.numel():
             raise UnsupportedError(
-                f"Table {region.table!r} is pruned or padded, or has a layout of {kind} that "
-                "deltastore does not know. Use int8, int4, int2, fp16 or fp32."
+                f"Table {region.table!r} is pruned through a hash table, which does not say how "
+                "many ids the table had. Pass use_array_for_index_remapping=True."
+            )
+        known = kind in _FLOATS or (self._bits and self._scales.shape[1] == 4)
+        if not known or region.span[1] > region.dim:
+            raise UnsupportedError(
+                f"Table {region.table!r} is padded, or has a layout of {kind} that deltastore "
+                "does not know. Use int8, int4, int2, fp16 or fp32."
             )
         if not self._bits:
             self._codes = self._codes.view(_FLOATS[kind])
@@ -67,9 +84,12 @@ class QuantizedShard(Shard):
         raise UnsupportedError(f"Table {self.region.table!r} is quantized. Save the float model.")
 
     def view(self, ids: Selection) -> dict[str, Array] | None:
-        return None if self._bits else super().view(ids)
+        return None if self._bits or self._row_of is not None else super().view(ids)
 
     def write(self, ids: Selection, values: Mapping[str, Array]) -> None:
+        if self._row_of is not None:
+            rows = self._row_of[as_ids(ids)].astype(np.int64)
+            ids, values = rows[rows >= 0], {WEIGHT: values[WEIGHT][rows >= 0]}
         if not self._bits:
             return super().write(ids, values)
         # The quantizer puts scale and bias last, and the TBE keeps them wherever it likes.

@@ -120,12 +120,6 @@ def test_mpzch_ids_find_their_vectors_on_any_world_size(url):
     assert "same buckets" in on_ranks(2, restore_and_look_up, url, "mpzch", {"buckets": 2})[0]
 
 
-def test_mch_on_another_world_size_is_refused_untouched(url):
-    vectors = on_ranks(4, save_and_look_up, url, "mch")[0]
-    assert_same(on_ranks(4, restore_and_look_up, url, "mch", {})[0], vectors)
-    assert all("same world size" in e for e in on_ranks(2, restore_and_look_up, url, "mch", {}))
-
-
 @pytest.mark.parametrize(
     "options",
     [

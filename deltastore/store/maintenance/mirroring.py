@@ -1,0 +1,176 @@
+"""Brings a mirror up to date with its source, beside the source's writer and its prunes.
+
+A mirror has its source's identity, numbers and bytes. Layers go first, which no reader sees. Then
+come the documents, of which the first new record goes last: with it, all new versions appear.
+"""
+
+from dataclasses import dataclass
+
+from deltastore.errors import ConflictError, DamagedStoreError, NotFoundError
+from deltastore.storage import Folder, run_all
+from deltastore.store.format import (
+    COPYING,
+    FULL,
+    HEAD,
+    IDENTITY,
+    TAGS,
+    TAGS_HEAD,
+    VERSIONS,
+    Compacted,
+    Expiry,
+    Head,
+    LayerRef,
+    Record,
+    Tags,
+    number_of_layer,
+    numbered,
+    with_checksum,
+)
+from deltastore.store.maintenance.layer_copy import copy_layer
+from deltastore.store.maintenance.pruning import gaps, prune_store, record_expiry
+from deltastore.store.maintenance.retention import Retention, chain_starts, needed_numbers
+from deltastore.store.progress import Progress
+from deltastore.store.read import History
+
+_TRIES = 10
+
+
+@dataclass(frozen=True)
+class _Contents:
+    """One consistent look at a store. `markers` are those of its chains, by version."""
+
+    kept: list[Record]
+    tags: Tags
+    markers: dict[int, Compacted]
+    layers: list[LayerRef]
+
+
+def mirror_store(source: History, destination: Folder, progress: Progress | None) -> Record:
+    """Returns the mirror's newest version."""
+    source.check_identity()
+    source.resolve()  # An empty store is more likely a wrong URL than worth a mirror.
+    mirror = _open_mirror(source, destination)
+    for _ in range(_TRIES):
+        before = source.maintenance_marks()
+        try:
+            wanted = _contents(source, mirror)
+            _copy_layers(source, mirror, wanted, progress)
+        except (DamagedStoreError, NotFoundError):
+            if source.maintenance_marks() == before:
+                raise
+        else:
+            _copy_documents(source, mirror, wanted)
+            prune_store(mirror, Retention())
+            return wanted.kept[-1]
+    raise ConflictError(
+        f"{source.folder} is pruned faster than it can be copied. Keep more versions meanwhile."
+    )
+
+
+def _open_mirror(source: History, destination: Folder) -> History:
+    if History.find(destination) is None:
+        destination.create(IDENTITY, with_checksum(source.identity))
+    mirror = History.open(destination)
+    if mirror.identity.id != source.identity.id:
+        raise ConflictError(f"{destination} holds another store. Name a new place, or a mirror.")
+    destination.create(HEAD, with_checksum(Head(source.identity.id, 0)))
+    newest, tags = mirror.newest(), mirror.tags()
+    if (
+        (newest is not None and newest != source.find_record(newest.number))
+        or (tags.number and tags != source.find_tags(tags.number))
+        or _lacks_some(mirror.expiry(), source)
+    ):
+        raise ConflictError(
+            f"{destination} has been saved to, tagged or pruned since it was a mirror of "
+            f"{source.folder}. Copying would lose that, so name a new place."
+        )
+    return mirror
+
+
+def _lacks_some(expiry: Expiry, source: History) -> bool:
+    """Whether it has dropped a version that the source keeps."""
+    last = max((last for _, last in expiry.ranges), default=0)
+    tags = source.tags()
+    return any(n in expiry and not tags.is_closed(n) for n in source.expiry().kept(last))
+
+
+def _contents(history: History, mirror: History) -> _Contents:
+    """Where the mirror has compacted a version by itself, that layer serves."""
+    tags = history.tags()
+    kept = [record for record in history.kept() if not tags.is_closed(record.number)]
+    by_number = {record.number: record for record in kept}
+    if not by_number.keys() >= set(tags.names.values()):
+        raise NotFoundError(f"A tag in {history.folder} names a version that was pruned.")
+    compacted = {*history.numbers(FULL), *mirror.numbers(FULL), *history.expiry().anchors}
+    numbers = sorted(needed_numbers(kept, compacted))
+    markers, layers = {}, []
+    for record in run_all(lambda n: by_number.get(n) or history.record(n), numbers):
+        if record.number in compacted:
+            marker = mirror.compacted(record) or history.compacted(record)
+            if marker is None:
+                raise history.folder.damaged(numbered(FULL, record.number), "is missing")
+            markers[record.number] = marker
+            layers.append(marker.layer)
+        if record.number not in compacted or record.number in by_number:
+            layers.append(record.layer)
+    return _Contents(kept, tags, markers, layers)
+
+
+def _copy_layers(
+    source: History, mirror: History, wanted: _Contents, progress: Progress | None
+) -> None:
+    if source.identity.format > mirror.identity.format:
+        mirror.folder.replace(IDENTITY, with_checksum(source.identity))
+        mirror.folder.sync([IDENTITY])
+    newest, compacted = mirror.newest(), set(mirror.numbers(FULL))
+    # A document reaches the mirror only after its layer has.
+    present = {marker.layer.name for n, marker in wanted.markers.items() if n in compacted}
+    last = newest.number if newest else 0
+    missing = [
+        ref
+        for ref in wanted.layers
+        if ref.name not in present and ("-full-" in ref.name or number_of_layer(ref.name) > last)
+    ]
+    done, total = 0, sum(ref.bytes for ref in missing)
+    for ref in missing:
+        for size in copy_layer(source.folder, mirror.folder, ref):
+            done += size
+            if progress:
+                progress(done, total)
+
+
+def _copy_documents(source: History, mirror: History, wanted: _Contents) -> None:
+    folder, store, newest = mirror.folder, source.identity.id, wanted.kept[-1]
+    old = mirror.newest()
+    first = old.number + 1 if old else 1
+    records = source.records(first, newest) if first <= newest.number else []
+    dropped = gaps({record.number for record in wanted.kept})
+    anchors = set(chain_starts(wanted.kept, wanted.markers).values()) & wanted.markers.keys()
+    had = set(mirror.numbers(FULL))
+
+    def create(path: str, document: Record | Compacted | Tags) -> None:
+        if not folder.create(path, with_checksum(document)):
+            raise ConflictError(f"Someone else is writing to {folder}. Name a new place.")
+
+    def create_record(record: Record) -> None:
+        create(numbered(VERSIONS, record.number), record)
+
+    folder.create(COPYING, b"{}\n")
+    for number in wanted.markers.keys() - had:
+        create(numbered(FULL, number), wanted.markers[number])
+    never_here = [(max(start, first), last) for start, last in dropped if last >= first]
+    if never_here:
+        record_expiry(folder, Expiry(store, never_here, []), [])
+    run_all(create_record, records[1:])
+    run_all(create_record, records[:1])
+    folder.replace(HEAD, with_checksum(Head(store, newest.number)))
+    if wanted.tags.number > mirror.tags().number:
+        create(numbered(TAGS, wanted.tags.number), wanted.tags)  # Earlier ones no longer matter.
+    if wanted.tags.number:
+        folder.replace(TAGS_HEAD, with_checksum(Head(store, wanted.tags.number)))
+        folder.sync([TAGS_HEAD])
+    files = mirror.read_expiry()
+    if dropped and (files.expiry.ranges, files.expiry.anchors) != (dropped, sorted(anchors)):
+        record_expiry(folder, Expiry(store, dropped, sorted(anchors)), files.paths)
+    folder.remove(COPYING)
+    folder.sync([COPYING])
