@@ -37,7 +37,7 @@ setup: $(READY)
 # clone's folder as an empty package.
 $(READY): pyproject.toml Makefile
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e ".[dev,s3,azure,gcs,dask]" torch==2.13.0 fbgemm-gpu-cpu==1.8.0 \
+	$(BIN)/pip install -q -e ".[dev,s3,azure,gcs,dask,lightning,parquet]" torch==2.13.0 fbgemm-gpu-cpu==1.8.0 \
 		tensordict torchmetrics==1.0.3 pyre-extensions --config-settings editable_mode=compat
 	$(BIN)/pip install -q --no-deps torchrec==1.8.0
 	touch $@

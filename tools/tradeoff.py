@@ -28,7 +28,7 @@ SETTINGS: list[dict[str, Any]] = [
     *({"precision": "int4", "fraction": fraction} for fraction in (0.5, 0.25, 0.1)),
     *(
         {"precision": "int4", "fraction": fraction, "rank_by": rank_by}
-        for rank_by in ("weight_change", "momentum")
+        for rank_by in ("weight_change", "momentum", "impact")
         for fraction in (0.5, 0.25, 0.1)
     ),
 ]
@@ -127,7 +127,7 @@ def plot(runs: list[list[Result]], path: Path) -> None:
     points = [
         (rs[0], 100 * sum(r.gain_kept for r in rs) / len(rs)) for rs in zip(*runs, strict=True)
     ]
-    for rank_by in ("momentum_diff", "weight_change", "momentum"):
+    for rank_by in ("momentum_diff", "weight_change", "momentum", "impact"):
         line = [(r.fewer_bytes, gain) for r, gain in points if r.rank_by == rank_by]
         axes.plot(*zip(*line, strict=True), marker="o", label=rank_by)
     for result, gain in (point for point in points if point[0].rank_by == "momentum_diff"):
@@ -144,7 +144,7 @@ def plot(runs: list[list[Result]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", help="a CSV of user_id,movie_id,rating, in time order")
+    parser.add_argument("data", help="a CSV of ratings in time order, or of baskets")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--plot", type=Path, metavar="PNG")
     parser.add_argument("--only", type=int, metavar="N", help="measure only the table's Nth row")

@@ -69,7 +69,8 @@ def assert_follows(url, trainer, server, expected, ids, bag=1):
 
 
 def quantize(model):
-    return quantize_inference_model(copy.deepcopy(model).eval())
+    """TorchRec needs two levels above a module with feature processors."""
+    return quantize_inference_model(nn.Sequential(copy.deepcopy(model)).eval())[0]
 
 
 @pytest.mark.parametrize("sharded", [False, True])

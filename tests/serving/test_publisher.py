@@ -187,3 +187,17 @@ def test_tables_are_described_as_they_are_read(url):
     column, values = DeltaStore(url).tables()[""].columns["weight"], DeltaStore(url).read("")
     assert (column.dtype, column.shape) == ("float32", (16,))
     assert values.columns["weight"].shape == (10, 16)
+
+
+def test_impact_prefers_a_row_that_keeps_being_touched(url):
+    found = {}
+    for rank_by in ("weight_change", "impact"):
+        table = Table(url / rank_by, fraction=0.5, rank_by=rank_by)
+        for _ in range(4):
+            table.train({1: 1.0})
+            table.publish(flush=True)
+        table.model.weight.data[1] += 1.0
+        table.model.weight.data[2] += 1.5
+        table.publisher.mark_dirty("", [1, 2])
+        found[rank_by] = table.publish()
+    assert found == {"weight_change": [2], "impact": [1]}  # 1.5 squared is less than 3.4 touches.

@@ -55,7 +55,8 @@ class QuantizedShard(Shard):
         kind = tbe.embedding_specs[index][3].name
         self._bits = _BITS.get(kind, 0)
         self._codes, self._scales = parts[:2]
-        if tbe.index_remapping_hash_table.numel():
+        hashed_on_cpu = getattr(tbe, "index_remapping_hash_table_cpu", None) is not None
+        if hashed_on_cpu or tbe.index_remapping_hash_table.numel():
             raise UnsupportedError(
                 f"Table {region.table!r} is pruned through a hash table, which does not say how "
                 "many ids the table had. Pass use_array_for_index_remapping=True."
