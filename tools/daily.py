@@ -64,7 +64,9 @@ def run(data: examples.Examples, days: list[Tensor], url: Path, bad_day: int) ->
         ) as checkpointer:
             yesterday = checkpointer.restore(strict=False)
             losses.append(day.loss(day.model, ratings))
-            day.train(scale=10 if number == bad_day else 1)  # A bug has rescaled that day's ratings.
+            day.train(
+                scale=10 if number == bad_day else 1
+            )  # A bug has rescaled that day's ratings.
             own = day.loss(day.model, day.held_out)
             version = checkpointer.save(number, extra={"loss": own}).result()
         served, verdict = day.loss(server, day.held_out), ""

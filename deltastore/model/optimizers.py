@@ -38,8 +38,8 @@ def find_optimizers(
 ) -> Optimizers:
     """Looks through the user's `optimizer=`, and at the in-backward optimizers of `parameters`.
 
-    Release 0.1 told a stock `state_dict` by its name alone, and saw no optimizers inside lists. To
-    restore what it saved, they must be sorted `as_first_release` did.
+    Release 0.1 told a stock `state_dict` by its name alone, and saw no optimizers inside lists or
+    Accelerate's wrapper. To restore what it saved, they must be sorted `as_first_release` did.
     """
     found, seen = Optimizers(), set()
 
@@ -49,7 +49,9 @@ def find_optimizers(
         seen.add(id(optimizer))
         _check_optimizer(optimizer)
         inner = inner_optimizers(optimizer, in_lists=not as_first_release)
-        if _has_own_state_dict(optimizer, by_name=as_first_release):
+        if type(optimizer).__name__ == "AcceleratedOptimizer" and not as_first_release:
+            visit(optimizer.optimizer, wrapper)  # It has no state, and writes nothing itself.
+        elif _has_own_state_dict(optimizer, by_name=as_first_release):
             _add_numbered(found.opaque, OPTIMIZER_WHOLE, optimizer)
         elif is_a(optimizer, "CombinedOptimizer"):
             for _, each in optimizer.optimizers:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from deltastore.saving.dense_changes import SavedEntry
 from deltastore.store.format import Record, Table
 
 
@@ -10,13 +11,12 @@ from deltastore.store.format import Record, Table
 class Baseline:
     """The version that a model last equalled, and those of its tables that it equalled exactly.
 
-    If this rank saved it, `dense` has the digests of its large dense entries, each with the version
-    that holds the entry's arrays.
+    If this rank saved it, `dense` tells its large dense entries from later ones.
     """
 
     record: Record
     tables: Mapping[str, Table]
-    dense: Mapping[str, tuple[bytes, int]] = field(default_factory=dict)
+    dense: Mapping[str, SavedEntry] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from deltastore.model import LiveModel
 from deltastore.saving.background import Background
 from deltastore.saving.copying import Copy, PartToSave, copy_for_save
 from deltastore.saving.decision import Baseline
+from deltastore.saving.dense_changes import compare_entries
 from deltastore.saving.finite import check_dense_is_finite, check_rows_are_finite
 from deltastore.saving.maintenance import BackgroundMaintenance
 from deltastore.saving.ranks import Ranks, interrupted
@@ -25,14 +26,12 @@ from deltastore.saving.tracked_model import TrackedModel
 from deltastore.saving.turns import RunningCall
 from deltastore.storage import Folder, is_exiting
 from deltastore.store import Version
-from deltastore.store.format import Encoded, Record, entry_digest, number_of_layer
+from deltastore.store.format import Encoded, Inherited, Record, number_of_layer
 from deltastore.store.maintenance import tag_version
 from deltastore.store.write import Committer, Draft, Share, Transaction
 from deltastore.tables import Captured
 
 log = logging.getLogger("deltastore")
-
-_WORTH_A_DIGEST = 8 << 10  # Below that, writing an entry again costs less than finding the old one.
 
 
 @dataclass(frozen=True)
@@ -193,24 +192,19 @@ class SaveJob:
             if not self._ranks.is_leader:
                 entries = entries_to_write(entries, leader_has, copied.model)
                 writer.varying += varying_keys(entries)
-            unchanged_since = self._note_dense(entries)
+            inherited = self._compare_dense(entries)
             if entries:
-                writer.add_dense(rank, entries, unchanged_since)
+                writer.add_dense(rank, entries, inherited)
             share = writer.finish()
         if copied.copy.borrows_model and not self._blocking.is_running:
             raise interrupted()  # The caller has left, and may have changed what we were reading.
         return share
 
-    def _note_dense(self, entries: Mapping[str, Encoded]) -> dict[str, int]:
-        """Returns the entries that the baseline has too, each with the version that holds it."""
-        draft, noted = self._intent.draft, {}
+    def _compare_dense(self, entries: Mapping[str, Encoded]) -> dict[str, Inherited]:
+        draft = self._intent.draft
         number = number_of_layer(draft.path)
-        for key, entry in entries.items():
-            if draft.format > 1 and sum(array.nbytes for array in entry.arrays) >= _WORTH_A_DIGEST:
-                digest, before = entry_digest(entry), self._dense.get(key)
-                noted[key] = before if before and before[0] == digest else (digest, number)
-        self._dense = noted
-        return {key: since for key, (_, since) in noted.items() if since < number}
+        self._dense = compare_entries(entries, self._dense, number) if draft.format > 1 else {}
+        return {key: each.where for key, each in self._dense.items() if each.where.since < number}
 
     def _commit(self, shares: list[Share]) -> Record:
         intent = self._intent

@@ -13,7 +13,7 @@ from deltastore.storage import thread_pool
 _BYTES_AT_ONCE = 16 << 20
 
 
-def fingerprints(columns: Sequence[Tensor]) -> Tensor:
+def row_fingerprints(columns: Sequence[Tensor]) -> Tensor:
     """A sum of each row's 32-bit words times random 64-bit keys, modulo 2**64.
 
     Two different rows collide with a chance of 2**-64 if some word differs in its lowest bit. Each
@@ -52,7 +52,7 @@ def digest(prints: Tensor) -> bytes:
 
 
 def digest_of_rows(columns: Sequence[Tensor]) -> bytes:
-    return digest(fingerprints(columns))
+    return digest(row_fingerprints(columns))
 
 
 def _words(rows: Tensor) -> Tensor:

@@ -11,19 +11,27 @@ import torch
 class Hook:
     """For torch's own hook registries. Copies and pickles of it do nothing."""
 
-    def __init__(self, function: Callable[..., None] | None = None) -> None:
+    def __init__(self, function: Callable[..., Any] | None = None) -> None:
         self._function = function
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Hook, ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self._call(*args, **kwargs)  # torch would take a result for new inputs or outputs.
+
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
         if self._function is None:
-            return
+            return None
         if torch.compiler.is_compiling():
-            _call_uncompiled(self._function, *args, **kwargs)
-        else:
-            self._function(*args, **kwargs)
+            return _call_uncompiled(self._function, *args, **kwargs)
+        return self._function(*args, **kwargs)
+
+
+class ArgumentsHook(Hook):
+    """A pre-hook whose function may return other arguments for the call."""
+
+    __call__ = Hook._call
 
 
 def listen(
@@ -76,5 +84,5 @@ class _Patch:
 
 
 @torch._disable_dynamo
-def _call_uncompiled(function: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    function(*args, **kwargs)
+def _call_uncompiled(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)

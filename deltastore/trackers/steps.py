@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from deltastore.trackers.hook import Hook
+from deltastore.trackers.hook import ArgumentsHook, Hook
 from deltastore.trackers.mask import Mask
 from deltastore.trackers.tracker import Tracker
 
@@ -31,7 +31,7 @@ class _StepHooks:
         self._optimizer = optimizer  # So that no other takes its `id` while this lives.
         self._parameters: dict[Tracker, Tensor] = {}
         self._handles = [
-            optimizer.register_step_pre_hook(Hook(self._before_step)),
+            optimizer.register_step_pre_hook(ArgumentsHook(self._before_step)),
             optimizer.register_step_post_hook(Hook(self._after_step)),
         ]
 
@@ -51,15 +51,28 @@ class _StepHooks:
         for handle in () if self._parameters else self._handles:
             handle.remove()
 
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
-        reason_for = _reasons_to_compare(optimizer)
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        """`args` start with the optimizer. A closure runs first, and it makes the gradients."""
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            self._before_update()
+            return None
+        before_update = Hook(self._before_update)
+
+        def closure_then_mark() -> Any:
+            loss = closure()
+            before_update()
+            return loss
+
+        return args[:1], {**kwargs, "closure": closure_then_mark}
+
+    def _before_update(self) -> None:
+        reason_for = _reasons_to_compare(self._optimizer)
         for tracker, parameter in list(self._parameters.items()):
             tracker.notice_writes()
-            if kwargs.get("closure") or any(args[1:]):
-                reason = "their optimizer steps with a closure, which may write to them"
+            reason = reason_for(parameter)
+            if reason:
                 tracker.use_comparing(reason)
-            elif own_reason := reason_for(parameter):
-                tracker.use_comparing(own_reason)
             elif parameter.grad is not None and not parameter.grad.is_sparse:
                 tracker.use_comparing("their gradients are dense")
             else:

@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from deltastore.devices import Download
 from deltastore.storage import Ids
 from deltastore.store import Selection, union
-from deltastore.trackers.fingerprints import digest, fingerprints
+from deltastore.trackers.fingerprints import digest, row_fingerprints
 from deltastore.trackers.mask import Mask, true_positions
 from deltastore.trackers.spot_check import Sample, SpotCheck
 
@@ -188,7 +188,7 @@ class Tracker:
             mask.clear(marked)
 
     def _compare_fingerprints(self) -> None:
-        before, now = self._fingerprints, fingerprints(self._tensors())
+        before, now = self._fingerprints, row_fingerprints(self._tensors())
         self.mark(None if before is None else true_positions(now != before))
         self._fingerprints = now
 

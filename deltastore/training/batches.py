@@ -24,6 +24,7 @@ from deltastore.store import to_integer
 from deltastore.training.loaders import (
     batch_digest,
     describe_loader,
+    keeps_its_position,
     length_of,
     own_generators,
     seed_epoch,
@@ -63,7 +64,7 @@ class Batches(Generic[T]):
             raise InvalidInputError(f"loader must be iterable, and not a {type(loader).__name__}.")
         self._loader: Any = loader
         self._epochs = _to_epochs(epochs)
-        self._stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+        self._stateful = keeps_its_position(loader)
         self._iterator: Iterator[T] | None = None
         self._own: dict[str, Stateful] = {}
         self._generators: dict[str, Any] = {}

@@ -23,6 +23,16 @@ _MOST_LEAVES = 32
 _VALUES_PER_LEAF = 64
 
 
+def keeps_its_position(loader: Any) -> bool:
+    """Accelerate's loaders always have the methods, but read ahead of what those would say."""
+    has_methods = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+    return has_methods and _unprepared(loader) is loader
+
+
+def _unprepared(loader: Any) -> Any:
+    return _attributes(loader).get("base_dataloader", loader)
+
+
 def seed_epoch(loader: Any, seed: int, epoch: int, rank: int) -> None:
     """Seeds the global generators and the loader's shuffling, and calls every `set_epoch`."""
     seeds = np.random.SeedSequence([seed, epoch]).generate_state(2 + rank)
@@ -30,22 +40,29 @@ def seed_epoch(loader: Any, seed: int, epoch: int, rank: int) -> None:
     random.seed(own)
     np.random.seed(own)
     torch.default_generator.manual_seed(own)
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    samplers = [getattr(loader, "sampler", None), batch_sampler]
-    samplers.append(getattr(batch_sampler, "sampler", None))
-    for part in (loader, getattr(loader, "dataset", None), *samplers):
+    for part in (loader, getattr(loader, "dataset", None), *_samplers(loader, depth=3)):
         if part is not None and hasattr(part, "set_epoch"):
             part.set_epoch(epoch)
         generator = getattr(part, "generator", None)
         if isinstance(generator, torch.Generator):
             generator.manual_seed(on_all_ranks)  # Ranks may slice one permutation between them.
     if getattr(loader, "persistent_workers", False):
-        loader._iterator = None  # Their generators would carry one epoch into the next.
+        _unprepared(
+            loader
+        )._iterator = None  # Their generators would carry one epoch into the next.
+
+
+def _samplers(owner: Any, depth: int) -> Iterator[Any]:
+    for name in ("sampler", "batch_sampler") if depth else ():
+        sampler = getattr(owner, name, None)
+        if sampler is not None:
+            yield sampler
+            yield from _samplers(sampler, depth - 1)
 
 
 def own_generators(loader: Any) -> dict[str, Any]:
     """By path, the random generators of a loader, its datasets, its samplers and their helpers."""
-    found, parts = {}, [("loader", loader)]
+    found, parts = {}, [("loader", _unprepared(loader))]
     for path, part in itertools.islice(parts, _MOST_PARTS):  # The list grows as it is read.
         for name, value in _attributes(part).items():
             if name == "datasets" and isinstance(value, list | tuple):
@@ -54,7 +71,7 @@ def own_generators(loader: Any) -> dict[str, Any]:
                 parts.append((f"{path}.{name}", value))
             elif generator_state(value) is not None:
                 found[f"{path}.{name}"] = value
-            elif part is not loader and not isinstance(value, type | ModuleType | nn.Module):
+            elif path != "loader" and not isinstance(value, type | ModuleType | nn.Module):
                 for inner, each in _attributes(value).items():
                     if generator_state(each) is not None:
                         found[f"{path}.{name}.{inner}"] = each

@@ -104,17 +104,29 @@ def decoded(values, column):
     return np.concatenate(pieces, axis=1)
 
 
-def dense_tensor(root, number, key):
+def dense_arrays(root, number, key):
     layers = list(chain(root, number))
 
-    def entry_in(folder, manifest):
+    def entry_in(version):  # The chain has one layer per version, and ends with this one's.
+        folder, manifest = layers[max(0, len(layers) - 1 - number + version)]
         (own,) = [pack for pack in manifest["packs"] if pack["rank"] == 0]
         pack = array(folder, own, "@dense/0")
-        return pack, pack.attrs["entries"][key]
+        return pack[...], pack.attrs["entries"][key]
 
-    pack, entry = entry_in(*layers[-1])
-    if "since" in entry:  # The chain has one layer per version, and ends with this one's.
-        pack, entry = entry_in(*layers[max(0, len(layers) - 1 - number + entry["since"])])
-    assert entry["value"]["$"] == "tensor"
-    offset, dtype, shape = entry["arrays"][entry["value"]["value"]["value"]]
-    return np.frombuffer(pack[...], dtype, int(np.prod(shape)), offset).reshape(shape)
+    def at(pack, offset, dtype, shape):
+        return np.frombuffer(pack, dtype, int(np.prod(shape)), offset).reshape(shape)
+
+    _, entry = entry_in(number)
+    pack, held = entry_in(entry.get("since", number))
+    arrays = [at(pack, *place).copy() for place in held["arrays"]]
+    for version in entry.get("patched_in", ()):
+        pack, patched = entry_in(version)
+        for position, ids, rows in patched.get("patches", ()):
+            raw = arrays[position].reshape(-1).view(np.uint8).reshape(-1, rows[2][1])
+            raw[at(pack, *ids)] = at(pack, *rows)
+    return arrays
+
+
+def dense_tensor(root, number, key):
+    (tensor,) = dense_arrays(root, number, key)
+    return tensor

@@ -74,7 +74,11 @@ def quantize(model):
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-def test_feature_processors_follow_with_their_tables(url, sharded):
+def test_feature_processors_follow_with_their_tables(url, sharded, monkeypatch):
+    # TorchRec's copying names this class, which a CPU build of torch lacks.
+    stand_in = type("ProcessGroupNCCL", (), {})
+    monkeypatch.setattr(torch._C._distributed_c10d, "ProcessGroupNCCL", stand_in, raising=False)
+
     def make():
         processors = PositionWeightedModuleCollection({"f": 3})
         sparse = FeatureProcessedEmbeddingBagCollection(collection(30, True), processors)

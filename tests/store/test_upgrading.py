@@ -110,6 +110,26 @@ def test_the_first_release_follows_a_store_until_it_is_upgraded(url, first_relea
         assert store.verify().ok
 
 
+def test_a_prepared_optimizer_that_the_first_release_saved_whole_is_restored(url, first_release):
+    from accelerate import Accelerator
+
+    first_release(
+        "(o := __import__('accelerate').Accelerator(cpu=True).prepare("
+        "torch.optim.Adagrad(model.parameters())), model(torch.tensor([3])).sum().backward(), "
+        f"o.step(), c := deltastore.Checkpointer(model, {str(url)!r}, optimizer=o), "
+        "c.save(0), c.close(), 0)[-1]"
+    )
+    model = torch.nn.Sequential(torch.nn.Embedding(50, 4, sparse=True), torch.nn.Linear(4, 3000))
+    optimizer = Accelerator(cpu=True).prepare(torch.optim.Adagrad(model.parameters()))
+    for _ in range(2):  # The second time from what this release has saved on top.
+        optimizer.state[model[0].weight]["sum"].zero_()
+        with Checkpointer(model, url, optimizer=optimizer) as checkpointer:
+            checkpointer.restore()
+            checkpointer.save(1)
+        sums = repr(optimizer.state[model[0].weight]["sum"].tolist())
+        assert sums == first_release("o.state[model[0].weight]['sum'].tolist()")
+
+
 def test_a_writer_that_runs_through_an_upgrade_goes_on(url):
     job = Job()
     with new_stores_in(1), job.attach(url) as checkpointer:

@@ -130,6 +130,21 @@ def test_the_save_after_an_unusual_write_is_exact(url, write):
     assert_same(job.state(), restored(partial(Job, SGD), url))
 
 
+@pytest.mark.parametrize("by_name", [False, True])
+def test_closures_keep_their_marks_also_after_a_resume(url, by_name, caplog):
+    for step in (0, 1, 2):
+        job = Job(seed=step)
+        with job.attach(url) as checkpointer:
+            checkpointer.restore()
+            closure = lambda: job.backward(step) or "the loss"  # noqa: E731
+            tables = job.optimizers[0]
+            assert (tables.step(closure=closure) if by_name else tables.step(closure)) == "the loss"
+            version = checkpointer.save(step).result()
+        assert step == 0 or 0 < version.rows <= 16
+    assert not caplog.records
+    assert_same(job.state(), restored(Job, url))
+
+
 def test_loading_an_optimizer_from_outside_is_noticed(url):
     job, other = Job(), Job(seed=1)
     other.train(7)

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from deltastore import Checkpointer, DeltaStore, Publisher, load
-from deltastore.trackers.fingerprints import fingerprints
+from deltastore.trackers.fingerprints import row_fingerprints
 from tests.support import plain, recommender
 from tests.support.plain import restored
 from tests.support.processes import on_ranks
@@ -244,7 +244,7 @@ def test_a_fingerprint_changes_with_any_bit_and_with_two_signs(dtype, shape):
     flips = torch.from_numpy(np.packbits(np.eye(8 * len(row), dtype=bool), axis=1))
     signs = torch.ones((1, *shape), dtype=dtype).neg().view(-1).view(torch.uint8)
     rows = torch.cat([row[None], row ^ flips, signs[None]]).unique(dim=0)
-    assert len(fingerprints([rows.view(dtype).view(-1, *shape)]).unique()) == len(rows)
+    assert len(row_fingerprints([rows.view(dtype).view(-1, *shape)]).unique()) == len(rows)
 
 
 @pytest.mark.parametrize(

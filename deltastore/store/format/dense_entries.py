@@ -6,12 +6,13 @@ A rank's entries share one byte array, its *pack*, so that many small tensors co
 import hashlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from deltastore.storage import as_bytes, numpy_dtype
+from deltastore.storage import Array, Ids, as_bytes, numpy_dtype
 from deltastore.store.format.records import Count
 from deltastore.store.format.tagged_json import Encoded, Tagged, encode_tagged
 
@@ -63,12 +64,37 @@ class PackedArray(Struct, array_like=True):
 class PackedEntry(Struct):
     """`value` is tagged JSON, which refers to `arrays` by position.
 
-    With `since`, the arrays are as they were in that version, and this pack lacks their bytes.
+    With `since`, this pack lacks the arrays' bytes. They are as they were in that version, but for
+    the rows in the `patches` that the entry has in each version of `patched_in`.
     """
 
     value: Any
     arrays: list[PackedArray] = []
     since: Count | None = None
+    patched_in: list[Count] = []
+    patches: list[tuple[Count, PackedArray, PackedArray]] = []
+    """An array's position, the numbers of some of its rows, and their bytes."""
+
+
+@dataclass(frozen=True)
+class Inherited:
+    """Where an entry's bytes are, as in `PackedEntry`.
+
+    `rows` are those that this version patches, by the position of their array.
+    """
+
+    since: int
+    patched_in: tuple[int, ...] = ()
+    rows: Mapping[int, Ids] = field(default_factory=dict)
+
+
+def count_rows(shape: Sequence[int]) -> int:
+    """For a patch, a vector or a scalar is one row."""
+    return shape[0] if len(shape) > 1 else 1
+
+
+def bytes_by_row(array: Array) -> Array:
+    return as_bytes(array).reshape(count_rows(array.shape), -1)
 
 
 def side_key(whole_key: str) -> str:

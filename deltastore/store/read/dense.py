@@ -90,6 +90,7 @@ class DenseState:
         for key in keys:
             entry = self._entry(key)
             if tag_of(entry.value) != SHARDED:  # Which pieces are needed is not known yet.
+                self._reader_of[key].patches_of(key)
                 reader, places = self._reader_of[key].source(key)
                 wanted.setdefault(reader, []).extend(places)
         for reader, places in wanted.items():
@@ -98,7 +99,7 @@ class DenseState:
     def value(self, key: str, revive: Revive = Tagged) -> Any:
         """`revive` rebuilds what only a higher package knows, such as a tensor."""
         reader, entry = self._reader_of[key], self._entry(key)
-        arrays = self._arrays(key)
+        arrays = reader.entry_arrays(key)
         try:
             return decode_tagged(entry.value, arrays, revive)
         except MALFORMED:
@@ -114,7 +115,7 @@ class DenseState:
         entry = self._entry(key)
         if tag_of(entry.value) == SHARDED:
             return self._assemble(key, offsets, shape)
-        (whole,) = self._arrays(key)
+        (whole,) = self._reader_of[key].entry_arrays(key)
         box = tuple(slice(at, at + size) for at, size in zip(offsets, shape, strict=True))
         return whole[box] if box else whole
 
@@ -150,7 +151,3 @@ class DenseState:
 
     def _entry(self, key: str) -> PackedEntry:
         return self._reader_of[key].entries[key]
-
-    def _arrays(self, key: str) -> list[Array]:
-        reader, places = self._reader_of[key].source(key)
-        return reader.arrays(places)

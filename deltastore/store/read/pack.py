@@ -2,12 +2,21 @@
 
 import functools
 import json
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from msgspec import convert
 
-from deltastore.storage import DTYPE_NAMES, Array, ceil_div, numpy_dtype, run_all, stamp_of
+from deltastore.storage import (
+    DTYPE_NAMES,
+    Array,
+    as_bytes,
+    ceil_div,
+    numpy_dtype,
+    run_all,
+    stamp_of,
+)
 from deltastore.store.format import (
     MALFORMED,
     PackedArray,
@@ -17,6 +26,7 @@ from deltastore.store.format import (
     place_of_header,
 )
 from deltastore.store.read.layer import Layer
+from deltastore.store.read.patches import Patch
 
 
 class PackReader:
@@ -33,6 +43,8 @@ class PackReader:
         self._header = place_of_header(layer.path, self._array, self._pack)
         self._buffer: Array | None = None
         self._fetched: set[int] = set()
+        self._patches: dict[str, dict[int, Patch]] = {}
+        self._lock = threading.Lock()  # For `_patches`.
         data = self._header.fetch(layer.folder)
         if stamp_of(data) != self._pack.header:
             raise self.damaged("fails its checksum: it was truncated, altered or swapped")
@@ -57,6 +69,13 @@ class PackReader:
         if held is None or held.since is not None or _types(held) != _types(entry):
             raise self.damaged(f"takes {key!r} from version {entry.since}, which lacks it")
         return reader, held.arrays
+
+    def entry_arrays(self, key: str) -> list[Array]:
+        reader, places = self.source(key)
+        arrays = reader.arrays(places)
+        for position, patch in self.patches_of(key).items():
+            patch.apply(as_bytes(arrays[position]), 0)
+        return arrays
 
     def arrays(self, places: Sequence[PackedArray]) -> list[Array]:
         step = self._pack.chunk_rows
@@ -90,16 +109,48 @@ class PackReader:
                 chunk_of(reader, index)[max(0, start - index * step) : stop - index * step]
                 for index in reader._chunks_of(start, stop)
             ]
-            return np.concatenate(pieces)
+            data, patch = np.concatenate(pieces), self.patches_of(key).get(position)
+            if patch is not None:
+                patch.apply(data, some.start)
+            return data
 
         return read
 
+    def patches_of(self, key: str) -> dict[int, Patch]:
+        """By the position of an array, all of its rows that are newer than `since`."""
+        entry = self.entries[key]
+        with self._lock:
+            if entry.patched_in and key not in self._patches:
+                found: dict[int, list[Patch]] = {}
+                for version in entry.patched_in:
+                    reader = self._earlier(version) if self._earlier else self
+                    for position, patch in reader._own_patches(key, entry):
+                        found.setdefault(position, []).append(patch)
+                self._patches[key] = {at: Patch.merge(some) for at, some in found.items()}
+            return self._patches.get(key, {})
+
+    def _own_patches(self, key: str, like: PackedEntry) -> Iterator[tuple[int, Patch]]:
+        """A full layer has none: a compaction has applied them."""
+        entry = self.entries.get(key)
+        if entry is None or _types(entry) != _types(like):
+            raise self.damaged(f"lacks {key!r}, which a later version takes rows from")
+        for position, *places in entry.patches:
+            patch = Patch(*self.arrays(places))
+            if position >= len(entry.arrays) or not patch.fits(entry.arrays[position]):
+                raise self.damaged(f"has a malformed entry {key!r}")
+            yield position, patch
+
     def _is_sound(self, entry: PackedEntry) -> bool:
-        if any(array.dtype not in DTYPE_NAMES for array in entry.arrays):
+        here = [place for _, *places in entry.patches for place in places]
+        if any(array.dtype not in DTYPE_NAMES for array in [*entry.arrays, *here]):
             return False
-        if entry.since is not None:
-            return entry.since < self._layer.number and entry.since in self._pack.inherits
-        return all(array.stop <= self._pack.size for array in entry.arrays)
+        number = self._layer.number
+        if entry.since is None:
+            here, earlier = entry.arrays, []
+        else:
+            earlier = [entry.since, *(each for each in entry.patched_in if each != number)]
+        declared = all(version < number and version in self._pack.inherits for version in earlier)
+        return declared and all(array.stop <= self._pack.size for array in here)
 
     def _chunks_of(self, start: int, stop: int) -> range:
         return range(start // self._pack.chunk_rows, ceil_div(stop, self._pack.chunk_rows))

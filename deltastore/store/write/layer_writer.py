@@ -18,6 +18,7 @@ from deltastore.store.format import (
     Block,
     Encoded,
     IndexRef,
+    Inherited,
     Pack,
     Part,
     RankIndex,
@@ -108,10 +109,10 @@ class LayerWriter:
         self,
         rank: int,
         entries: Mapping[str, Encoded],
-        unchanged_since: Mapping[str, int] | None = None,
+        inherited: Mapping[str, Inherited] | None = None,
     ) -> None:
-        """`unchanged_since` maps entries to the version whose pack has their arrays."""
-        self.add_pack(rank, *pack_of(entries, unchanged_since or {}))
+        """`inherited` has the entries whose bytes earlier versions hold."""
+        self.add_pack(rank, *pack_of(entries, inherited or {}))
 
     def add_pack(self, rank: int, layout: PackLayout, read: Callable[[int, int], Array]) -> None:
         """`read(start, stop)` returns that range of the pack's bytes, on any thread."""

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from deltastore.storage import Array, as_bytes, numpy_dtype
-from deltastore.store.format import Encoded
+from deltastore.store.format import Encoded, Inherited, bytes_by_row
 
 _ALIGNMENT = 16
 
+_Type = tuple[str, Sequence[int]]  # A dtype and a shape.
 ReadArray = Callable[[str, int, slice], Array]
 """Given an entry's key and the position of one of its arrays, returns a range of its bytes."""
 
@@ -28,20 +29,40 @@ class PackLayout:
         self._arrays: list[tuple[str, int, int]] = []
 
     def add(
-        self, key: str, node: Any, arrays: Iterable[tuple[str, Sequence[int]]], since: int | None
+        self, key: str, node: Any, arrays: Iterable[_Type], inherited: Inherited | None = None
     ) -> None:
-        """`arrays` are dtypes and shapes. With `since`, their bytes stay in that version."""
-        entry = self.header[key] = {"value": node} | ({} if since is None else {"since": since})
+        """The bytes of `inherited` arrays stay in the versions that have them."""
+        entry: dict[str, Any] = {"value": node}
+        self.header[key] = entry
         for position, (dtype, shape) in enumerate(arrays):
-            size, start = math.prod(shape) * numpy_dtype(dtype).itemsize, 0
-            if since is None:
-                start = self.size + -self.size % _ALIGNMENT
-                self._starts.append(start)
-                self._arrays.append((key, position, size))
-                self.size = start + size
+            if inherited is None:
+                place = self._place(key, position, dtype, shape)
             else:
-                self.inherits[since] += size
-            entry.setdefault("arrays", []).append([start, dtype, shape])
+                place = [0, dtype, shape]
+                self.inherits[inherited.since] += math.prod(shape) * numpy_dtype(dtype).itemsize
+            entry.setdefault("arrays", []).append(place)
+        if inherited is not None:
+            entry["since"] = inherited.since
+            for version in inherited.patched_in:
+                entry.setdefault("patched_in", []).append(version)
+            # With new rows, the last of those versions is this one.
+            earlier = inherited.patched_in[:-1] if inherited.rows else inherited.patched_in
+            self.inherits.update(dict.fromkeys(earlier, 0))
+
+    def add_patch(self, key: str, position: int, rows: int, row_bytes: int) -> None:
+        """For `read`, the ids and rows of an entry's patches count as its arrays 0, 1, 2, ..."""
+        patches = self.header[key].setdefault("patches", [])
+        ids = self._place(key, 2 * len(patches), "int64", [rows])
+        values = self._place(key, 2 * len(patches) + 1, "uint8", [rows, row_bytes])
+        patches.append([position, ids, values])
+
+    def _place(self, key: str, position: int, dtype: str, shape: Sequence[int]) -> list[Any]:
+        start = self.size + -self.size % _ALIGNMENT
+        size = math.prod(shape) * numpy_dtype(dtype).itemsize
+        self._starts.append(start)
+        self._arrays.append((key, position, size))
+        self.size = start + size
+        return [start, dtype, shape]
 
     def read(self, start: int, stop: int, read_array: ReadArray) -> Array:
         """A range of the pack's bytes, with zeros between the arrays."""
@@ -57,14 +78,18 @@ class PackLayout:
 
 
 def pack_of(
-    entries: Mapping[str, Encoded], unchanged_since: Mapping[str, int]
+    entries: Mapping[str, Encoded], inherited: Mapping[str, Inherited]
 ) -> tuple[PackLayout, Callable[[int, int], Array]]:
     """The arguments of `LayerWriter.add_pack`, for entries that are in memory."""
     layout, raw = PackLayout(), {}
     for key, entry in entries.items():
         arrays = [(array.dtype.name, array.shape) for array in entry.arrays]
-        layout.add(key, entry.node, arrays, unchanged_since.get(key))
-        raw[key] = [] if key in unchanged_since else list(map(as_bytes, entry.arrays))
+        layout.add(key, entry.node, arrays, inherited.get(key))
+        raw[key] = [] if key in inherited else list(map(as_bytes, entry.arrays))
+        for position, ids in inherited[key].rows.items() if key in inherited else ():
+            rows = bytes_by_row(entry.arrays[position])[ids]
+            layout.add_patch(key, position, *rows.shape)
+            raw[key] += [as_bytes(ids), as_bytes(rows)]
 
     def read(start: int, stop: int) -> Array:
         return layout.read(start, stop, lambda key, position, some: raw[key][position][some])
