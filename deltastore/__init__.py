@@ -28,6 +28,7 @@ __all__ = [
     "ConflictError",
     "CoordinationError",
     "DamagedStoreError",
+    "DcpReader",
     "DeltaStore",
     "DeltaStoreError",
     "Follower",
@@ -52,6 +53,7 @@ __all__ = [
 _OUTSIDE_STORE = {
     "Batches": "training",
     "Checkpointer": "training",
+    "DcpReader": "interop.dcp_reader",
     "Follower": "serving",
     "Publisher": "serving",
     "SharedLock": "serving",
@@ -59,6 +61,7 @@ _OUTSIDE_STORE = {
 }
 
 if TYPE_CHECKING:
+    from deltastore.interop.dcp_reader import DcpReader
     from deltastore.interop.tracker_store import TrackerStore as TrackerStore
     from deltastore.serving import Follower, Publisher, SharedLock, load
     from deltastore.store import (

@@ -3,6 +3,7 @@
 examples:
   deltastore diff runs/dlrm 3 7
   deltastore diff runs/dlrm 3 --top 20 --json
+  deltastore diff runs/dlrm 3 7 --out changes
 """
 
 import argparse
@@ -11,6 +12,7 @@ import math
 from deltastore.cli.arguments import add_store, folder_of, number_or_tag
 from deltastore.cli.output import print_json, print_table
 from deltastore.errors import InvalidInputError
+from deltastore.interop import export_changes
 from deltastore.store.read import History, Snapshot, difference
 
 
@@ -23,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--top", type=int, default=3, metavar="K", help="rows per table; default: 3"
     )
+    parser.add_argument("--out", metavar="DIR", help="also write the rows, as DIR/<table>.parquet")
+    parser.add_argument("--force", action="store_true", help="replace DIR if it exists")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -30,6 +34,8 @@ def run(args: argparse.Namespace) -> int:
         raise InvalidInputError("--top cannot be negative.")
     history = History.open(folder_of(args))
     old, new = (Snapshot.open(history, history.resolve(n)) for n in (args.since, args.until))
+    if args.out is not None:
+        export_changes(old, new, history.folder, folder_of(args, args.out), args.force)
     found = {table: difference(old, new, table, args.top) for table in new.tables | old.tables}
     if args.json:
         tables = {

@@ -5,6 +5,7 @@ formats:
   safetensors  one file with the model's state_dict keys
   torch        the same for torch.load (.pt, .pth, .bin, .ckpt); needs the whole model in memory
   dcp          for torch.distributed.checkpoint.load: "model", and fused state in "optimizer"
+  parquet      a folder with <table>.parquet; holds the tables alone
 
 examples:
   deltastore restore runs/dlrm model.safetensors
@@ -15,7 +16,7 @@ import argparse
 
 from deltastore.cli.arguments import add_store, add_version, folder_of, snapshot_of
 from deltastore.cli.output import plain, print_json, progress_bar, version_json
-from deltastore.interop import FORMATS, export_version, format_by_name
+from deltastore.interop import EXPORT_FORMATS, export_version, format_by_name
 from deltastore.store.read import describe
 
 
@@ -23,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store(parser)
     parser.add_argument("out", metavar="OUT", help="a path or URL that does not exist yet")
     add_version(parser)
-    parser.add_argument("--format", choices=FORMATS, help="default: by OUT's suffix, or else zarr")
+    parser.add_argument(
+        "--format", choices=EXPORT_FORMATS, help="default: by OUT's suffix, or else zarr"
+    )
     parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
 
 

@@ -1,8 +1,27 @@
-"""Between a store and other tools: exports, imports, and a store for TorchRec's own trackers.
+"""Between a store and other tools: exports, imports, and adapters for DCP and TorchRec.
 
-Each format is a module `<name>_format` with `export` and `read`, imported only when it is used.
+Each format is a module `<name>_format` with `export` and, but for Parquet, `read`. It is imported
+only when it is used.
 """
 
-from deltastore.interop.formats import FORMATS, export_version, format_by_name, import_checkpoint
+from deltastore.interop.formats import (
+    EXPORT_FORMATS,
+    IMPORT_FORMATS,
+    export_changes,
+    export_version,
+    format_by_name,
+    import_checkpoint,
+    read_state_dict,
+)
+from deltastore.interop.state_dict import state_dict_keys
 
-__all__ = ["FORMATS", "export_version", "format_by_name", "import_checkpoint"]
+__all__ = [
+    "EXPORT_FORMATS",
+    "IMPORT_FORMATS",
+    "export_changes",
+    "export_version",
+    "format_by_name",
+    "import_checkpoint",
+    "read_state_dict",
+    "state_dict_keys",
+]

@@ -10,23 +10,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch.distributed.checkpoint import metadata as dcp
+from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from deltastore.errors import DeltaStoreError, InvalidInputError, UnsupportedError
-from deltastore.interop import torch_format
-from deltastore.interop.foreign import Foreign, Path, Source
-from deltastore.interop.state_dict import (
-    Stream,
-    column_stream,
-    model_streams,
-    other_values,
-    with_progress,
-)
+from deltastore.interop import torch_format, unpickling
+from deltastore.interop.dcp_entries import CONTENTS, Entries
+from deltastore.interop.foreign import EXTRA_STATE, STEP_KEYS, Contents, Foreign, Path, Source
+from deltastore.interop.state_dict import with_progress
 from deltastore.storage import Array, Folder, numpy_dtype
 from deltastore.store import Progress
-from deltastore.store.format import FUSED_STATE_KEYS, MODEL, WEIGHT, column_key
+from deltastore.store.format import MODEL, Encoded
 from deltastore.store.read import Snapshot
-from deltastore.tables import revive, to_numpy, to_torch
+from deltastore.tables import to_numpy, to_torch
 
 _METADATA = ".metadata"
 _MAX_METADATA_BYTES = 1 << 30
@@ -45,15 +41,10 @@ _SAFE = {
 
 
 def export(snapshot: Snapshot, folder: Folder, path: str, progress: Progress | None) -> None:
-    dense = snapshot.dense(prefetch=MODEL)
-    model = model_streams(snapshot, dense)
-    nested = {("model", key): stream for key, stream in model.items()} | _optimizer(snapshot)
-    others = {
-        ("model", key): dense.value(MODEL + key, revive) for key in other_values(dense, model)
-    }
-    paths = {".".join(key): key for key in [*nested, *others]}
-    metadata = dcp.Metadata({}, planner_data=paths, storage_data={}, version="1.0.0")
-    streams = with_progress({".".join(key): stream for key, stream in nested.items()}, progress)
+    snapshot.dense(prefetch=MODEL)
+    entries = Entries.of(snapshot)
+    metadata = dcp.Metadata({}, planner_data=entries.paths, storage_data={}, version="1.0.0")
+    streams = with_progress(entries.tensors, progress)
     with folder.open(f"{path}/__0_0.distcp", "wb") as file:
         end = 0
 
@@ -75,29 +66,11 @@ def export(snapshot: Snapshot, folder: Folder, path: str, progress: Progress | N
             properties = dcp.TensorProperties(getattr(torch, stream.dtype))
             entry = dcp.TensorStorageMetadata(properties, torch.Size(stream.shape), chunks)
             metadata.state_dict_metadata[key] = entry
-        for nested_key, value in others.items():
-            metadata.state_dict_metadata[".".join(nested_key)] = dcp.BytesStorageMetadata()
-            write(dcp.MetadataIndex(".".join(nested_key)), value)
+        for key, value in entries.values.items():
+            metadata.state_dict_metadata[key] = dcp.BytesStorageMetadata()
+            write(dcp.MetadataIndex(key), value)
     folder.put(f"{path}/{_METADATA}", pickle.dumps(metadata))
     folder.sync([f"{path}/{_METADATA}"])
-
-
-def _optimizer(snapshot: Snapshot) -> dict[Path, Stream]:
-    """As `fused_optimizer.state_dict()` has it: a column shard's row-wise state after another's."""
-
-    def split_pieces(stream: Stream) -> Iterator[Array]:
-        return (piece[:, at] for at in range(stream.shape[1]) for piece in stream.pieces())
-
-    streams: dict[Path, Stream] = {}
-    for table, schema in snapshot.tables.items():
-        for name in schema.columns.keys() & FUSED_STATE_KEYS.keys():
-            stream = column_stream(snapshot, table, name)
-            if schema.columns[name].splits:
-                shape = (stream.shape[0] * stream.shape[1],)
-                stream = Stream(stream.dtype, shape, partial(split_pieces, stream))
-            key = f"{table.rpartition('.')[2]}.{FUSED_STATE_KEYS[name]}"
-            streams["optimizer", "state", column_key(table, WEIGHT), key] = stream
-    return streams
 
 
 @contextlib.contextmanager
@@ -106,31 +79,47 @@ def read(folder: Folder, path: str, allow_pickle: bool) -> Iterator[Foreign]:
     try:
         unpickler = pickle.Unpickler if allow_pickle else _Restricted
         metadata = unpickler(io.BytesIO(data or b"")).load()
-        entries, paths = metadata.state_dict_metadata.items(), metadata.planner_data or {}
+        entries, paths = dict(metadata.state_dict_metadata), metadata.planner_data or {}
     except DeltaStoreError:
         raise
     except Exception:
         raise InvalidInputError(f"{path} has no readable {_METADATA}. Is it DCP's?") from None
     reader = _Reader(folder, path, metadata.storage_data, allow_pickle)
-    tensors, ignored, step = {}, [], None
-    for key, entry in entries:
-        nested = tuple(map(str, paths.get(key, [key])))
-        if isinstance(entry, dcp.TensorStorageMetadata):
-            dtype = str(entry.properties.dtype).removeprefix("torch.")
-            tensors[nested] = Source(
-                dtype, tuple(entry.size), partial(reader.rows, key, entry, dtype)
-            )
-        elif key == "step":
-            step = reader.load(dcp.MetadataIndex(key))
-        else:
-            ignored.append(nested)
-    yield Foreign(tensors, step=step, ignored=ignored)
+    tensors: dict[Path, Source] = {}
+    extra_states: dict[Path, dict[str, Any]] = {}  # Each one's flat keys, with their paths in it.
+    ignored = []
+    for key, entry in entries.items():
+        nested = tuple(paths.get(key, [key]))
+        names = tuple(map(str, nested))
+        ends = [at for at, name in enumerate(names, 1) if name.endswith(EXTRA_STATE)]
+        if ends:
+            inside = (EXTRA_STATE, *nested[ends[0] :])
+            extra_states.setdefault(names[: ends[0]], {})[key] = inside
+        elif isinstance(entry, dcp.TensorStorageMetadata):
+            tensors[names] = reader.source(key, entry)
+        elif key not in (*STEP_KEYS, CONTENTS):
+            ignored.append(names)
+
+    def value(key: str) -> Any:
+        if isinstance(entries[key], dcp.TensorStorageMetadata):
+            return to_torch(reader.source(key, entries[key]).whole())
+        return reader.load(dcp.MetadataIndex(key))
+
+    def extra_state(path: Path) -> Encoded:
+        flat = {key: value(key) for key in extra_states[path]}
+        state = unflatten_state_dict(flat, extra_states[path])[EXTRA_STATE]
+        return torch_format.encode(state, ".".join(path))
+
+    values = {each: partial(extra_state, each) for each in extra_states}
+    step = next((value(key) for key in STEP_KEYS if key in entries), None)
+    contents = Contents.parse(value(CONTENTS)) if CONTENTS in entries else None
+    yield Foreign(tensors, values, ignored, step, contents)
 
 
 class _Restricted(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name not in _SAFE.get(module, ()):
-            raise torch_format.needs_pickle(_METADATA)
+            raise unpickling.needs_pickle(_METADATA, f"{module}.{name}")
         return super().find_class(module, name)
 
 
@@ -141,7 +130,11 @@ class _Reader:
         self._folder, self._path, self._places, self._allow = folder, path, places, allow_pickle
         self._held: dict[dcp.MetadataIndex, Array] = {}
 
-    def rows(self, key: str, entry: Any, dtype: str, start: int, stop: int) -> Array:
+    def source(self, key: str, entry: Any) -> Source:
+        dtype = str(entry.properties.dtype).removeprefix("torch.")
+        return Source(dtype, tuple(entry.size), partial(self._rows, key, entry, dtype))
+
+    def _rows(self, key: str, entry: Any, dtype: str, start: int, stop: int) -> Array:
         if not entry.size:
             return to_numpy(self.load(dcp.MetadataIndex(key, [])))
         chunks = {
@@ -170,4 +163,4 @@ class _Reader:
         with self._folder.open(f"{self._path}/{place.relative_path}", "rb") as file:
             file.seek(place.offset)
             data = io.BytesIO(file.read(place.length))
-        return torch_format.load(data, f"{index.fqn} in {place.relative_path}", self._allow)
+        return unpickling.load(data, f"{index.fqn} in {place.relative_path}", self._allow)

@@ -9,6 +9,8 @@ from deltastore.errors import ConflictError, DeltaStoreError
 from deltastore.storage import Folder, temporary_name
 from deltastore.store.format import IDENTITY
 
+PARQUET_MARKER = "_deltastore.json"  # Readers of a folder of Parquet skip names like this.
+
 
 @contextlib.contextmanager
 def destination(out: Folder, store: Folder, force: bool) -> Iterator[tuple[Folder, str]]:
@@ -49,7 +51,7 @@ def _is_taken(out: Folder, force: bool) -> bool:
         return False
     if any(each.endswith(f"/{IDENTITY}") for each in objects):
         raise ConflictError(f"{out} holds a store, and not even --force replaces one.")
-    if name not in objects and not {"zarr.json", ".metadata"} & set(names):
+    if name not in objects and not {"zarr.json", ".metadata", PARQUET_MARKER} & set(names):
         raise ConflictError(f"{out} is a folder that holds no export. Name a path inside it.")
     if not force:
         raise ConflictError(f"{out} already exists. Choose another name, or pass --force.")

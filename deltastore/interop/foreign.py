@@ -4,9 +4,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from deltastore.storage import Array
+from deltastore.store.format import Encoded
+from deltastore.store.read import Snapshot
 
 Path = tuple[str, ...]
+
+EXTRA_STATE = "_extra_state"
+STEP_KEYS = ("step", "global_step")
 
 
 @dataclass(frozen=True)
@@ -27,11 +34,43 @@ class Source:
         return self.read(0, self.shape[0] if self.shape else 1)
 
 
+class Contents(msgspec.Struct, frozen=True):
+    """What our own exports say of themselves. `keyed` tables have their keys as `<table>.ids`."""
+
+    step: int
+    tables: list[str]
+    keyed: list[str]
+
+    @staticmethod
+    def of(snapshot: Snapshot) -> "Contents":
+        tables, from_model = snapshot.tables, snapshot.has_dense_state
+        keyed = [name for name, table in tables.items() if table.keyed and not from_model]
+        return Contents(snapshot.record.step, list(tables), keyed)
+
+    @staticmethod
+    def parse(text: Any) -> "Contents | None":
+        try:
+            return msgspec.json.decode(text, type=Contents)
+        except (TypeError, msgspec.DecodeError):
+            return None
+
+    def __str__(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+
 @dataclass(frozen=True)
 class Foreign:
-    """`tables` and `step` are given where the format records them."""
+    """All that a checkpoint holds.
+
+    Attributes:
+        values: What would be a model's state if it lay among its weights, and is no plain tensor.
+            Each encodes itself, or raises an error that names it.
+        ignored: The other values.
+        step: Whatever the checkpoint calls its step. It need not be a number.
+    """
 
     tensors: Mapping[Path, Source]
-    tables: list[str] | None = None
-    step: Any = None
+    values: Mapping[Path, Callable[[], Encoded]] = field(default_factory=dict)
     ignored: list[Path] = field(default_factory=list)
+    step: Any = None
+    contents: Contents | None = None

@@ -1,28 +1,37 @@
-"""Exports a version to, and starts a store from, each of the four formats."""
+"""Exports a version to each format, and starts a store from one."""
 
+import contextlib
 import difflib
 import importlib
+import operator
 import posixpath
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any, cast
 
 from deltastore.errors import InvalidInputError
 from deltastore.interop.destination import destination
+from deltastore.interop.foreign import Foreign
+from deltastore.interop.sources import find_files
 from deltastore.storage import Encoding, Folder
 from deltastore.store import Progress, Version, to_integer
-from deltastore.store.format import IDENTITY
 from deltastore.store.read import Snapshot
 from deltastore.store.write import Committer, Draft, Transaction, commit_copy
 
-FORMATS = ("zarr", "safetensors", "torch", "dcp")
+IMPORT_FORMATS = ("zarr", "safetensors", "torch", "dcp")
+EXPORT_FORMATS = (*IMPORT_FORMATS, "parquet")
 _SUFFIXES = {
-    **{name: name for name in FORMATS},
+    **{name: name for name in EXPORT_FORMATS},
     **dict.fromkeys(["pt", "pth", "bin", "ckpt"], "torch"),
+    "distcp": "dcp",
+    "pq": "parquet",
+    "sft": "safetensors",
 }
 
 
 def format_by_name(name: str) -> str:
-    suffix = posixpath.splitext(name.rstrip("/"))[1][1:].lower()
+    # By an old habit, a file of torch's may end in .pth.tar.
+    suffix = posixpath.splitext(name.rstrip("/").lower().removesuffix(".tar"))[1][1:]
     meant = difflib.get_close_matches(suffix, _SUFFIXES, n=1, cutoff=0.8)
     if meant and suffix not in _SUFFIXES:
         raise InvalidInputError(f"Did you mean .{meant[0]}? To keep .{suffix}, pass --format.")
@@ -41,20 +50,31 @@ def export_version(
         _module(form).export(snapshot, folder, name, progress)
 
 
+def export_changes(old: Snapshot, new: Snapshot, store: Folder, out: Folder, force: bool) -> None:
+    with destination(out, store, force) as (folder, name):
+        _module("parquet").export_changes(old, new, folder, name)
+
+
+def read_state_dict(snapshot: Snapshot) -> dict[str, Any]:
+    """The model's whole `state_dict`, as torch tensors."""
+    return cast(dict[str, Any], _module("torch").state_dict(snapshot))
+
+
 def import_checkpoint(
     source: Folder,
     store: Folder,
     form: str | None,
     *,
     step: int | None,
+    key: str | None,
     tables: Sequence[str],
     allow_pickle: bool,
     progress: Progress | None,
 ) -> Version:
     from deltastore.interop import importing, zarr_format
 
-    folder, name = source.split()
-    form = form or _detect(folder, name)
+    files = find_files(source)
+    folder, name, form = files.folder, files.names[0], form or files.detect_format()
     if source.holds(store):
         raise InvalidInputError(f"{store} lies inside {source}. Put the store elsewhere.")
     own = zarr_format.open_own_export(folder, name) if form == "zarr" else None
@@ -63,11 +83,12 @@ def import_checkpoint(
         step = to_integer(snapshot.record.step if step is None else step, "step")
         committer = Committer.of_new_store(store, kind)
         return commit_copy(snapshot, committer, progress, step=step).version()
-    with _module(form).read(folder, name, allow_pickle) as foreign:
-        if step is None:
-            step = foreign.step if type(foreign.step) is int else 0
-        step, committer = to_integer(step, "step"), Committer.of_new_store(store, "checkpoints")
-        model = importing.ImportedModel.of(foreign, tables)
+    with contextlib.ExitStack() as stack:
+        readers = (_module(form).read(folder, each, allow_pickle) for each in files.names)
+        foreign = files.merge([stack.enter_context(reader) for reader in readers])
+        step = to_integer(_step_of(foreign) if step is None else step, "step")
+        committer = Committer.of_new_store(store, "checkpoints")
+        model = importing.ImportedModel.of(foreign, key, tables)
         path = committer.next_layer_path()
         draft = Draft.of_full_layer(path, committer.format, Encoding(), model.schemas)
         with Transaction(store, draft) as transaction:
@@ -75,21 +96,15 @@ def import_checkpoint(
             return transaction.commit(committer, step=step, extra=None).version()
 
 
-def _detect(folder: Folder, name: str) -> str:
-    contents = folder.names(name)
-    if not contents:
-        raise InvalidInputError(f"There is nothing at {folder}/{name}. Check the path.")
-    if IDENTITY in contents:
-        raise InvalidInputError(f"{name} is already a store. Use `deltastore copy`.")
-    if contents == [name]:
-        with folder.open(name, "rb") as file:
-            return "safetensors" if file.read(9)[8:] == b"{" else "torch"
-    for marker, form in ((".metadata", "dcp"), ("zarr.json", "zarr"), (".zgroup", "zarr")):
-        if marker in contents:
-            return form
-    raise InvalidInputError(f"{name} is a folder, but neither DCP's nor Zarr's. Name the file.")
+def _step_of(foreign: Foreign) -> int:
+    if foreign.contents is not None:
+        return foreign.contents.step
+    try:
+        return operator.index(foreign.step)
+    except TypeError:
+        return 0
 
 
 def _module(form: str) -> ModuleType:
-    """Imported on demand, because two of them need torch."""
+    """Imported on demand, because some need torch."""
     return importlib.import_module(f"deltastore.interop.{form}_format")

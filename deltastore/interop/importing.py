@@ -10,6 +10,7 @@ import numpy as np
 
 from deltastore.errors import InvalidInputError
 from deltastore.interop.foreign import Foreign, Path, Source
+from deltastore.interop.weights import brief, find_weights
 from deltastore.storage import Array, Ids
 from deltastore.store import Progress, Selection, distinct, to_ids
 from deltastore.store.format import (
@@ -21,6 +22,7 @@ from deltastore.store.format import (
     TENSOR,
     WEIGHT,
     Column,
+    Encoded,
     Slots,
     Table,
     Tagged,
@@ -33,7 +35,6 @@ from deltastore.store.write import LayerWriter
 log = logging.getLogger("deltastore")
 
 _WINDOW_BYTES = 48 << 20
-_CONTAINERS = ("model", "state_dict", "model_state_dict", "module")
 _TORCHREC_TABLE = re.compile(r"(.*\.)?(embedding_bags|embeddings)\.[^.]+")
 _MANAGED = re.compile(r"(.*)_embedding_module\.\w+\.([^.]+)")
 
@@ -61,38 +62,35 @@ class _Table:
 
 @dataclass(frozen=True)
 class ImportedModel:
-    """`aliases` are the `state_dict` keys whose values have become columns of a table."""
+    """`others` are the rest of the `state_dict`: what is no plain tensor, or is now a column."""
 
     tables: dict[str, _Table]
     dense: dict[str, Source]
-    aliases: dict[str, Tagged]
+    others: dict[str, Encoded]
 
     @staticmethod
-    def of(foreign: Foreign, patterns: Sequence[str]) -> "ImportedModel":
-        """`patterns` name the tables, in place of the format or a guess."""
-        unused = dict(foreign.tensors)  # Each `_take_` function removes what it uses.
-        model = _take_model(unused)
+    def of(foreign: Foreign, key: str | None, patterns: Sequence[str]) -> "ImportedModel":
+        """`key` names the `state_dict` and `patterns` its tables, in place of a guess."""
+        unused, values = dict(foreign.tensors), dict(foreign.values)  # Less what has been taken.
+        paths = find_weights(unused, list(values), key)
+        others = {name: values.pop(path)() for name, path in paths.items() if path in values}
+        model = {name: unused.pop(path) for name, path in paths.items() if path in unused}
+        keyed = foreign.contents.keyed if foreign.contents else []
         tables = {
             name: _Table({WEIGHT: model.pop(weight_key(name))})
             for name in _table_names(model, foreign, patterns)
         }
-        aliases: dict[str, Tagged] = {}
         for name, table in tables.items():
-            for key in (column_key(name, "weight_id"), column_key(name, "ids")):
-                if key in model and model[key].shape in ((table.rows,), (table.rows, 1)):
-                    table.keys = to_ids(model.pop(key).whole().reshape(-1), key)
+            ids = column_key(name, "ids" if name in keyed else "weight_id")
+            if ids in model and model[ids].shape in ((table.rows,), (table.rows, 1)):
+                table.keys = to_ids(model.pop(ids).whole().reshape(-1), ids)
             _take_momentum(name, table, unused)
-            aliases |= _take_identities(name, table, model)
-        matrices = [key for key, source in unused.items() if len(source.shape) == 2]
-        if matrices and not tables:
-            raise InvalidInputError(
-                f"Found no table, and no state_dict that holds {'.'.join(matrices[0])!r}. "
-                'Save one flat state_dict, at the top or under "model".'
-            )
-        ignored = [".".join(key) for key in [*unused, *foreign.ignored]]
+            aliases = _take_identities(name, table, model)
+            others |= {each: encode_tagged(alias, each) for each, alias in aliases.items()}
+        ignored = [".".join(path) for path in [*unused, *values, *foreign.ignored]]
         if ignored:
-            log.warning("Not imported, being neither model nor row state: %s", _brief(ignored))
-        return ImportedModel(tables, model, aliases)
+            log.warning("Not imported, being neither model nor row state: %s", brief(ignored))
+        return ImportedModel(tables, model, others)
 
     @property
     def schemas(self) -> dict[str, Table]:
@@ -138,11 +136,11 @@ def _table_names(model: dict[str, Source], foreign: Foreign, patterns: Sequence[
     ]
     for pattern in patterns:
         if not fnmatch.filter(matrices, pattern):
-            raise InvalidInputError(f"No table matches {pattern!r}. There are {_brief(matrices)}.")
+            raise InvalidInputError(f"No table matches {pattern!r}. There are {brief(matrices)}.")
     if patterns:
         return [name for name in matrices if any(fnmatch.fnmatchcase(name, p) for p in patterns)]
-    if foreign.tables is not None:
-        return [name for name in matrices if name in foreign.tables]
+    if foreign.contents is not None:
+        return [name for name in matrices if name in foreign.contents.tables]
     return [name for name in matrices if _TORCHREC_TABLE.fullmatch(name)] or [
         name for name in matrices if column_key(name, "bias") not in model
     ]
@@ -206,7 +204,3 @@ def _windows(name: str, table: _Table, size: int) -> Iterator[tuple[Selection, d
         stop = min(start + size, table.rows)
         values = {column: source.read(start, stop) for column, source in columns.items()}
         yield range(start, stop) if keys is None else keys[start:stop], values
-
-
-def _brief(names: Sequence[str]) -> str:
-    return f"{list(names[:6])}" + (f" and {len(names) - 6} more" if len(names) > 6 else "")

@@ -1,4 +1,6 @@
-"""safetensors: a length, a JSON header, then raw tensors. Its own library cannot stream."""
+"""safetensors: a length, a JSON header, then raw tensors.
+Its own library writes only from memory, and reads only local files.
+"""
 
 import contextlib
 import json
@@ -6,12 +8,12 @@ import logging
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from deltastore.errors import InvalidInputError, UnsupportedError
-from deltastore.interop.foreign import Foreign, Source
+from deltastore.interop.foreign import STEP_KEYS, Contents, Foreign, Path, Source
 from deltastore.interop.state_dict import model_streams, other_values, with_progress
 from deltastore.storage import Array, Folder, as_bytes, numpy_dtype
 from deltastore.store import Progress
@@ -30,6 +32,7 @@ _CODES = {
     "float8_e4m3fn": "F8_E4M3",
     "float8_e5m2": "F8_E5M2",
 }
+_DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _MAX_HEADER_BYTES = 100_000_000
 
 
@@ -41,10 +44,9 @@ def export(snapshot: Snapshot, folder: Folder, path: str, progress: Progress | N
         log.warning("safetensors holds only tensors, so %s are left out.", left_out)
     # The widest elements first, so that every tensor is aligned for a reader that maps the file.
     keys = sorted(streams, key=lambda key: -numpy_dtype(streams[key].dtype).itemsize)
-    about = {"format": "pt", "step": str(snapshot.record.step)}
-    header: dict[str, object] = {
-        "__metadata__": {**about, "tables": json.dumps(list(snapshot.tables))}
-    }
+    contents = Contents.of(snapshot)
+    about = {"format": "pt", "step": str(contents.step), "tables": json.dumps(contents.tables)}
+    header: dict[str, object] = {"__metadata__": about | {"deltastore": str(contents)}}
     end = 0
     for key in keys:
         stream = streams[key]
@@ -73,21 +75,32 @@ def read(folder: Folder, path: str, allow_pickle: bool) -> Iterator[Foreign]:
         size = int.from_bytes(file.read(8), "little")
         try:
             header = json.loads(file.read(size) if size <= min(total, _MAX_HEADER_BYTES) else b"")
-            about, names = dict(header.pop("__metadata__", {})), {v: k for k, v in _CODES.items()}
-            tensors = {}
+            about = dict(header.pop("__metadata__", None) or {})
+            tensors: dict[Path, Source] = {}
             for key, entry in header.items():
-                dtype, shape = names[entry["dtype"]], tuple(map(int, entry["shape"]))
+                if entry["dtype"] not in _DTYPES:
+                    raise UnsupportedError(
+                        f"{key!r} has dtype {entry['dtype']}, which cannot be stored. Convert it."
+                    )
+                dtype, shape = _DTYPES[entry["dtype"]], tuple(map(int, entry["shape"]))
                 start, stop = (8 + size + int(offset) for offset in entry["data_offsets"])
                 length = math.prod(shape) * numpy_dtype(dtype).itemsize
                 inside_file = size < start and stop <= total
                 if min(shape, default=0) < 0 or stop - start != length or not inside_file:
                     raise ValueError
                 tensors[key,] = Source(dtype, shape, partial(_rows, file, start, dtype, shape))
-            tables = list(json.loads(about["tables"])) if "tables" in about else None
         except (*MALFORMED, AttributeError):
             raise InvalidInputError(f"{path} is truncated, or not a safetensors file.") from None
-        step = str(about.get("step"))
-        yield Foreign(tensors, tables, int(step) if step.isdecimal() else None)  # type: ignore[arg-type]
+        steps = [str(about.get(key)) for key in STEP_KEYS]
+        step = next((int(text) for text in steps if text.isdecimal()), None)
+        yield Foreign(tensors, step=step, contents=_contents(about))
+
+
+def _contents(about: dict[str, Any]) -> Contents | None:
+    if about.keys() == {"format", "step", "tables"}:  # As release 0.1 wrote it.
+        step, tables = about["step"], about["tables"]
+        return Contents.parse(f'{{"step": {step}, "tables": {tables}, "keyed": {tables}}}')
+    return Contents.parse(about.get("deltastore"))
 
 
 def _rows(

@@ -22,11 +22,31 @@ PIECE_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Stream:
-    """A tensor whose `pieces` are consecutive runs of its rows. A scalar is one piece."""
+    """A tensor whose `pieces` are consecutive runs of its rows. A scalar is one piece.
+
+    `some_pieces`, if given, are those of a range of rows, and cost no more than that.
+    """
 
     dtype: str
     shape: tuple[int, ...]
     pieces: Callable[[], Iterator[Array]]
+    some_pieces: Callable[[range], Iterator[Array]] | None = None
+
+    @staticmethod
+    def of(array: Array) -> "Stream":
+        return Stream(array.dtype.name, array.shape, lambda: iter([array]))
+
+    def pieces_in(self, rows: range) -> Iterator[Array]:
+        if self.some_pieces is not None:
+            yield from self.some_pieces(rows)
+            return
+        start = 0
+        for piece in self.pieces():
+            if start + len(piece) > rows.start:
+                yield piece[max(0, rows.start - start) : rows.stop - start]
+            start += len(piece)
+            if start >= rows.stop:
+                return
 
     @property
     def bytes(self) -> int:
@@ -60,6 +80,11 @@ def model_streams(snapshot: Snapshot, dense: DenseState) -> dict[str, Stream]:
     return dict(streams)
 
 
+def state_dict_keys(snapshot: Snapshot) -> set[str]:
+    """Those of the plain tensors. It reads none."""
+    return set(model_streams(snapshot, snapshot.dense()))
+
+
 def other_values(dense: DenseState, streams: dict[str, Stream]) -> list[str]:
     """The `state_dict` keys whose values are not plain tensors."""
     return [
@@ -70,13 +95,16 @@ def other_values(dense: DenseState, streams: dict[str, Stream]) -> list[str]:
 
 
 def column_stream(snapshot: Snapshot, table: str, name: str) -> Stream:
-    column = snapshot.schema(table).columns[name].logical
+    schema = snapshot.schema(table)
+    column = schema.columns[name].logical
 
-    def pieces() -> Iterator[Array]:
-        for ids in snapshot.batches(table, max(1, PIECE_BYTES // max(32, column.row_bytes))):
+    def pieces(within: range | None = None) -> Iterator[Array]:
+        size = max(1, PIECE_BYTES // max(32, column.row_bytes))
+        for ids in snapshot.batches(table, size, within):
             yield snapshot.read(table, ids, [name]).columns[name]
 
-    return Stream(column.dtype, (snapshot.count(table), *column.shape), pieces)
+    shape = (snapshot.count(table), *column.shape)
+    return Stream(column.dtype, shape, pieces, None if schema.keyed else pieces)
 
 
 def with_progress(streams: dict[str, Stream], progress: Progress | None) -> dict[str, Stream]:
@@ -96,7 +124,15 @@ def with_progress(streams: dict[str, Stream], progress: Progress | None) -> dict
 def _dense_stream(snapshot: Snapshot, dense: DenseState, key: str) -> Stream | None:
     kind = dense.tensor_type(key)
     if kind is not None:
-        return Stream(*kind, lambda: iter([dense.tensor(key)]))
+        dtype, shape = kind
+
+        def read(rows: range | None = None) -> Iterator[Array]:
+            offsets, sizes = [0] * len(shape), list(shape)
+            if rows is not None:
+                offsets[0], sizes[0] = rows.start, len(rows)
+            yield snapshot.retrying(lambda: snapshot.dense().region(key, offsets, sizes))
+
+        return Stream(dtype, shape, read, read)
     value = dense.value(key)
     if not isinstance(value, Tagged) or value.tag not in (ALIAS, SORTED):
         return None

@@ -16,6 +16,7 @@ from deltastore.store.arguments import (
     to_tag,
     to_version_or_step,
 )
+from deltastore.store.arrow import import_pyarrow
 from deltastore.store.delta_store import DeltaStore, folder_of
 from deltastore.store.maintenance import Problem, Pruned, Report
 from deltastore.store.progress import Progress
@@ -53,6 +54,7 @@ __all__ = [
     "common_ids",
     "distinct",
     "folder_of",
+    "import_pyarrow",
     "is_number",
     "merge_sorted",
     "shift",

@@ -1,6 +1,7 @@
 """Rows as users hand them in and get them back."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,8 +9,12 @@ from numpy.typing import ArrayLike
 from deltastore.errors import InvalidInputError
 from deltastore.storage import DTYPE_NAMES, Array, Ids, in_native_order
 from deltastore.store.arguments import check_name, to_array, to_ids
+from deltastore.store.arrow import to_arrow
 from deltastore.store.format import DELETED, IDS
 from deltastore.store.selection import distinct
+
+if TYPE_CHECKING:
+    import pyarrow
 
 
 class Rows:
@@ -36,6 +41,13 @@ class Rows:
     def __bool__(self) -> bool:
         """True for deletions alone too, so that `if rows:` does not drop them."""
         return bool(len(self.ids) or len(self.deleted))
+
+    def to_arrow(self) -> "pyarrow.Table":
+        """A table of `id`, the columns, and `deleted`. A deleted id's values are null.
+
+        A column with a width is a fixed-size list. Floats narrower than 32 bits become float32.
+        """
+        return to_arrow(self.ids, self.columns, self.deleted)
 
     def __repr__(self) -> str:
         return f"<Rows: {len(self)} of {list(self.columns)}, {len(self.deleted)} deleted>"

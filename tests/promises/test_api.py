@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 import deltastore
+from deltastore import lightning
 from deltastore.cli import build_parser, main
 from tests.support.needs import needs_torchrec
 from tests.support.stores import small_store
@@ -42,6 +43,8 @@ def members(name, kind):
 
 
 def python_names():
+    yield "lightning.DeltaCheckpoint is a " + lightning.DeltaCheckpoint.__base__.__name__
+    yield f"lightning.load_from_checkpoint{signature(lightning.load_from_checkpoint)}"
     for name in sorted([*deltastore.__all__, "TrackerStore"]):
         value = getattr(deltastore, name)
         if not isinstance(value, type):
@@ -92,6 +95,9 @@ def parameters(line):
 
 def still_offered(promised, today):
     """A signature may have gained parameters with defaults, after the others."""
+    flag, _, choices = promised.rpartition(" ")
+    if "|" in choices:  # And a flag may have gained choices.
+        return any(f"{line}|".startswith(f"{flag} {choices}|") for line in today)
     if promised in today or parameters(promised) is None:
         return promised in today
     name, positional, keywords = parameters(promised)

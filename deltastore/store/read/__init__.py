@@ -6,11 +6,11 @@ Layers, parts and chunks stay inside: other packages ask a `Snapshot` about tabl
 from deltastore.store.read.blocks import RowRequest
 from deltastore.store.read.deltas import Deltas
 from deltastore.store.read.dense import DenseState
-from deltastore.store.read.differences import difference, net_changes
+from deltastore.store.read.differences import changed_rows, difference, net_changes
 from deltastore.store.read.history import History
 from deltastore.store.read.layer import tables_of
 from deltastore.store.read.objects import StoredObject, list_layer
-from deltastore.store.read.raw_ids import Turnover, read_raw, turnover
+from deltastore.store.read.raw_ids import Turnover, raw_ids_in, read_raw, turnover
 from deltastore.store.read.snapshot import Snapshot
 from deltastore.store.read.standing import describe, not_abandoned
 from deltastore.store.read.summary import Summary, summarize
@@ -27,12 +27,14 @@ __all__ = [
     "Summary",
     "TableInfo",
     "Turnover",
+    "changed_rows",
     "describe",
     "describe_table",
     "difference",
     "list_layer",
     "net_changes",
     "not_abandoned",
+    "raw_ids_in",
     "read_raw",
     "summarize",
     "tables_of",

@@ -65,7 +65,7 @@ def net_changes(
     changes = {}
     for table in chosen:
         if top is None:
-            batches = [batch.rows for batch in _compare(old, new, table, columns)]
+            batches = list(changed_rows(old, new, table, columns))
         else:
             furthest = difference(old, new, table, top, columns).top
             ids = np.array(sorted(key for key, _ in furthest), np.int64)
@@ -73,6 +73,13 @@ def net_changes(
         if any(batches):
             changes[table] = _concatenate([empty.get(table, Rows([], {})), *batches])
     return changes
+
+
+def changed_rows(
+    old: Snapshot, new: Snapshot, table: str, columns: _Names = None
+) -> Iterator[Rows]:
+    """One table's `net_changes`, a bounded batch at a time. Deletions come last."""
+    return (batch.rows for batch in _compare(old, new, table, columns) if batch.rows)
 
 
 def _concatenate(batches: Sequence[Rows]) -> Rows:

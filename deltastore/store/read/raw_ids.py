@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from deltastore.errors import InvalidInputError
-from deltastore.storage import Ids
-from deltastore.store.format import IDENTITIES
+from deltastore.storage import Array, Ids
+from deltastore.store.format import IDENTITIES, Slots
 from deltastore.store.read.snapshot import Snapshot
 from deltastore.store.rows import Rows
 from deltastore.store.selection import distinct
@@ -57,7 +57,12 @@ def _occupants(snapshot: Snapshot, table: str) -> Iterator[tuple[Ids, Ids]]:
         raise InvalidInputError(f"Table {table!r} has no managed collisions, so no raw ids.")
     for ids in snapshot.batches(table, _SLOTS_AT_ONCE):
         rows = snapshot.read(table, ids, [IDENTITIES])
-        identities = rows.columns[IDENTITIES].reshape(-1)
-        used = rows.ids[identities != slots.empty]
-        buckets = np.searchsorted(slots.edges, used, "right") - 1
-        yield used, identities[identities != slots.empty] * slots.scale + buckets * slots.step
+        raw_ids, used = raw_ids_in(rows, slots)
+        yield rows.ids[used], raw_ids[used]
+
+
+def raw_ids_in(rows: Rows, slots: Slots) -> tuple[Ids, Array]:
+    """The raw id in each row's slot, and whether the slot is in use at all."""
+    identities = rows.columns[IDENTITIES].reshape(-1).astype(np.int64, copy=False)
+    buckets = np.searchsorted(slots.edges, rows.ids, "right") - 1
+    return identities * slots.scale + buckets * slots.step, identities != slots.empty

@@ -1,0 +1,70 @@
+"""A version under the keys that DCP gives it, for the export and for `DcpReader`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict
+
+from deltastore.interop.foreign import Contents
+from deltastore.interop.state_dict import Stream, column_stream, model_streams, other_values
+from deltastore.storage import Array
+from deltastore.store.format import FUSED_STATE_KEYS, MODEL, WEIGHT, column_key
+from deltastore.store.read import Snapshot
+from deltastore.tables import is_dense_tensor, revive, to_numpy
+
+CONTENTS = "deltastore"
+
+
+@dataclass(frozen=True)
+class Entries:
+    """DCP flattens nested dicts. `paths` has the nested keys that each flat one stands for."""
+
+    tensors: dict[str, Stream]
+    values: dict[str, Any]
+    paths: dict[str, Any]
+
+    @staticmethod
+    def of(snapshot: Snapshot) -> "Entries":
+        dense = snapshot.dense()
+        streams = model_streams(snapshot, dense)
+        others = {key: dense.value(MODEL + key, revive) for key in other_values(dense, streams)}
+        flat, paths = flatten_state_dict(
+            {
+                "model": streams | others,
+                "optimizer": {"state": _fused_state(snapshot)},
+                "step": snapshot.record.step,
+                CONTENTS: str(Contents.of(snapshot)),
+            }
+        )
+        entries = Entries({}, {}, paths)
+        for key, value in flat.items():
+            if isinstance(value, Tensor) and is_dense_tensor(value):
+                value = Stream.of(to_numpy(value))
+            (entries.tensors if isinstance(value, Stream) else entries.values)[key] = value
+        return entries
+
+
+def _fused_state(snapshot: Snapshot) -> dict[str, dict[str, Stream]]:
+    """As `fused_optimizer.state_dict()` has it."""
+    state: dict[str, dict[str, Stream]] = {}
+    for table, schema in snapshot.tables.items():
+        for name in schema.columns.keys() & FUSED_STATE_KEYS.keys():
+            stream = column_stream(snapshot, table, name)
+            if schema.columns[name].splits:
+                size, pieces = stream.shape[0] * stream.shape[1], partial(_end_to_end, stream)
+                stream = Stream(stream.dtype, (size,), partial(pieces, range(size)), pieces)
+            key = f"{table.rpartition('.')[2]}.{FUSED_STATE_KEYS[name]}"
+            state.setdefault(column_key(table, WEIGHT), {})[key] = stream
+    return state
+
+
+def _end_to_end(stream: Stream, wanted: range) -> Iterator[Array]:
+    """Row-wise state has one column shard's values after another's."""
+    rows, shards = stream.shape
+    for shard in range(shards):
+        some = range(max(0, wanted.start - shard * rows), min(rows, wanted.stop - shard * rows))
+        if some:
+            yield from (piece[:, shard] for piece in stream.pieces_in(some))
