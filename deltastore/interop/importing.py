@@ -108,23 +108,8 @@ class ImportedModel:
                 if progress:
                     progress(done, total)
         values = {key: Tagged(TENSOR, source.whole()) for key, source in self.dense.items()}
-        values |= self.aliases
-        writer.add_dense(0, {MODEL + key: encode_tagged(v, key) for key, v in values.items()})
-
-
-def _take_model(tensors: dict[Path, Source]) -> dict[str, Source]:
-    parents = {key[:-1] for key in tensors}
-    found = sorted(parent for parent in parents if parent and parent[-1] in _CONTAINERS)
-    if len(found) > 1 or not (found or () in parents):
-        raise InvalidInputError(
-            f"Expected one state_dict, at the top or under one of {list(_CONTAINERS)}, but found "
-            f"tensors under {_brief(sorted('.'.join(parent) for parent in parents))}."
-        )
-    keys = [key for key in tensors if key[:-1] == (found[0] if found else ())]
-    model = {key[-1].replace("_orig_mod.", ""): tensors.pop(key) for key in keys}
-    if all(key.startswith("module.") for key in model):
-        model = {key.removeprefix("module."): source for key, source in model.items()}
-    return model
+        encoded = {key: encode_tagged(value, key) for key, value in values.items()} | self.others
+        writer.add_dense(0, {MODEL + key: value for key, value in encoded.items()})
 
 
 def _table_names(model: dict[str, Source], foreign: Foreign, patterns: Sequence[str]) -> list[str]:

@@ -8,9 +8,9 @@ import numpy as np
 
 from deltastore.errors import UnsupportedError
 from deltastore.interop.destination import PARQUET_MARKER
-from deltastore.storage import Folder
+from deltastore.storage import Folder, path_segment
 from deltastore.store import Progress, Rows, import_pyarrow
-from deltastore.store.format import Slots, path_segment
+from deltastore.store.format import Slots
 from deltastore.store.read import Snapshot, changed_rows, raw_ids_in, turnover
 
 _RAW_ID = "raw_id"

@@ -1,5 +1,6 @@
 """Finds a model's `state_dict` among the other things in a checkpoint."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 from deltastore.errors import InvalidInputError
@@ -40,7 +41,7 @@ def _is_optimizer_state(path: Path) -> bool:
     """That lies under `state`, and then under a parameter's number or name."""
     return any(
         above == "state" and (name.isdecimal() or "." in name or name in ("weight", "bias"))
-        for above, name in zip(path[:-2], path[1:-1], strict=True)
+        for above, name in itertools.pairwise(path[:-1])
     )
 
 

@@ -59,7 +59,7 @@ torch.serialization.add_safe_globals([NeedsDeltaCheckpoint])
 def write_pointer(
     checkpoint: Mapping[str, Any], live: Mapping[str, Any], path: str, store: str, version: int
 ) -> None:
-    """`live` is the `state_dict` that was saved as that version. The write is atomic and durable."""
+    """Atomic and durable. `live` is the `state_dict` that was saved as that version."""
     snapshot, state = _open(store, version), checkpoint["state_dict"]
     stored = state_dict_keys(snapshot)
     own = {

@@ -1,0 +1,180 @@
+"""Most tests run the same script with Lightning's own callback, and expect the same of both."""
+
+import os
+import posixpath
+import shutil
+
+import fsspec
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+
+from deltastore import DeltaStore, NotFoundError, UnsupportedError
+from deltastore.cli import main
+from deltastore.lightning import DeltaCheckpoint, callback, load_from_checkpoint
+from tests.support.lit import Module, state_of, trainer
+from tests.support.processes import on_ranks
+from tests.support.states import assert_same, whole
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+BEST = {"monitor": "score", "save_top_k": 2, "save_last": True}
+
+
+def pointers(folder):
+    filesystem, path = fsspec.url_to_fs(str(folder))
+    filesystem.invalidate_cache()
+    return sorted(posixpath.basename(each) for each in filesystem.glob(f"{path}/*.ckpt"))
+
+
+def script(kind, folder, options, make_trainer=trainer, sparse=True):
+    """Trains, resumes in a new Trainer, tests the best, and loads every file that is left."""
+    make_trainer(kind(folder, **options), max_epochs=3).fit(Module(sparse=sparse))
+    saver = kind(folder, **options)
+    resumed = make_trainer(saver, max_epochs=5)
+    resumed.fit(Module(seed=1, sparse=sparse), ckpt_path="last")
+    state = state_of(resumed)
+    tested = resumed.test(ckpt_path="best", verbose=False)
+    loaded = {
+        name: load_from_checkpoint(Module, f"{folder}/{name}").state_dict()
+        for name in pointers(folder)
+    }
+    return state, posixpath.basename(saver.best_model_path), tested, whole(loaded)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [BEST, {"every_n_train_steps": 4, "save_top_k": -1, "save_last": "link"}, {"save_last": True}],
+    ids=["best", "steps", "newest"],
+)
+def test_it_behaves_as_lightnings_own(tmp_path, options):
+    ours = script(DeltaCheckpoint, tmp_path / "ours", options)
+    assert_same(ours, script(ModelCheckpoint, tmp_path / "own", options))
+    store = DeltaStore(tmp_path / "ours/deltastore")
+    assert store.verify().ok
+    kept = {each.extra["checkpoint"] for each in store.versions()}
+    files = [each for each in (tmp_path / "ours").glob("*.ckpt") if not each.is_symlink()]
+    assert kept == {each.name for each in files} and len(store.versions()) == len(files)
+    assert max(each.stat().st_size for each in files) < 20_000
+
+
+def test_deltas_are_small_also_after_a_resume(tmp_path):
+    script(DeltaCheckpoint, tmp_path, {"save_top_k": -1, "save_last": True})
+    first, *later = DeltaStore(tmp_path / "deltastore").versions()
+    assert len(later) == 5 and all(each.bytes < first.bytes / 20 for each in later)
+
+
+def test_a_dirpath_on_s3(tmp_path, s3_server, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "s3", s3_server.options)
+    ours = script(DeltaCheckpoint, s3_server.url(), BEST)
+    assert_same(ours, script(ModelCheckpoint, tmp_path, BEST))
+
+
+def under_ddp(kind, folder):
+    os.environ["LOCAL_RANK"] = str(dist.get_rank())
+
+    def make(*callbacks, **options):
+        strategy = DDPStrategy(cluster_environment=LightningEnvironment())
+        return trainer(*callbacks, strategy=strategy, devices=2, **options)
+
+    return script(kind, folder, BEST, make, sparse=False)
+
+
+def test_under_ddp(tmp_path):
+    ours = on_ranks(2, under_ddp, DeltaCheckpoint, tmp_path / "ours")
+    assert_same(ours, on_ranks(2, under_ddp, ModelCheckpoint, tmp_path / "own"))
+
+
+def test_the_space_of_dropped_checkpoints_is_freed(tmp_path):
+    saver = DeltaCheckpoint(tmp_path, every_n_train_steps=1)
+    trainer(saver, max_epochs=15, limit_val_batches=0).fit(Module(rows=500, sparse=False))
+    store = DeltaStore(tmp_path / "deltastore")
+    held = sum(each.stat().st_size for each in tmp_path.rglob("*") if each.is_file())
+    assert len(store.versions()) == 1 and held < 8 * store.compact().bytes
+
+
+def test_going_back_to_an_early_checkpoint_keeps_the_later_ones(tmp_path):
+    def run(kind, folder):
+        options = {"every_n_train_steps": 1, "save_top_k": -1}
+        trainer(kind(folder, **options), max_steps=4).fit(Module(rows=500, sparse=False))
+        again = trainer(kind(folder, **options), max_steps=16)
+        again.fit(Module(rows=500, sparse=False), ckpt_path=folder / "epoch=0-step=1.ckpt")
+        return [load_from_checkpoint(Module, folder / n).state_dict() for n in pointers(folder)]
+
+    assert_same(run(DeltaCheckpoint, tmp_path / "ours"), run(ModelCheckpoint, tmp_path / "own"))
+
+
+class Hooked(Module):
+    def on_save_checkpoint(self, checkpoint):
+        state = checkpoint["state_dict"]
+        state["net.head.0.bias"] = state["net.head.0.bias"] + 1
+        checkpoint["note"] = "kept"
+
+    def on_load_checkpoint(self, checkpoint):
+        assert checkpoint["note"] == "kept"
+        checkpoint["state_dict"]["net.items.weight"] *= 2
+
+
+def test_hooks_and_two_callbacks_and_a_moved_folder(tmp_path):
+    def run(kind, folder):
+        def savers(folder):
+            return kind(folder, save_last=True), kind(
+                folder, "best", monitor="score", save_weights_only=True
+            )
+
+        trainer(*savers(folder), max_epochs=3).fit(Hooked())
+        moved = shutil.move(folder, f"{folder} moved")
+        resumed = trainer(*savers(moved), max_epochs=4)
+        resumed.fit(Hooked(seed=1), ckpt_path=f"{moved}/last.ckpt")
+        state = state_of(resumed)
+        return state, [
+            load_from_checkpoint(Hooked, f"{moved}/{n}").state_dict() for n in pointers(moved)
+        ]
+
+    assert_same(run(DeltaCheckpoint, tmp_path / "ours"), run(ModelCheckpoint, tmp_path / "own"))
+
+
+def test_a_run_goes_on_from_a_checkpoint_of_lightnings_own(tmp_path):
+    trainer(ModelCheckpoint(tmp_path / "old", save_last=True), max_epochs=1).fit(Module())
+    states = []
+    for kind in (DeltaCheckpoint, ModelCheckpoint):
+        resumed = trainer(kind(tmp_path / kind.__name__), max_epochs=2)
+        resumed.fit(Module(seed=1), ckpt_path=tmp_path / "old/last.ckpt")
+        states.append(state_of(resumed))
+    assert_same(*states)
+
+
+@pytest.mark.parametrize("fails", ["write_pointer", "DeltaStore"])
+def test_a_crash_around_the_pointer_leaves_it_a_version(tmp_path, monkeypatch, fails):
+    trainer(DeltaCheckpoint(tmp_path, **BEST), max_epochs=2).fit(Module())
+
+    def crash(*_):
+        raise SystemError
+
+    with monkeypatch.context() as patch, pytest.raises(SystemError):
+        patch.setattr(callback, fails, crash)
+        trainer(DeltaCheckpoint(tmp_path, **BEST), max_epochs=4).fit(Module(), ckpt_path="last")
+    trainer(DeltaCheckpoint(tmp_path, **BEST), max_epochs=5).fit(Module(), ckpt_path="last")
+    assert all(load_from_checkpoint(Module, tmp_path / name) for name in pointers(tmp_path))
+
+
+def test_a_pointer_never_loads_as_an_empty_model(tmp_path, capsys):
+    trainer(DeltaCheckpoint(tmp_path, save_last=True), max_epochs=1).fit(Module())
+    path = tmp_path / "last.ckpt"
+    for load in (
+        lambda: Module.load_from_checkpoint(path),
+        lambda: Module.load_from_checkpoint(path, strict=False),
+        lambda: Module().load_state_dict(torch.load(path)["state_dict"], strict=False),
+        lambda: trainer(enable_checkpointing=False, max_epochs=2).fit(Module(), ckpt_path=path),
+    ):
+        with pytest.raises(UnsupportedError, match="only points to its weights"):
+            load()
+    assert main(["import", str(path), str(tmp_path / "imported")]) != 0
+    assert "only points" in capsys.readouterr().err
+    shutil.rmtree(tmp_path / "deltastore")
+    trainer(DeltaCheckpoint(tmp_path, "other", save_top_k=-1), max_epochs=2).fit(Module(seed=3))
+    with pytest.raises(NotFoundError, match="another run's"):
+        load_from_checkpoint(Module, path)
