@@ -10,7 +10,7 @@ import numpy as np
 
 from deltastore.errors import InvalidInputError
 from deltastore.interop.foreign import Foreign, Path, Source
-from deltastore.interop.weights import brief, find_weights
+from deltastore.interop.weights import brief, common_start, find_weights
 from deltastore.storage import Array, Ids
 from deltastore.store import Progress, Selection, distinct, to_ids
 from deltastore.store.format import (
@@ -84,7 +84,7 @@ class ImportedModel:
             ids = column_key(name, "ids" if name in keyed else "weight_id")
             if ids in model and model[ids].shape in ((table.rows,), (table.rows, 1)):
                 table.keys = to_ids(model.pop(ids).whole().reshape(-1), ids)
-            _take_momentum(name, table, unused)
+            _take_momentum(name, table, _nearest_state(paths[weight_key(name)], foreign), unused)
             aliases = _take_identities(name, table, model)
             others |= {each: encode_tagged(alias, each) for each, alias in aliases.items()}
         ignored = [".".join(path) for path in [*unused, *values, *foreign.ignored]]
@@ -131,13 +131,27 @@ def _table_names(model: dict[str, Source], foreign: Foreign, patterns: Sequence[
     ]
 
 
-def _take_momentum(name: str, table: _Table, tensors: dict[Path, Source]) -> None:
+def _nearest_state(weight: Path, foreign: Foreign) -> list[Path]:
+    """The optimizer state that lies no nearer to another model's weight of the same name."""
+    twins = [path for path in foreign.tensors if path[-1] == weight[-1] and path != weight]
+    return [
+        path
+        for path in foreign.tensors
+        if path[-3:-2] == ("state",)
+        and all(len(common_start(path, weight)) >= len(common_start(path, each)) for each in twins)
+    ]
+
+
+def _take_momentum(
+    name: str, table: _Table, candidates: Sequence[Path], tensors: dict[Path, Source]
+) -> None:
     rows, dim = table.columns[WEIGHT].shape
     for column, key in FUSED_STATE_KEYS.items():
         ending = ("state", column_key(name, WEIGHT), f"{name.rpartition('.')[2]}.{key}")
-        path = next((path for path in tensors if path[-3:] == ending), None)
-        if path is None:
+        found = [path for path in candidates if path[-3:] == ending]
+        if len(found) != 1:  # Of several, none is taken, and the warning lists them.
             continue
+        (path,) = found
         shape = tensors[path].shape
         if shape in ((rows,), (rows, dim)):
             table.columns[column] = tensors.pop(path)

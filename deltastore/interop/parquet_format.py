@@ -69,14 +69,25 @@ def _to_arrow(rows: Rows, slots: Slots | None) -> Any:
 
 def _write(folder: Folder, path: str, table: str, empty: Any, row_groups: Iterable[Any]) -> None:
     """A column of `empty` that a row group lacks is null there."""
-    from pyarrow import concat_tables, parquet
+    from pyarrow import concat_tables, parquet, schema
 
+    fields = schema([(field.name, _without_fixed_sizes(field.type)) for field in empty.schema])
     with (
         folder.open(f"{path}/{path_segment(table)}.parquet", "wb") as file,
-        parquet.ParquetWriter(file, empty.schema, compression="zstd", use_dictionary=False) as out,
+        parquet.ParquetWriter(file, fields, compression="zstd", use_dictionary=False) as out,
     ):
         for rows in filter(len, row_groups):
-            out.write_table(concat_tables([empty, rows], promote_options="default"))
+            out.write_table(concat_tables([empty, rows], promote_options="default").cast(fields))
+
+
+def _without_fixed_sizes(kind: Any) -> Any:
+    """pyarrow 22 and older cannot read a null back into a list of fixed size."""
+    pa = import_pyarrow()
+    return (
+        pa.list_(_without_fixed_sizes(kind.value_type))
+        if pa.types.is_fixed_size_list(kind)
+        else kind
+    )
 
 
 def _mark(folder: Folder, path: str, about: Mapping[str, int]) -> None:

@@ -16,7 +16,8 @@ _INDEX = ".index.json"
 _MAX_INDEX_BYTES = 256 << 20
 _MARKERS = {".metadata": "dcp", "zarr.json": "zarr", ".zgroup": "zarr"}
 _NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\..*)")
-_USUAL_FILES = ("model.safetensors", "pytorch_model.bin")
+# What the trainers of Accelerate and Transformers save beside a model.
+_NO_MODEL = re.compile(r"(optimizer|scheduler|scaler|sampler|rng_state|training_args)(_\d+)?")
 
 
 @dataclass(frozen=True)
@@ -71,13 +72,16 @@ def find_files(source: Folder) -> Files:
 
 def _main_file(folder: Folder, names: Sequence[str]) -> str:
     """Where a model is there in two formats, safetensors comes first."""
-    for endings in (f".safetensors{_INDEX}", _INDEX, ".safetensors", (".bin", ".pt", ".pth")):
-        found = [name for name in names if name.endswith(endings)]
-        found = [name for name in found if name in _USUAL_FILES] or found
-        if len({_NUMBERED.sub(r"\1\3", name) for name in found}) > 1:
-            raise InvalidInputError(f"{folder} holds {brief(sorted(found))}. Name one of them.")
-        if found:
-            return found[0]
+    models: dict[str, str] = {}  # Each model's name without number and suffix, and its best file.
+    for ending in (f".safetensors{_INDEX}", _INDEX, ".safetensors", ".bin", ".pt", ".pth"):
+        for name in sorted(each for each in names if each.endswith(ending)):
+            stem = re.sub(r"(-\d+-of-\d+)?(\.safetensors|\.bin)?$", "", name.removesuffix(ending))
+            models.setdefault(stem.removeprefix("pytorch_"), name)
+    found = sorted(name for stem, name in models.items() if not _NO_MODEL.fullmatch(stem))
+    if len(found) > 1:
+        raise InvalidInputError(f"{folder} holds {brief(found)}. Name one of them.")
+    if found:
+        return found[0]
     raise InvalidInputError(f"{folder} is a folder with no checkpoint in it. Name the file.")
 
 
@@ -102,7 +106,9 @@ def _set_of(folder: Folder, name: str, present: Sequence[str]) -> Files:
     start, digits, end, count = numbered.groups()
     first = 0 if f"{start}{0:0{len(digits)}}{end}" in present else 1
     numbers = range(first, first + max(1, int(count)))
-    return Files(folder, sorted({name, *(f"{start}{n:0{len(digits)}}{end}" for n in numbers)}))
+    expected = {f"{start}{number:0{len(digits)}}{end}" for number in numbers}
+    alike = {each for each in present if _NUMBERED.sub(r"\1\3", each) == start + end}
+    return Files(folder, sorted(expected | alike | {name}))
 
 
 def _read_index(folder: Folder, name: str) -> Files:

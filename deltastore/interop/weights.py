@@ -46,17 +46,22 @@ def _is_optimizer_state(path: Path) -> bool:
 
 
 def _choose(candidates: Sequence[Path]) -> Path:
-    """Of several, the one with a usual name, unless it lies deeper, as `ema.module` may."""
+    """Of several, the one with a usual name. That of `ema.module` does not count."""
     if len(candidates) == 1:
         return candidates[0]
-    depth = min(len(path) for path in candidates if path)
-    usual = [path for path in candidates if len(path) == depth and path[-1] in _USUAL_NAMES]
+    shared = len(common_start(*candidates))
+    usual = [path for path in candidates if len(path) == shared + 1 and path[-1] in _USUAL_NAMES]
     if len(usual) == 1:
         return usual[0]
     raise InvalidInputError(
         f"Several entries hold weights: {_list(candidates)}. Name one with --key, or name the "
         f"entry above them to import them all. The top level is {_TOP!r}."
     )
+
+
+def common_start(*paths: Path) -> Path:
+    alike = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
+    return tuple(names[0] for names in alike)
 
 
 def _named(key: str, paths: Sequence[Path], candidates: Sequence[Path]) -> Path:

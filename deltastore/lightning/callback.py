@@ -2,8 +2,7 @@
 
 import logging
 import posixpath
-from functools import partial
-from typing import Any
+from typing import Any, Literal
 from unittest import mock
 
 from lightning.pytorch import LightningModule, Trainer
@@ -14,7 +13,7 @@ from deltastore.errors import DeltaStoreError, UnsupportedError
 from deltastore.lightning.checkpoint_io import PointerIO
 from deltastore.lightning.pointer import write_pointer
 from deltastore.storage import Folder
-from deltastore.store import DeltaStore
+from deltastore.store import DeltaStore, to_choice
 from deltastore.tables import is_sharded
 
 log = logging.getLogger("deltastore")
@@ -25,7 +24,18 @@ class DeltaCheckpoint(ModelCheckpoint):
 
     Each `.ckpt` file is a small pointer to a version of the store `<dirpath>/deltastore`. A version
     is durable before its pointer appears, and is dropped only after that has gone.
+
+    Args:
+        track: "compare" trusts no hook, and is exact even if you write rows through `.data`.
     """
+
+    def __init__(
+        self, *args: Any, track: Literal["auto", "compare"] = "auto", **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        to_choice(track, "track", ("auto", "compare"))
+        self._track: Literal["auto", "compare"] = "compare" if self.save_weights_only else track
+        self._after_exception = False
 
     @property
     def _store(self) -> str:
@@ -50,14 +60,27 @@ class DeltaCheckpoint(ModelCheckpoint):
                 "a Checkpointer in a callback of your own."
             )
         ours = [each for each in trainer.checkpoint_callbacks if isinstance(each, DeltaCheckpoint)]
-        PointerIO.of(trainer).restore_optimizers(trainer, [each._store for each in ours])
+        PointerIO.of(trainer).start_fit(trainer, {each._store: each._track for each in ours})
+
+    def on_exception(self, *args: Any, **kwargs: Any) -> None:
+        """Saves an ordinary file, since the other ranks may never get here."""
+        with mock.patch.object(self, "_after_exception", True):
+            super().on_exception(*args, **kwargs)
 
     def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         # All ranks call the strategy, after the hooks have run. Only rank 0 would call a plugin.
-        with mock.patch.object(trainer.strategy, "save_checkpoint", partial(self._save, trainer)):
+        save_whole = trainer.strategy.save_checkpoint
+
+        def save(checkpoint: dict[str, Any], path: str, **options: Any) -> None:
+            if path == filepath and not self._after_exception:
+                self._save(trainer, checkpoint, path)
+            else:  # A signal handler may save meanwhile, as Lightning's does under Slurm.
+                save_whole(checkpoint, path, **options)
+
+        with mock.patch.object(trainer.strategy, "save_checkpoint", save):
             super()._save_checkpoint(trainer, filepath)
 
-    def _save(self, trainer: Trainer, checkpoint: dict[str, Any], path: str, **_: Any) -> None:
+    def _save(self, trainer: Trainer, checkpoint: dict[str, Any], path: str) -> None:
         plugin, extra = PointerIO.of(trainer), self._extra(path)
         checkpointer = plugin.checkpointer(trainer, self._store, self.save_weights_only)
         version = checkpointer.save(trainer.global_step, extra=extra).result()
@@ -65,7 +88,7 @@ class DeltaCheckpoint(ModelCheckpoint):
             live = trainer.lightning_module.state_dict()
             write_pointer(checkpoint, live, path, self._store, version.number)
             self._fs.invalidate_cache()
-            self._drop_versions_of(path)
+            self._drop_versions_of(path, but=version.number)
 
     def _remove_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         super()._remove_checkpoint(trainer, filepath)
@@ -74,11 +97,11 @@ class DeltaCheckpoint(ModelCheckpoint):
             folder.sync([name])  # Or a power cut could bring the pointer back without its version.
             self._drop_versions_of(filepath)
 
-    def _drop_versions_of(self, path: str) -> None:
+    def _drop_versions_of(self, path: str, but: int | None = None) -> None:
         """All that were saved for that file, but for the store's newest and the tagged."""
         store, extra = DeltaStore(self._store), self._extra(path)
         try:
-            older = store.versions()[:-1]
+            older = [each for each in store.versions()[:-1] if each.number != but]
             stale = [each.number for each in older if each.extra == extra and not each.tags]
             if stale:
                 store.drop(*stale)

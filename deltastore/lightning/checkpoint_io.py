@@ -2,18 +2,36 @@
 
 import contextlib
 import sys
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NoReturn
+from unittest import mock
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import CheckpointIO
 from torch import Tensor
 
+from deltastore.errors import UnsupportedError
 from deltastore.lightning.pointer import POINTER, follow_pointer
 from deltastore.model import get_generators, set_generators
 from deltastore.storage import Folder
 from deltastore.training import Checkpointer
+
+
+@dataclass(frozen=True)
+class _StoredOptimizers:
+    """Stands for a loaded pointer's `optimizer_states`, until the optimizers exist."""
+
+    store: str
+    version: int
+
+    def __getitem__(self, at: int) -> NoReturn:
+        raise UnsupportedError(
+            "Under DeltaCheckpoint, optimizer_states can be replaced but not read. Change the "
+            "optimizers in on_train_start."
+        )
 
 
 class PointerIO(CheckpointIO):
@@ -23,7 +41,8 @@ class PointerIO(CheckpointIO):
         super().__init__()
         self._inner = inner
         self._checkpointers: dict[str, tuple[Checkpointer, list[Any] | None]] = {}
-        self._to_resume: tuple[str, int] | None = None
+        self._tracking: dict[str, Literal["auto", "compare"]] = {}  # By store, for this fit.
+        self._patches = contextlib.ExitStack()
 
     @staticmethod
     def of(trainer: Trainer) -> "PointerIO":
@@ -39,14 +58,26 @@ class PointerIO(CheckpointIO):
         self._inner.remove_checkpoint(path)
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        checkpoint, self._to_resume = self._inner.load_checkpoint(path, *args, **kwargs), None
+        checkpoint = self._inner.load_checkpoint(path, *args, **kwargs)
         if POINTER in checkpoint:
-            source = follow_pointer(checkpoint, path)
-            self._to_resume = source if "optimizer_states" in checkpoint else None
+            has_optimizers = checkpoint[POINTER]["optimizers"]
+            store, version = follow_pointer(checkpoint, path)
+            if has_optimizers:
+                checkpoint["optimizer_states"] = _StoredOptimizers(store, version)
         return checkpoint
 
+    def start_fit(
+        self, trainer: Trainer, tracking: Mapping[str, Literal["auto", "compare"]]
+    ) -> None:
+        """`tracking` has each callback's store and its `track`."""
+        self._tracking = {str(Folder(store)): track for store, track in tracking.items()}
+        self._patches.close()
+        strategy = trainer.strategy
+        load = partial(self._load_optimizers, trainer, strategy.load_optimizer_state_dict)
+        self._patches.enter_context(mock.patch.object(strategy, "load_optimizer_state_dict", load))
+
     def teardown(self) -> None:
-        self._to_resume = None
+        self._patches.close()
         with contextlib.ExitStack() as stack:
             stack.callback(self._inner.teardown)
             for store in list(self._checkpointers):
@@ -64,19 +95,20 @@ class PointerIO(CheckpointIO):
                 optimizer=optimizers,
                 keep_last=sys.maxsize,  # It compacts, and Lightning says what to drop.
                 start_over=True,
-                track="compare" if weights_only else "auto",
+                track=self._tracking.get(store, "auto"),
             )
             self._checkpointers[store] = checkpointer, optimizers
         return self._checkpointers[store][0]
 
-    def restore_optimizers(self, trainer: Trainer, stores_in_use: Collection[str]) -> None:
-        """Lightning has loaded the weights by now, and has made the optimizers.
-
-        The weights and the random generators must stay as Lightning and its hooks have left them.
-        """
-        if self._to_resume is None:
+    def _load_optimizers(
+        self, trainer: Trainer, load_whole: Callable[..., None], checkpoint: Mapping[str, Any]
+    ) -> None:
+        """The weights and the random generators stay as Lightning and its hooks have left them."""
+        stored = checkpoint["optimizer_states"]
+        if not isinstance(stored, _StoredOptimizers):
+            load_whole(checkpoint)
             return
-        (store, version), self._to_resume = self._to_resume, None
+        store, version = str(Folder(stored.store)), stored.version
         module, generators = trainer.lightning_module, get_generators()
         weights = {key: each.to("cpu", copy=True) for key, each in _tensors(module).items()}
         checkpointer = self.checkpointer(trainer, store, weights_only=False)
@@ -85,8 +117,8 @@ class PointerIO(CheckpointIO):
         for key, tensor in _tensors(module).items():
             if not torch.equal(tensor.cpu(), weights[key]):
                 tensor.copy_(weights[key])
-        if str(Folder(store)) not in {str(Folder(each)) for each in stores_in_use}:
-            self._close(str(Folder(store)))
+        if store not in self._tracking:
+            self._close(store)
 
     def _close(self, store: str) -> None:
         self._checkpointers.pop(store)[0].close()

@@ -25,6 +25,7 @@ POINTER = "deltastore"
 
     store           The store's path, from the folder of the checkpoint.
     version, id     The version's number, and the id of its record.
+    optimizers      Whether the version's optimizer state belongs to the checkpoint.
     keys            All keys of the `state_dict`, in order.
     values          Those values that are not the version's, because a hook has replaced them.
     metadata        The `state_dict`'s `_metadata`.
@@ -74,6 +75,7 @@ def write_pointer(
         "store": posixpath.relpath(store, posixpath.dirname(path)),
         "version": version,
         "id": snapshot.record.id,
+        "optimizers": bool(checkpoint.get("optimizer_states")),
         "keys": list(state),
         "values": own,
         "metadata": getattr(state, "_metadata", None),

@@ -51,6 +51,7 @@ def test_an_export_and_the_changes_since_give_the_newest_version(
     assert cli("restore", url, tmp_path / "all.parquet", "--version", 1) == 0
     assert cli("diff", url, 1, 3, "--out", tmp_path / "changes") == 0
     assert parquet.ParquetFile(tmp_path / "all.parquet/user.parquet").num_row_groups > 2
+    assert "fixed_size" not in str(parquet.read_schema(tmp_path / "changes/user.parquet"))
     for name in ("user", "item"):
         table = apply({}, READERS[reader](tmp_path / f"all.parquet/{name}.parquet"))
         assert table == history[1][name]

@@ -158,3 +158,40 @@ def test_the_usual_suffixes():
     names = {"a.PT": "torch", "a.pth.tar": "torch", "a.sft": "safetensors", "a.pq": "parquet"}
     names |= {"a.parquet/": "parquet", "a.distcp": "dcp", "a": "zarr", "v1.2": "zarr"}
     assert {name: format_by_name(name) for name in names} == names
+
+
+def test_a_folder_with_a_second_model_is_refused(tmp_path, url, refused):
+    accelerator, folder = Accelerator(cpu=True), tmp_path / "state"
+    model = accelerator.prepare(plain.Net())
+    accelerator.prepare(torch.optim.Adam(model.parameters()))
+    accelerator.save_state(folder)
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    assert_imports(model, folder, tmp_path / "one")
+    accelerator.prepare(plain.Net())
+    accelerator.save_state(folder)
+    assert "['model.safetensors', 'model_1.safetensors']" in refused(folder)
+
+
+def test_files_that_are_numbered_from_zero_to_their_count(tmp_path, url):
+    model = plain.Net()
+    for at in range(3):
+        some = dict(list(model.state_dict().items())[at::3])
+        safetensors.torch.save_file(some, tmp_path / f"model-0000{at}-of-00002.safetensors")
+    assert_imports(model, tmp_path / "model-00001-of-00002.safetensors", url)
+
+
+def test_an_averaged_copy_is_never_taken_for_the_model(tmp_path, refused):
+    state = plain.Net().state_dict()
+    for model in (state, {"model": {"user": state, "item": state}}):
+        torch.save({**model, "ema": {"module": state}}, tmp_path / "a.pt")
+        assert "ema.module" in refused(tmp_path / "a.pt")
+
+
+def test_key_takes_that_models_row_state(tmp_path, url):
+    def job(momentum):
+        state = {"t.weight": {"t.momentum1": torch.full([3], momentum)}}
+        return {"model": {"t.weight": torch.ones(3, 2)}, "optimizer": {"state": state}}
+
+    torch.save({"student": job(1.0), "teacher": job(2.0)}, tmp_path / "a.pt")
+    assert cli("import", tmp_path / "a.pt", url, "--key", "teacher.model") == 0
+    assert DeltaStore(url).read("t").columns["momentum1"].tolist() == [2, 2, 2]

@@ -178,3 +178,67 @@ def test_a_pointer_never_loads_as_an_empty_model(tmp_path, capsys):
     trainer(DeltaCheckpoint(tmp_path, "other", save_top_k=-1), max_epochs=2).fit(Module(seed=3))
     with pytest.raises(NotFoundError, match="another run's"):
         load_from_checkpoint(Module, path)
+
+
+class Resets(Module):
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["optimizer_states"] = []
+
+
+class LoadsATeacher(Module):
+    def on_fit_start(self):
+        self.trainer.optimizers[0].param_groups[0]["lr"] *= 2
+        if self.trainer.ckpt_path:
+            self.trainer.strategy.load_checkpoint(self.trainer.ckpt_path)
+
+
+class ZeroesARow(Module):
+    def on_train_batch_end(self, *_):
+        self.net.items.weight.data[1000 + self.global_step] = 0
+
+
+@pytest.mark.parametrize("module", [Resets, LoadsATeacher, ZeroesARow])
+def test_hooks_meet_the_optimizers_in_lightnings_order(tmp_path, module):
+    def run(kind, folder, **options):
+        trainer(kind(folder, save_last=True, **options), max_epochs=2).fit(module())
+        resumed = trainer(kind(folder, save_last=True, **options), max_epochs=3)
+        resumed.fit(module(seed=1), ckpt_path="last")
+        return state_of(resumed)
+
+    ours = run(DeltaCheckpoint, tmp_path / "ours", track="compare")
+    assert_same(ours, run(ModelCheckpoint, tmp_path / "own"))
+
+
+def test_a_hook_that_reads_the_optimizers_is_told(tmp_path):
+    class Reads(Module):
+        def on_load_checkpoint(self, checkpoint):
+            list(checkpoint["optimizer_states"])
+
+    trainer(DeltaCheckpoint(tmp_path, save_last=True), max_epochs=1).fit(Module())
+    with pytest.raises(UnsupportedError, match="on_train_start"):
+        trainer(DeltaCheckpoint(tmp_path, save_last=True)).fit(Reads(), ckpt_path="last")
+
+
+def test_a_save_inside_a_save_is_an_ordinary_file(tmp_path, monkeypatch):
+    fitting, write = trainer(DeltaCheckpoint(tmp_path, "one"), max_epochs=1), callback.write_pointer
+
+    def interrupted(*arguments):
+        fitting.save_checkpoint(tmp_path / "requeue.ckpt")
+        write(*arguments)
+
+    monkeypatch.setattr(callback, "write_pointer", interrupted)
+    fitting.fit(Module())
+    whole_file = Module.load_from_checkpoint(tmp_path / "requeue.ckpt").state_dict()
+    assert_same(load_from_checkpoint(Module, tmp_path / "one.ckpt").state_dict(), whole_file)
+
+
+def test_an_exception_leaves_an_ordinary_file(tmp_path):
+    class Fails(Module):
+        def on_train_batch_end(self, *_):
+            assert self.global_step < 6
+
+    module = Fails()
+    with pytest.raises(AssertionError):
+        trainer(DeltaCheckpoint(tmp_path, save_last=True, save_on_exception=True)).fit(module)
+    saved = Module.load_from_checkpoint(tmp_path / "last.ckpt")
+    assert_same(saved.state_dict(), module.state_dict())
