@@ -4,7 +4,8 @@ import contextlib
 import copy
 import logging
 from collections.abc import Mapping, Sequence
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -40,43 +41,98 @@ def plan_state_dict(
     module's extra state, goes through the model's own `load_state_dict`. Returns None if no dense
     state is wanted.
     """
-    copies: list[Action] = []
-    values: dict[str, Any] = {}
-    resizable = _resizable_buffers(model) if options.exact else set()
+    planner = _Planner(snapshot, dense, model, pairing, options)
     for key, live in model.dense.items():
+        problem = planner.add(key, live)
+        if problem:
+            pairing.unfit[key] = problem
+    if planner.copies or planner.values or options.dense == "all":
+        return partial(_load, model, planner.copies, planner.values)
+    return None
+
+
+@dataclass
+class _Planner:
+    """Collects `copies`, which write tensors in place, and `values` for `load_state_dict`."""
+
+    snapshot: Snapshot
+    dense: DenseState
+    model: LiveModel
+    pairing: Pairing
+    options: LoadOptions
+    copies: list[Action] = field(default_factory=list)
+    values: dict[str, Any] = field(default_factory=dict)
+
+    def add(self, key: str, live: Any) -> str | None:
+        """Plans one entry of the model's, or returns the reason why it does not fit."""
+        pairing, options = self.pairing, self.options
         stored = pairing.values.pop(key, None)
         # The store may have as a table what the model has as a plain tensor.
         as_table = key.removesuffix(WEIGHT).removesuffix(".")
         table = pairing.tables.get(as_table) if key == weight_key(as_table) else None
-        name_in_store = weight_key(table) if stored is None and table is not None else stored
-        problem = None
         if isinstance(live, Tagged):  # Its values come with the rows of a table.
             pairing.tables.pop(as_table, None)
-            if options.exact and not _is_same_tie(dense, stored, live, options.rename):
-                problem = "is not tied to the same table as in the store"
-        elif key in model.own_layout or not _is_wanted(name_in_store, options):
-            continue
-        elif stored is None and key in model.optional:
+            if options.exact and not _is_same_tie(self.dense, stored, live, options.rename):
+                return "is not tied to the same table as in the store"
+            return None
+        name_in_store = weight_key(table) if stored is None and table is not None else stored
+        if key in self.model.own_layout or not _is_wanted(name_in_store, options):
+            return None
+        if stored is not None:
+            return self._from_entry(key, live, MODEL + stored)
+        if key in self.model.optional:
             log.warning("%r is not in the stored version, so it is left as it is.", key)
-        elif stored is None and table is None:
-            problem = "is not in the store"
-        elif stored is None:
-            problem = _plan_from_column(
-                snapshot, pairing.tables.pop(as_table), WEIGHT, live, copies
-            )
-        elif not _is_copied(key, live) or (key in resizable and _resized(dense, stored, live)):
-            if is_lazy(live) and dense.tensor_type(MODEL + stored) is None:
-                pairing.unfit[key] = "is a tensor in the model, but not in the store"
-            values[key] = dense.value(MODEL + stored, revive)
-        elif key in model.fixed_split and not _is_split_alike(dense, MODEL + stored, live):
-            problem = "was saved under another row-wise split, and its values hold only for that"
-        else:
-            problem = _plan_tensor(snapshot, dense, MODEL + stored, live, options, copies)
-        if problem:
-            pairing.unfit[key] = problem
-    if copies or values or options.dense == "all":
-        return partial(_load, model, copies, values)
-    return None
+            return None
+        if table is None:
+            return "is not in the store"
+        return self._from_column(pairing.tables.pop(as_table), WEIGHT, live)
+
+    def _from_entry(self, key: str, live: Any, entry: str) -> str | None:
+        dense, exact = self.dense, self.options.exact
+        if not _is_copied(key, live) or (exact and self._is_resized(key, live, entry)):
+            self.values[key] = dense.value(entry, revive)
+            if is_lazy(live) and dense.tensor_type(entry) is None:
+                return "is a tensor in the model, but not in the store"
+            return None
+        if key in self.model.fixed_split and not _is_split_alike(dense, entry, live):
+            return "was saved under another row-wise split, and its values hold only for that"
+        tied_to = None if exact else dense.alias(entry)
+        if tied_to is not None:
+            return self._from_column(*tied_to, live)
+        problem = tensor_mismatch(dense, entry, live, cast=not exact)
+        if problem is None:
+            self.copies.append(plan_copy(dense, entry, live, repr(entry), cast=not exact))
+        return problem
+
+    def _from_column(self, table: str, column: str, live: Any) -> str | None:
+        """For a tensor that was tied to a table, or that an import took for one."""
+        schema = self.snapshot.schema(table)
+        stored = schema.columns.get(column)
+        shape = None if stored is None else (schema.rows, *stored.logical.shape)
+        if not is_dense_tensor(live) or shape != tuple(live.size()):
+            return f"is not shaped like the store's table of {schema}"
+        whole = self.snapshot.read(table, range(schema.rows or 0), [column]).columns[column]
+        pieces = []
+        for corner, piece in local_pieces(live, table):
+            box = tuple(slice(at, at + size) for at, size in zip(corner, piece.shape, strict=True))
+            pieces.append((piece, whole[box]))
+        self.copies.append(partial(copy_pieces, pieces))
+        return None
+
+    def _is_resized(self, key: str, live: Tensor, entry: str) -> bool:
+        if key not in self._resizable or is_sharded(live):
+            return False
+        return self.dense.shape(entry) not in (None, live.shape)
+
+    @cached_property
+    def _resizable(self) -> set[str]:
+        """The buffers that their module may resize as it loads, as quantization's observers do."""
+        keys = set()
+        for site, _ in self.model.tree.sites:
+            stock_loading = type(site.module)._load_from_state_dict.__module__.startswith("torch")
+            if is_a(site.module, "ObserverBase", "FakeQuantizeBase") or not stock_loading:
+                keys |= {site.prefix + name for name in site.module._buffers}
+        return keys
 
 
 def _is_wanted(stored: str | None, options: LoadOptions) -> bool:
@@ -104,56 +160,6 @@ def _is_same_tie(
 
 def _is_split_alike(dense: DenseState, key: str, live: Any) -> bool:
     return all(dense.has_piece(key, at, piece.shape) for at, piece in local_pieces(live, key))
-
-
-def _resized(dense: DenseState, stored: str, live: Tensor) -> bool:
-    return not is_sharded(live) and dense.shape(MODEL + stored) not in (None, live.shape)
-
-
-def _resizable_buffers(model: LiveModel) -> set[str]:
-    """Those that their module may resize as it loads, as the observers of quantization do."""
-    keys = set()
-    for site, _ in model.tree.sites:
-        stock_loading = type(site.module)._load_from_state_dict.__module__.startswith("torch")
-        if is_a(site.module, "ObserverBase", "FakeQuantizeBase") or not stock_loading:
-            keys |= {site.prefix + name for name in site.module._buffers}
-    return keys
-
-
-def _plan_tensor(
-    snapshot: Snapshot,
-    dense: DenseState,
-    key: str,
-    live: Any,
-    options: LoadOptions,
-    copies: list[Action],
-) -> str | None:
-    """Adds to `copies`, or returns the reason why the entry does not fit."""
-    tied_to = None if options.exact else dense.alias(key)
-    if tied_to is not None:
-        return _plan_from_column(snapshot, *tied_to, live, copies)
-    problem = tensor_mismatch(dense, key, live, cast=not options.exact)
-    if problem is None:
-        copies.append(plan_copy(dense, key, live, repr(key), cast=not options.exact))
-    return problem
-
-
-def _plan_from_column(
-    snapshot: Snapshot, table: str, column: str, live: Any, copies: list[Action]
-) -> str | None:
-    """The same for a tensor that was tied to a table, or that an import took for one."""
-    schema = snapshot.schema(table)
-    stored = schema.columns.get(column)
-    shape = None if stored is None else (schema.rows, *stored.logical.shape)
-    if not is_dense_tensor(live) or shape != tuple(live.size()):
-        return f"is not shaped like the store's table of {schema}"
-    whole = snapshot.read(table, range(schema.rows or 0), [column]).columns[column]
-    pieces = []
-    for corner, piece in local_pieces(live, table):
-        box = tuple(slice(at, at + size) for at, size in zip(corner, piece.shape, strict=True))
-        pieces.append((piece, whole[box]))
-    copies.append(partial(copy_pieces, pieces))
-    return None
 
 
 def _load(model: LiveModel, copies: Sequence[Action], values: Mapping[str, Any]) -> None:

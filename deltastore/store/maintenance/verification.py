@@ -63,6 +63,36 @@ class _CheckedLayer:
     dense_is_damaged: bool = False
 
 
+class _Chain:
+    """Follows the layers in order, and knows what a reader would still get from them."""
+
+    def __init__(self) -> None:
+        self._start = 0
+        self._sound_tables: set[str] | None = None  # None if broken, until the next full layer.
+        self._without_dense: set[int] = set()
+
+    def start_at(self, number: int) -> None:
+        self._start, self._sound_tables = number, set()
+
+    def cut(self) -> None:
+        self._sound_tables = None
+
+    def add(self, number: int, layer: _CheckedLayer | None) -> bool:
+        """Returns whether that version restores."""
+        if layer is None or self._sound_tables is None:
+            self.cut()
+            return False
+        self._sound_tables = {
+            table
+            for table, whole in layer.whole.items()
+            if table not in layer.damaged_tables and (whole or table in self._sound_tables)
+        }
+        if layer.dense_is_damaged:
+            self._without_dense.add(number)
+        dense_from = {number, *(max(self._start, since) for since in layer.inherits)}
+        return self._sound_tables == set(layer.whole) and not dense_from & self._without_dense
+
+
 class _Verifier:
     """One pass over a store. It notes each problem that it meets, and goes on."""
 
@@ -83,31 +113,24 @@ class _Verifier:
         compacted = {*history.numbers(FULL), *(expiry.anchors if expiry else ())}
         needed = needed_numbers([records[n] for n in kept if n in records], compacted)
         self._total = sum(records[n].layer.bytes for n in needed & records.keys())
-        restorable = []
-        sound: set[str] | None = None  # The tables that read back. None if the chain is broken.
-        start, bad_dense = 0, set[int]()  # Of the chain so far.
+        restorable, chain = [], _Chain()
         for number in range(1, newest + 1):
             record, parent = records.get(number), records.get(number - 1)
             if record and parent and not self._passes(partial(history.check_link, parent, record)):
-                sound = None
+                chain.cut()
             if record is None or number not in needed:
-                sound = None
+                chain.cut()
                 continue
             pruned = expiry is not None and number in expiry
+            if number == record.base or number in compacted:
+                chain.start_at(number)
             if number in compacted:
                 if not pruned:  # Followers may still read its delta.
                     self.check_layer(record.layer)
-                checked = self._check_compaction(record)
+                layer = self._check_compaction(record)
             else:
-                checked = self.check_layer(record.layer)
-            starts_chain = number == record.base or number in compacted
-            sound = _sound_tables(checked, set() if starts_chain else sound)
-            start = number if starts_chain else start
-            if checked is None or checked.dense_is_damaged:
-                bad_dense.add(number)
-                continue
-            has_dense = bad_dense.isdisjoint(max(start, since) for since in checked.inherits)
-            if has_dense and sound == set(checked.whole) and not pruned:
+                layer = self.check_layer(record.layer)
+            if chain.add(number, layer) and not pruned:
                 restorable.append(number)
         broken = sorted(set(kept) - set(restorable))
         return Report(self.problems, restorable, broken, self._objects, self._bytes)
@@ -202,20 +225,8 @@ class _Verifier:
             return None
 
 
-def _sound_tables(checked: _CheckedLayer | None, before: set[str] | None) -> set[str] | None:
-    """None means that the chain itself is broken, until the next full layer."""
-    if checked is None or before is None:
-        return None
-    return {
-        table
-        for table, whole in checked.whole.items()
-        if table not in checked.damaged_tables and (whole or table in before)
-    }
-
-
 def verify_store(history: History, quick: bool = False, progress: Progress | None = None) -> Report:
     """`quick` checks that objects are there and of the right size, without reading them."""
-
     while True:
         before = history.maintenance_marks()
         report = _Verifier(history, quick, progress).run()
