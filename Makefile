@@ -3,6 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
+# Python compiles the modules that are used, once. Having pip compile all would take minutes.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test bench gpu-check lint setup
 
 demo: $(READY)
@@ -11,7 +14,7 @@ demo: $(READY)
 test: $(READY)
 	@tools/install-seaweedfs.sh
 	@tools/install-azurite.sh
-	$(BIN)/python -m pytest -n 2 --dist loadgroup -q $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist loadgroup -q $(ARGS)
 
 bench: $(READY)
 	@tools/install-seaweedfs.sh
@@ -37,7 +40,8 @@ setup: $(READY)
 # clone's folder as an empty package.
 $(READY): pyproject.toml Makefile
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e ".[dev,s3,azure,gcs,dask,lightning,parquet]" torch==2.13.0 fbgemm-gpu-cpu==1.8.0 \
-		tensordict torchmetrics==1.0.3 pyre-extensions --config-settings editable_mode=compat
-	$(BIN)/pip install -q --no-deps torchrec==1.8.0
+	$(BIN)/pip install -q --no-compile -e ".[dev,s3,azure,gcs,dask,lightning,parquet]" \
+		torch==2.13.0 fbgemm-gpu-cpu==1.8.0 tensordict torchmetrics==1.0.3 pyre-extensions \
+		--config-settings editable_mode=compat
+	$(BIN)/pip install -q --no-compile --no-deps torchrec==1.8.0
 	touch $@

@@ -31,6 +31,10 @@ settings.load_profile("seeded")
 os.register_at_fork(after_in_child=gc.freeze)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks all that torch and TorchRec have imported.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
         import torch

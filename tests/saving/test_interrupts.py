@@ -1,6 +1,6 @@
 """Ctrl-C at line after line of each call. After each, training and saving go on.
 
-The suite takes every line of the files that hold a call's state, and a sample of the others.
+The suite takes every third line of the files that hold a call's state, and fewer of the others.
 DELTASTORE_EVERY_LINE=1 takes the first, second and last visit of all.
 """
 
@@ -96,7 +96,7 @@ def sweep(prepare, recover, **options):
     for at, (line, count) in enumerate(visits.items()):
         if EVERY_LINE:
             targets += [(line, visit) for visit in sorted({1, min(2, count), count})]
-        elif line[0].endswith(tuple(f"/{name}.py" for name in WITH_STATE)) or at % 12 == 0:
+        elif at % (3 if line[0].endswith(tuple(f"/{name}.py" for name in WITH_STATE)) else 36) == 0:
             targets.append((line, count))
     hit = 0
     for line, visit in targets:

@@ -162,7 +162,7 @@ def test_per_rank_state_follows_its_rank_or_is_reported(url):
     assert [result[:2] for result in grown] == [(7, None)] * 3
     assert [result[2] for result in grown[:2]] == [result[2] for result in saved]
     assert len({result[2] for result in grown}) == 3
-    assert all("state['own'] differed between ranks" in result[3][0] for result in grown)
+    assert all("'state/own' differed between ranks" in result[3][0] for result in grown)
 
 
 def audit_everywhere(url):

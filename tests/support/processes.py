@@ -1,5 +1,6 @@
 """Runs a function on real gloo processes, forked from a server that has imported TorchRec."""
 
+import gc
 import multiprocessing
 import pickle
 import tempfile
@@ -41,6 +42,7 @@ def on_ranks(size, function, *arguments, may_die=(), backend="gloo", fresh=False
 def _run(rank, size, folder, call, backend):
     import torch.distributed as dist
 
+    gc.freeze()  # A collection would touch, and so copy, all of the server's memory.
     try:
         dist.init_process_group(
             backend, f"file://{folder}/group", timedelta(seconds=60), size, rank

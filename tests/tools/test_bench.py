@@ -4,19 +4,29 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import deltastore
 
 TOOLS = Path(__file__).parents[2] / "tools"
 
 
-def test_every_part_of_the_benchmark_runs_at_a_tiny_size(tmp_path):
-    command = [sys.executable, "-m", "bench", "--smoke", "--plot", tmp_path / "plot.png"]
+@pytest.mark.parametrize(
+    ("part", "title", "picture"),
+    [
+        pytest.param("criteo", "Stall of a delta save", "against-dcp.png", marks=pytest.mark.long),
+        ("table growth ranks gpu", "ten times the rows", "performance.png"),
+        pytest.param("s3", "S3 on loopback", "", marks=pytest.mark.long),
+    ],
+)
+def test_the_benchmark_runs_at_a_tiny_size(tmp_path, part, title, picture):
+    command = [sys.executable, "-m", "bench", "--smoke", "--plots", tmp_path]
+    command += [f"--only={name}" for name in part.split()]
     environment = os.environ | {"PYTHONPATH": str(TOOLS)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    for title in ("Stall of a delta save", "One table of", "ten times the rows", "S3 on loopback"):
-        assert title in done.stdout
-    assert (tmp_path / "plot.png").stat().st_size
+    assert title in done.stdout
+    assert "".join(path.name for path in tmp_path.iterdir()) == picture
 
 
 def test_the_tools_use_public_names_only():

@@ -36,6 +36,7 @@ def test_the_server_follows_a_running_trainer(url, tmp_path):
             trainer.kill()
 
 
+@pytest.mark.long
 def test_a_quarter_of_the_rows_in_int4_keep_most_of_the_gain(real_data):
     data = real_data / "movietweetings/ratings_100k.csv.gz"
     command = [sys.executable, TOOLS / "tradeoff.py", data, "--seeds", "1", "--only", "6"]

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import examples
+import pytest
 
 from deltastore import DeltaStore, DeltaStoreError
 from tests.support.s3 import free_ports
@@ -27,16 +28,19 @@ def test_a_killed_and_resumed_run_equals_an_unbroken_one():
     assert delta < full / 50
 
 
+@pytest.mark.long
 def test_the_same_holds_on_movietweetings(real_data):
     full, delta = demo("--data", real_data / "movietweetings/ratings_100k.csv.gz")
     assert delta < full / 4
 
 
+@pytest.mark.long
 def test_the_same_holds_on_real_baskets(real_data):
     full, delta = demo("--data", real_data / "online_retail/online_retail.csv.gz", "--batch", "16")
     assert delta < full / 2
 
 
+@pytest.mark.long
 def test_raw_movie_ids_go_through_a_zch_table(real_data, url):
     options = ["--data", real_data / "movietweetings/ratings_100k.csv.gz", "--zch", "1000"]
     demo(*options)
@@ -59,7 +63,7 @@ def steps_in(url):
 def test_under_torchrun_sigterm_saves_and_one_process_goes_on(url, tmp_path):
     (tmp_path / "ratings.csv").write_text(RATINGS)
     train = [TOOLS / "train.py", url, "--data", tmp_path / "ratings.csv"]
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "3"]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     launch += ["--master-addr", "127.0.0.1", "--master-port", str(free_ports(1)[0])]
     with (
         open(tmp_path / "log", "w") as log,

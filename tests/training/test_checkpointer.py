@@ -135,8 +135,8 @@ def test_state_on_one_side_only_is_reported(url, caplog):
     with Job().attach(url, state={"old": Box(1)}) as checkpointer:
         checkpointer.save(0)
     restored(Job, url, state={"new": Box(2)})
-    assert "'state/old', which is not in state=" in caplog.text
-    assert "state['new'] is not in the stored version" in caplog.text
+    assert "'state/old' is not in state=" in caplog.text
+    assert "'state/new' is not in the stored version" in caplog.text
 
 
 def test_hundreds_of_dense_tensors_take_few_objects(url):

@@ -17,7 +17,31 @@ from bench.ranks import many_ranks
 PARTS = ("criteo", "table", "growth", "ranks", "s3", "gpu")
 
 
-def plot(report: Report, path: Path) -> None:
+def plot_against_dcp(report: Report, path: Path) -> None:
+    """deltastore's times and bytes, each as a share of DCP's."""
+    from matplotlib.figure import Figure
+
+    axes = Figure(figsize=(8, 3), layout="constrained").subplots()
+    names, rows = list(report.against_dcp), range(len(report.against_dcp))
+    shares = [ours / theirs for ours, theirs, _ in report.against_dcp.values()]
+    ours, theirs = (
+        [show(pair[at]) for *pair, show in report.against_dcp.values()] for at in (0, 1)
+    )
+    for shift, widths, labels, name, color in (
+        (-0.2, shares, ours, "deltastore", "tab:blue"),
+        (0.2, [1.0] * len(rows), theirs, "DCP at its best", "silver"),
+    ):
+        bars = axes.barh([row + shift for row in rows], widths, 0.4, label=name, color=color)
+        axes.bar_label(bars, labels, padding=3, fontsize=9)
+    axes.set_yticks(rows, names)
+    axes.set(xticks=[], xlim=(0, 1.12 * max(1, *shares)), frame_on=False)
+    axes.tick_params(length=0)
+    axes.invert_yaxis()
+    axes.figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    axes.figure.savefig(path, dpi=110)  # type: ignore[union-attr]
+
+
+def plot_by_share(report: Report, path: Path) -> None:
     from matplotlib.figure import Figure
 
     axes = Figure(figsize=(6.5, 3.6), layout="constrained").subplots()
@@ -61,7 +85,7 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1.0, help="shrinks the tables")
     parser.add_argument("--smoke", action="store_true", help="only check that it all runs")
     parser.add_argument("--folder", help="on the disk to measure; needs 15 GB")
-    parser.add_argument("--plot", type=Path, metavar="PNG")
+    parser.add_argument("--plots", type=Path, metavar="FOLDER", help="where to put two pictures")
     args, report = parser.parse_args(), Report()
     if args.smoke:
         args.scale, measuring.most_repeats = 0.001, 2
@@ -70,8 +94,10 @@ def main() -> None:
     for part in args.only or PARTS:
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
             run(part, report, Path(folder).absolute(), args.scale)
-    if args.plot and report.curves:
-        plot(report, args.plot)
+    if args.plots and report.against_dcp:
+        plot_against_dcp(report, args.plots / "against-dcp.png")
+    if args.plots and report.curves:
+        plot_by_share(report, args.plots / "performance.png")
 
 
 main()

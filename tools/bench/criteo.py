@@ -134,6 +134,7 @@ class Criteo:
         self.notes.append(("Peak extra memory of a full save", size(extra_memory(save))))
         attached.pop().close()
         self.report.faster("Full save, durable, against `dcp.save`", *times, 1.2)
+        self.report.against_dcp["First, full save: until durable"] = (*times, duration)
         discard(self.url, self.peer)
         return times
 
@@ -199,6 +200,11 @@ class Criteo:
         )
         report.faster("Time until a delta is durable, against `dcp.save`", durable, dcp_save, 45)
         raw = sum(tensor.nbytes for tensor in work.tensors().values())
+        report.against_dcp |= {
+            "Later saves: bytes": (written, raw, size),
+            "Later saves: training stalls for": (stall, dcp_stall, duration),
+            "Later saves: until durable": (durable, dcp_save, duration),
+        }
         detail = f"{size(written)} against {size(raw)}; {rows / sum(self.sizes):.1%} of the rows"
         report.target(
             "Bytes per delta, against a full checkpoint",
@@ -235,7 +241,9 @@ class Criteo:
         dcp_load = partial(dcp.load, self.work.state(), checkpoint_id=self.peer)
 
         def compare(what: str, least: float) -> None:
-            report.faster(f"{what}, against `dcp.load`", *in_turn(restore, dcp_load, 5), least)
+            times = in_turn(restore, dcp_load, 5)
+            report.faster(f"{what}, against `dcp.load`", *times, least)
+            report.against_dcp[what] = (*times, duration)
             cold = in_turn(restore, dcp_load, 3, lambda: evict(self.folder))
             self.notes.append(
                 (

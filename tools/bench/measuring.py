@@ -100,9 +100,12 @@ def size(value: float) -> str:
 
 @dataclass
 class Report:
-    """Prints Markdown as the results come. `curves` are kept for the plot."""
+    """Prints Markdown as the results come. The rest is kept for the plots."""
 
     curves: dict[str, dict[float, float]] = field(default_factory=dict)
+    against_dcp: dict[str, tuple[float, float, Callable[[float], str]]] = field(
+        default_factory=dict
+    )
 
     def table(self, title: str, *header: str) -> None:
         print(f"\n### {title}\n")
