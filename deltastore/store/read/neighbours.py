@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from deltastore.storage import Folder, Place
 
-_SMALL_BYTES = 256 << 10  # A larger chunk is worth a request of its own.
+# A larger chunk is worth a request of its own.
+_SMALL_ON_DISK, _SMALL_ON_SERVER = 256 << 10, 1 << 20
 _GAP_BYTES = 32 << 10
 _RUN_BYTES = 8 << 20
 _MOST_BYTES = 128 << 20
@@ -33,7 +34,8 @@ class Neighbours:
 
     def __init__(self, folder: Folder, places: Iterable[Place] = ()) -> None:
         self._folder, self._runs = folder, dict[Place, _Run]()
-        small = {place for place in places if place.size <= _SMALL_BYTES}
+        largest = _SMALL_ON_DISK if folder.is_local else _SMALL_ON_SERVER
+        small = {place for place in places if place.size <= largest}
         run, total = None, 0
         for place in sorted(small, key=operator.attrgetter("path", "offset")):
             assert place.offset is not None
