@@ -6,11 +6,20 @@ import torch
 
 
 @pytest.fixture
-def golden(tmp_path):
-    """A copy of the stores that format 1 was released with."""
-    with tarfile.open(Path(__file__).with_name("format-1.tar.xz")) as archive:
-        archive.extractall(tmp_path / "golden", filter="data")
-    return tmp_path / "golden"
+def unpack(tmp_path):
+    """Makes a copy of the stores that a format was released with."""
+
+    def unpack(number):
+        with tarfile.open(Path(__file__).with_name(f"format-{number}.tar.xz")) as archive:
+            archive.extractall(tmp_path / f"format-{number}", filter="data")
+        return tmp_path / f"format-{number}"
+
+    return unpack
+
+
+@pytest.fixture(params=[1, 2], ids=["format1", "format2"])
+def golden(unpack, request):
+    return unpack(request.param)
 
 
 @pytest.fixture

@@ -2,9 +2,10 @@
 
 A new format version gets a new archive, and the old ones stay as they are:
 
-    python -m tests.promises.golden_stores tests/promises/format-2.tar.xz
+    python -m tests.promises.golden_stores tests/promises/format-3.tar.xz
 """
 
+import contextlib
 import io
 import sys
 import tarfile
@@ -18,6 +19,7 @@ from torchrec.distributed.model_tracker.types import UpdateMode
 
 from deltastore import DeltaStore, Publisher, Rows, TrackerStore
 from deltastore.cli import main
+from tests.promises import golden_life
 from tests.promises.golden_job import EXTRA, Job
 from tests.support.processes import on_ranks
 
@@ -122,9 +124,28 @@ def _track(url):
         store.flush()
 
 
+def _save_after_upgrade(url):
+    """A delta of format 2, on a chain of format 1."""
+    job = Job(seed=1)
+    with job.attach(url) as checkpointer:
+        checkpointer.restore()
+        job.train(2)
+        checkpointer.save(2, tag="mixed")
+    return job.tables(), job.state()
+
+
+def _write_life(folder):
+    from tests.promises.golden_stores import _save_after_upgrade  # The ranks have no __main__.
+
+    with contextlib.chdir(folder):
+        life = golden_life.write(Path(), lambda url: on_ranks(2, _save_after_upgrade, folder / url))
+    torch.save(life, folder / "life.pt")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         write(Path(scratch))
+        _write_life(Path(scratch))
         with tarfile.open(sys.argv[1], "x:xz") as archive:
             for path in sorted(path for path in Path(scratch).rglob("*") if path.is_file()):
                 entry = tarfile.TarInfo(str(path.relative_to(scratch)))  # With no owner or time.

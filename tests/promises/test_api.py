@@ -3,7 +3,7 @@
 `api/` has one list per release, of its names, signatures and flags. Those lists never change, and
 each must be a subset of what the package offers today. To start the list of a new release:
 
-    python -m tests.promises.test_api > tests/promises/api/0.2.txt
+    python -m tests.promises.test_api > tests/promises/api/0.3.txt
 """
 
 import dataclasses
@@ -35,6 +35,8 @@ def members(name, kind):
     if dataclasses.is_dataclass(kind):  # Results, which users read and do not make.
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(kind))
     for key, value in sorted(vars(kind).items()):
+        if key in getattr(kind.__base__, "__abstractmethods__", ()) and name == "DcpReader":
+            continue  # Only torch calls these.
         callable_by_users = inspect.isroutine(value) and not dataclasses.is_dataclass(kind)
         if isinstance(value, property) and not key.startswith("_"):
             yield f"{name}.{key}"
@@ -44,6 +46,7 @@ def members(name, kind):
 
 def python_names():
     yield "lightning.DeltaCheckpoint is a " + lightning.DeltaCheckpoint.__base__.__name__
+    yield f"lightning.DeltaCheckpoint.__init__{signature(lightning.DeltaCheckpoint.__init__)}"
     yield f"lightning.load_from_checkpoint{signature(lightning.load_from_checkpoint)}"
     for name in sorted([*deltastore.__all__, "TrackerStore"]):
         value = getattr(deltastore, name)
@@ -120,8 +123,11 @@ def test_all_that_a_release_offered_is_still_offered(release):
 
 
 def test_the_lists_of_past_releases_are_unchanged():
-    digest = hashlib.sha256((RELEASES / "0.1.txt").read_bytes()).hexdigest()
-    assert digest == "89cb249f4e447b1f74cead680b335de948f72009aecba68791f2f698b2c547f6"
+    digests = {p.stem: hashlib.sha256(p.read_bytes()).hexdigest() for p in RELEASES.iterdir()}
+    assert digests == {
+        "0.1": "89cb249f4e447b1f74cead680b335de948f72009aecba68791f2f698b2c547f6",
+        "0.2": "2b369d4269f33593b8db2541759873b1668d5d44e0ab6e7cfed47cc1bc132053",
+    }
 
 
 @pytest.mark.parametrize(
@@ -172,6 +178,12 @@ def test_the_commands_keep_their_json_keys(url, tmp_path, capsys):
         "compact": run("compact", url),
         "restore": run("restore", url, out),
         "import": run("import", out, tmp_path / "copy"),
+        "tag": run("tag", url, "best"),
+        "tags": run("tag", url),
+        "untag": run("tag", url, "best", "--delete"),
+        "rollback": run("rollback", url, "--version", 2),
+        "copy": run("copy", url, tmp_path / "mirror"),
+        "upgrade": run("upgrade", url),
         "prune": run("prune", url),
         "an error": run("log", tmp_path / "nothing"),
     }
@@ -189,6 +201,12 @@ def test_the_commands_keep_their_json_keys(url, tmp_path, capsys):
         "compact": f"version({version})",
         "restore": f"version({version}) out format",
         "import": f"version({version})",
+        "tag": f"tag version({version})",
+        "tags": f"best({version})",
+        "untag": "tag version",
+        "rollback": f"version({version})",
+        "copy": f"version({version}) destination",
+        "upgrade": "format upgraded",
         "prune": "dry_run dropped kept layers bytes compact_version compact_bytes",
         "an error": "error message",
         "verify": "ok newest_restorable problems(path reason) restorable broken objects bytes",

@@ -114,7 +114,8 @@ def test_a_tracker_store_opens(golden):
     assert (rows.ids.tolist(), rows.states.tolist()) == ([1, 5, 9], [[1], [0], [1]])
 
 
-def test_the_golden_stores_use_all_that_the_format_page_names(golden):
+def test_the_golden_stores_use_all_that_the_format_page_names(unpack):
+    golden = unpack(1)
     documents = [json.loads(path.read_text()) for path in golden.rglob("*.json") if path.is_file()]
     text = json.dumps(documents)
     first_format, _ = FORMAT_PAGE.read_text().split("## What format 2 adds\n")
