@@ -84,13 +84,9 @@ def measure(
         statistics.median(getattr(version, name) for version in versions)
         for name in ("stall", "duration", "rows")
     )
-    theirs = statistics.median(async_stalls(tensors, folder / "peer", 1 + len(repeats(3)))[1:])
     report.row("The model", size(sum(tensor.nbytes for tensor in tensors.values())))
     report.row("A step", f"{duration(alone / STEPS)}, and {duration(with_hooks / STEPS)} tracked")
     report.row(f"Stall of a delta of {rows:,.0f} rows", duration(stall))
-    report.row(
-        "Stall of `dcp.async_save`", f"{duration(theirs)}, or {theirs / stall:.3g} times as long"
-    )
     report.row("That delta is durable after", duration(durable))
     report.row(
         f"The {STEPS} steps beside it",
@@ -100,6 +96,10 @@ def measure(
         "A full save", f"stall {duration(full.stall or 0)}, durable {duration(full.duration or 0)}"
     )
     report.row(f"Restore of that and {len(versions)} deltas", duration(restore))
+    theirs = statistics.median(async_stalls(tensors, folder / "peer", 1 + len(repeats(3)))[1:])
+    report.row(
+        "Stall of `dcp.async_save`", f"{duration(theirs)}, or {theirs / stall:.3g} times a delta's"
+    )
 
 
 def until_idle(action: Callable[[], object]) -> float:

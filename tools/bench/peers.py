@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import safetensors.torch
@@ -43,10 +44,12 @@ def async_stalls(tensors: dict[str, Any], path: Path, calls: int) -> list[float]
         if on_gpu:
             torch.cuda.synchronize()
 
-    for _ in range(calls):
-        stalls.append(seconds(call))
-        pending.pop().result()
-        discard(path)
+    # In torch 2.11, a stager drops its memory after each call, and raises on the next.
+    with mock.patch.object(stager._state_dict_stager, "close"):
+        for _ in range(calls):
+            stalls.append(seconds(call))
+            pending.pop().result()
+            discard(path)
     stager.close()
     return stalls
 
