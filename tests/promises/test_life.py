@@ -86,7 +86,8 @@ def test_the_archive_uses_all_that_format_2_adds(golden):
     text = "".join(path.read_text() for path in golden.rglob("*.json") if path.is_file())
     for path in golden.rglob("*.zip"):
         with zipfile.ZipFile(path) as bundle:
-            text += "".join(bundle.read(n).decode() for n in bundle.namelist() if ".json" in n)
+            names = [name for name in bundle.namelist() if name.endswith(".json")]
+            text += "".join(bundle.read(name).decode() for name in names)
     fields = {"bundle", "bundles", "offsets", "chunks_per_object", "indexes", "inherits", "since"}
     fields |= {"patches", "patched_in", "names", "closed", "sharding_indexed"}
     assert fields <= set(re.findall(r'"(\w+)"', text))
