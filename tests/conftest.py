@@ -72,8 +72,9 @@ def disk():
         yield disk
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def s3_server(tmp_path_factory):
+    """Not kept for the whole run: SeaweedFS 4.18 can take a whole core once it has been idle."""
     from tests.support.s3 import serve
 
     with serve(tmp_path_factory.mktemp("s3")) as server:

@@ -133,7 +133,6 @@ job.train(0)
 """
 
 
-@pytest.mark.xdist_group("s3")
 def test_a_save_from_atexit_is_made(url, s3_server):
     by_name = s3_server.options["endpoint_url"].replace("127.0.0.1", "localhost")
     remote = s3_server.options | {"endpoint_url": by_name}

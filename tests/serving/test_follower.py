@@ -282,7 +282,6 @@ def test_identities_and_rows_change_together(url, one_rank, kind, published):
     )
 
 
-@pytest.mark.xdist_group("s3")
 def test_it_sees_what_another_process_commits_to_s3(s3_server):
     url, job, options = s3_server.url(), Job(), {"storage_options": s3_server.options}
     with job.attach(url, **options) as checkpointer:

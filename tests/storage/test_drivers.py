@@ -16,7 +16,6 @@ def test_a_missing_backend_names_its_command():
     assert (done.returncode, done.stderr.strip().endswith(FIX)) == (1, True), done.stderr
 
 
-@pytest.mark.xdist_group("s3")
 def test_a_backend_too_old_for_exclusive_writes_is_refused(monkeypatch, s3_server):
     monkeypatch.setattr(s3fs, "__version__", "2024.10.0")
     with pytest.raises(StorageError, match=f"s3fs 2024.10.0 is too old.*{FIX}"):

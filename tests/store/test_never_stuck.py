@@ -43,7 +43,6 @@ def cutting_proxy(port, fragment):
         listener.shutdown(socket.SHUT_RDWR)
 
 
-@pytest.mark.xdist_group("s3")
 @pytest.mark.parametrize("fragment", [b"versions/", b"head.json"])
 def test_an_upload_that_is_cut_leaves_nothing_behind(s3_server, fragment):
     url, options = s3_server.url(), s3_server.options

@@ -203,7 +203,6 @@ assert not checkpointer.save(3).done()
     assert DeltaStore(url).verify().restorable == [1]
 
 
-@pytest.mark.xdist_group("s3")
 def test_loader_workers_may_fork_during_a_save_to_s3(s3_server):
     job, url, options = Job(), s3_server.url(), {"storage_options": s3_server.options}
     with job.attach(url, chunk_bytes=512, **options) as checkpointer:
