@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import hashlib
+import inspect
 import os
 import posixpath
 import threading
@@ -46,8 +47,9 @@ class RemoteBackend:
         self._flat = bool(protocols & _OBJECT_STORES)
         self._sftp, self._s3 = "sftp" in protocols, "s3" in protocols
         self._azure = bool(protocols & _AZURE)
-        # Otherwise s3fs asks for the size before each read.
-        self._get_options = {"max_concurrency": 1} if self._s3 else {}
+        # An s3fs that can split a read would first ask for the size. Earlier ones lack the option.
+        splits = self._s3 and "max_concurrency" in inspect.signature(self._fs._cat_file).parameters
+        self._get_options = {"max_concurrency": 1} if splits else {}
 
     def reconnect(self) -> None:
         """Asynchronous filesystems do this by themselves."""

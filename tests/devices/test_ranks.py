@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from tests.support import plain, recommender
 from tests.support.devices import Cuda, Fake, needs_fbgemm_cuda
+from tests.support.needs import needs_fake_device
 from tests.support.processes import on_ranks
 from tests.support.states import assert_same
 
@@ -30,7 +31,10 @@ def with_a_default_device(url, kind):
     assert_same(fresh.state(), saved)
 
 
-@pytest.mark.parametrize("kind", [Fake, pytest.param(Cuda, marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(Fake, marks=needs_fake_device), pytest.param(Cuda, marks=pytest.mark.cuda)],
+)
 def test_the_default_device_may_be_a_gpu(url, kind):
     on_ranks(2, with_a_default_device, url, kind, fresh=kind is Cuda)
 

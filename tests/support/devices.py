@@ -11,13 +11,16 @@ import torch
 import torch.distributed as dist
 
 from deltastore.devices import runtime
+from tests.support.needs import needs_fake_device
 from tests.support.processes import on_ranks
 
 
 def on_each_device(test):
     """The test's argument `rig` is a `Fake`, in a process of its own, and then a `Cuda`."""
 
-    @pytest.mark.parametrize("rig", ["fake", pytest.param("cuda", marks=pytest.mark.cuda)])
+    fake = pytest.param("fake", marks=needs_fake_device)
+
+    @pytest.mark.parametrize("rig", [fake, pytest.param("cuda", marks=pytest.mark.cuda)])
     @functools.wraps(test)
     def run(rig, **arguments):
         if rig == "cuda":

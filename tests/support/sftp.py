@@ -31,7 +31,7 @@ def serve(folder):
 
     server = loop.run_until_complete(listen())
     threading.Thread(target=loop.run_forever, daemon=True).start()
-    options = {"look_for_keys": False, "allow_agent": False, "host_key_policy": "auto_add"}
+    options = {"look_for_keys": False, "allow_agent": False}
     try:
         yield f"sftp://me:dummy-password@127.0.0.1:{server.get_port()}", options
     finally:

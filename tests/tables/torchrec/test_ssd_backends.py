@@ -9,6 +9,7 @@ from fbgemm_gpu.tbe.ssd import training
 
 from deltastore import DeltaStore, UnsupportedError
 from deltastore.trackers import Hook
+from tests.support.needs import needs_fake_device
 from tests.support.ssd_job import ROWS, SPREAD, Job, emulated
 from tests.support.ssd_native import calls
 
@@ -101,6 +102,7 @@ def hooks_on_device(tbe):
     return mock.patch.object(Hook, "__call__", hook), fake_streams.waits
 
 
+@needs_fake_device
 @pytest.mark.parametrize("prefetch", [False, True])
 @emulated
 def test_the_hooks_wait_twice_per_step_and_only_for_finished_pads(url, tmp_path, prefetch):
