@@ -7,6 +7,8 @@ from torch import Tensor
 from deltastore.devices import upload
 from deltastore.storage import Ids
 
+_BLOCK = 1 << 19  # Flags. A copy of so many stays in the CPU's cache.
+
 
 class Mask:
     """`flags` lies on the table's device, so that marking never makes the host wait.
@@ -14,6 +16,9 @@ class Mask:
     A hook marks rows just before they are written. A save from another thread or a signal handler
     can come in between, and read them too early. So after the write, the hook marks them again if
     `clears` has moved.
+
+    A search looks at a copy of the flags. NumPy and torch count first and collect second, so a mark
+    that came in between would push another out of the result, or overrun it.
     """
 
     def __init__(self, flags: Tensor, whole: "Mask | None" = None, start: int = 0) -> None:
@@ -44,7 +49,14 @@ class Mask:
             self.flags.index_fill_(0, ids.clamp(-1, len(self.flags) - 1), True)
 
     def marked(self) -> Ids:
-        return true_positions(self.flags)
+        if not self.flags.is_cpu:
+            return self.marked_on_device().cpu().numpy()
+        flags = self.flags.numpy()
+        starts = range(0, len(flags) or 1, _BLOCK)
+        return np.concatenate([flags[at : at + _BLOCK].copy().nonzero()[0] + at for at in starts])
+
+    def marked_on_device(self) -> Tensor:
+        return torch.nonzero(self.flags.clone()).view(-1)
 
     def clear(self, marked: Ids) -> None:
         """Clears only the given flags: another thread may have set more since they were read."""

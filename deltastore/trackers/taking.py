@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from functools import partial
 
-import torch
-
 from deltastore.devices import Download
 from deltastore.storage import Ids, thread_pool
 from deltastore.store import Selection
@@ -46,8 +44,7 @@ def _start_searches(
         mask = tracker.mask
         if mask is not None and not mask.flags.is_cpu:
             if mask.whole not in in_whole:
-                found = torch.nonzero(mask.whole.flags).view(-1)
-                in_whole[mask.whole] = download.add(found).numpy()
+                in_whole[mask.whole] = download.add(mask.whole.marked_on_device()).numpy()
             searches[tracker] = partial(mask.own, in_whole[mask.whole])
         elif mask is not None and len(mask.flags) > _WORTH_A_THREAD:
             searches[tracker] = pool.submit(mask.marked).result
