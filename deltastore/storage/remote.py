@@ -143,6 +143,8 @@ class RemoteBackend:
         if self._azure:
             # With a hierarchical namespace, folders are objects too. adlfs makes up the others.
             folders = [name for name in folders if "metadata" in found[name]] + [self._full(path)]
+        elif self._flat:
+            folders = []  # s3fs reports a prefix that is being written as one.
         for folder in sorted(folders, reverse=True):
             self._drop(self._fs.rm_file if self._azure else self._fs.rmdir, folder)
 
