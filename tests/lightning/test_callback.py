@@ -232,6 +232,9 @@ def test_a_save_inside_a_save_is_an_ordinary_file(tmp_path, monkeypatch):
     assert_same(load_from_checkpoint(Module, tmp_path / "one.ckpt").state_dict(), whole_file)
 
 
+@pytest.mark.skipif(
+    not hasattr(ModelCheckpoint(), "save_on_exception"), reason="needs a later Lightning"
+)
 def test_an_exception_leaves_an_ordinary_file(tmp_path):
     class Fails(Module):
         def on_train_batch_end(self, *_):

@@ -14,11 +14,13 @@ from torchrec.fx import symbolic_trace
 
 from deltastore import Follower, UnsupportedError
 from tests.support.devices import needs_fbgemm_cuda
+from tests.support.needs import needs_torchrec
 from tests.support.recommender import DIM, ROWS, Job
 from tests.support.serving import quantized
 from tests.support.states import assert_same
 
 IDS = torch.cat([torch.arange(max(ROWS.values())) % rows for rows in ROWS.values()])
+needs_scripting = needs_torchrec("1.5", "FBGEMM 1.4's CPU build cannot script a quantized kernel")
 
 
 class Server(nn.Module):
@@ -69,6 +71,7 @@ def follow(server, url, pooled=True):
             yield Server(job.model)
 
 
+@needs_scripting
 @pytest.mark.parametrize(
     ("precision", "pooled", "plan"),
     [
@@ -84,6 +87,7 @@ def test_a_scripted_follower_equals_quantizing_again(url, precision, pooled, pla
         assert_same(answers(server), answers(quantized(model, precision)))
 
 
+@needs_scripting
 def test_split_tables_are_followed_through_the_model_that_was_traced(url):
     plan = placed(plans.row_wise(compute_kernel="quant"))
     eager = quantized(Server(Job(None, seed=4).model), "int8", plan)

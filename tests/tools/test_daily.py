@@ -10,7 +10,8 @@ def test_days_grow_a_bad_one_is_rolled_back_and_optimizer_state_helps(real_data)
     data = real_data / "movietweetings/ratings_100k.csv.gz"
     command = [sys.executable, TOOLS / "daily.py", data, "--days", "8"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    days = [line.split(maxsplit=5) for line in printed.splitlines()[1:10]]
+    lines = printed[printed.index("day   users") :].splitlines()  # Gloo may have printed first.
+    days = [line.split(maxsplit=5) for line in lines[1:10]]
     users = [int(day[1].replace(",", "")) for day in days]
     assert users == sorted(set(users))
     assert days[4][5] == "rolled back to day 3" and float(days[5][3]) < 5
