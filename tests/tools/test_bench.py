@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 
 import deltastore
+from tests.support.needs import needs_torchrec
 
 TOOLS = Path(__file__).parents[2] / "tools"
 
 
+@needs_torchrec("1.5", "its own tracker is a peer")
 @pytest.mark.parametrize(
     ("part", "title", "picture"),
     [

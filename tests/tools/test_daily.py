@@ -16,5 +16,5 @@ def test_days_grow_a_bad_one_is_rolled_back_and_optimizer_state_helps(real_data)
     assert users == sorted(set(users))
     assert days[4][5] == "rolled back to day 3" and float(days[5][3]) < 5
     assert "4" not in [day[4] for day in days] and days[-1][4] != "0"
-    kept, dropped = map(float, re.findall(r": ([\d.]+)", printed))
+    kept, dropped = map(float, re.findall(r": ([\d.]+)", "\n".join(lines)))
     assert kept < dropped
