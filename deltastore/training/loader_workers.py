@@ -2,7 +2,7 @@
 
 torchrun signals a rank's whole process group, and Slurm every process of a job. A worker that dies
 of it makes its loader raise in the middle of a step, before the last save. Workers still end when
-their loader ends them, or when their parent is gone.
+their loader ends them, or when the trainer is gone.
 """
 
 import gc
@@ -77,7 +77,12 @@ def _run_worker(module: str, signals: set[signal.Signals], *args: Any) -> None:
     os.setpgid(0, 0)
     set_handlers()
     signal_handling._set_worker_signal_handlers = set_handlers  # The loop is about to call it.
-    (_originals.get(module) or importlib.import_module(module)._worker_loop)(*args)
+    loop = _originals.get(module) or importlib.import_module(module)._worker_loop
+    trainer = multiprocessing.parent_process()
+    if trainer is not None and trainer.pid != os.getppid():
+        # The loop would end with the fork server, which the signal kills. Watch the trainer.
+        loop.__globals__["ManagerWatchdog"] = lambda: trainer
+    loop(*args)
 
 
 def _end_workers() -> None:

@@ -21,8 +21,9 @@ def family(pid):
     return [pid, *(each for child in children for each in family(int(child)))]
 
 
-def preempt(folder, launcher, ranks, number, send):
-    command = [sys.executable, *launcher, "-m", "tests.training.preempted_job", folder, number.name]
+def preempt(folder, launcher, ranks, number, send, start="fork"):
+    job = ["-m", "tests.training.preempted_job", folder, number.name, start]
+    command = [sys.executable, *launcher, *job]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             while len(list(folder.glob("started-*"))) < ranks:
@@ -44,9 +45,16 @@ def test_torchrun_passes_sigterm_to_whole_process_groups(tmp_path):
     preempt(tmp_path, torchrun, 2, signal.SIGTERM, lambda pid: os.kill(pid, signal.SIGTERM))
 
 
-@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
-def test_slurm_signals_every_process_of_the_job(tmp_path, number):
-    preempt(tmp_path, [], 1, number, lambda pid: [os.kill(each, number) for each in family(pid)])
+@pytest.mark.parametrize(
+    ("number", "start"),
+    [(signal.SIGUSR1, "fork"), (signal.SIGTERM, "fork"), (signal.SIGTERM, "forkserver")],
+)
+def test_slurm_signals_every_process_of_the_job(tmp_path, number, start):
+    def send(pid):
+        for each in family(pid):
+            os.kill(each, number)
+
+    preempt(tmp_path, [], 1, number, send, start)
 
 
 AROUND_WORKERS = """
