@@ -1,6 +1,6 @@
-"""Tables in the kernel `fused_triton`, known only by the calls that TorchRec makes on it.
+"""Tables in the kernel `fused_triton`.
 
-The kernel's own source is not public, so nothing shows that it changes only looked-up rows.
+TorchRec's wheels leave the kernel out, so no test shows that it changes only looked-up rows.
 """
 
 from collections.abc import Hashable, Mapping

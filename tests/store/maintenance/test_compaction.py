@@ -143,7 +143,8 @@ def test_compacting_twice_or_at_once_makes_one_layer(url):
 
 def layout_of_compaction(url):
     array = open_array(*url.glob("layers/*full*"), "t/weight")
-    blosc = [codec.cname.value for codec in array.compressors if hasattr(codec, "cname")]
+    settings = [codec.to_dict().get("configuration", {}) for codec in array.compressors]
+    blosc = [each["cname"] for each in settings if "cname" in each]
     return blosc, array.chunks[0]
 
 

@@ -1,4 +1,4 @@
-"""TorchRec's own wrapper of the Triton kernel, around a stand-in: the kernel is not public."""
+"""TorchRec's own wrapper of the Triton kernel, around a stand-in: no wheel has the kernel."""
 
 import sys
 from types import SimpleNamespace
@@ -39,8 +39,9 @@ class Kernel(nn.Module):
 
 @pytest.fixture
 def use_triton(monkeypatch):
-    name = "deeplearning.fbgemm.fbgemm_gpu.fb.triton.triton_table_batched_embeddings"
-    monkeypatch.setitem(sys.modules, name, SimpleNamespace(TritonTableBatchedEmbeddingBags=Kernel))
+    module = SimpleNamespace(TritonTableBatchedEmbeddingBags=Kernel)
+    for package in ("deeplearning.fbgemm.fbgemm_gpu.fb.triton", "torchrec.distributed.triton_tbe"):
+        monkeypatch.setitem(sys.modules, f"{package}.triton_table_batched_embeddings", module)
     monkeypatch.setattr(
         embedding_lookup.GroupedPooledEmbeddingsLookup,
         "_create_embedding_kernel",
