@@ -47,7 +47,12 @@ def test_torchrun_passes_sigterm_to_whole_process_groups(tmp_path):
 
 @pytest.mark.parametrize(
     ("number", "start"),
-    [(signal.SIGUSR1, "fork"), (signal.SIGTERM, "fork"), (signal.SIGTERM, "forkserver")],
+    [
+        (signal.SIGUSR1, "fork"),
+        (signal.SIGTERM, "fork"),
+        (signal.SIGTERM, "forkserver"),
+        (signal.SIGTERM, "spawn"),
+    ],
 )
 def test_slurm_signals_every_process_of_the_job(tmp_path, number, start):
     def send(pid):
