@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from deltastore.storage import Array, Ids, as_bytes, numpy_dtype
-from deltastore.store.format.records import Count
+from deltastore.store.format.records import Count, prepare_parsing
 from deltastore.store.format.tagged_json import Encoded, Tagged, encode_tagged
 
 # What an entry's key starts with.
@@ -74,6 +74,9 @@ class PackedEntry(Struct):
     patched_in: list[Count] = []
     patches: list[tuple[Count, PackedArray, PackedArray]] = []
     """An array's position, the numbers of some of its rows, and their bytes."""
+
+
+prepare_parsing(PackedEntry)
 
 
 @dataclass(frozen=True)

@@ -190,5 +190,18 @@ def parse_document(folder: Folder, path: str, data: bytes, kind: type[D]) -> D:
         raise folder.damaged(path, f"is malformed ({printable[:200]})") from None
 
 
+def prepare_parsing(*kinds: type[Struct]) -> None:
+    """Call it at import, for every type that is parsed.
+
+    msgspec studies a type when it first meets it. Before its release 0.23, a second thread could
+    use the half-built result, and crash the process. A restore opens its layers on several threads.
+    """
+    for kind in kinds:
+        msgspec.json.Decoder(kind)
+
+
+prepare_parsing(Identity, Head, Record, Compacted, Expiry, Tags)
+
+
 def _checksum_field(body: bytes) -> bytes:
     return b',"checksum":"%b"}\n' % hashlib.sha256(body).hexdigest().encode()

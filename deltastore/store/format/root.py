@@ -4,8 +4,8 @@ import msgspec
 from msgspec import Raw, Struct
 
 from deltastore.storage import Folder, group_metadata
-from deltastore.store.format.manifest import Manifest
-from deltastore.store.format.records import parse_document
+from deltastore.store.format.manifest import Manifest, RankIndex
+from deltastore.store.format.records import parse_document, prepare_parsing
 
 
 class _Group(Struct):
@@ -16,6 +16,9 @@ class _Wrapped(Struct):
     """Format 2's attributes. A running reader of format 1 must fail on them, not miss rows."""
 
     manifest: Manifest | None = None
+
+
+prepare_parsing(_Group, _Wrapped, RankIndex)
 
 
 def root_document(manifest: Manifest, format: int) -> bytes:

@@ -2,6 +2,10 @@
 
 import hashlib
 import json
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -121,3 +125,22 @@ def test_oversized_records_are_refused_without_being_read(url):
         file.truncate(1 << 40)
     with pytest.raises(DamagedStoreError, match=f"larger than {MAX_RECORD_BYTES:,} bytes"):
         store.versions()
+
+
+def test_no_type_is_first_studied_while_threads_parse(tmp_path):
+    """Older releases of msgspec crash if two threads meet a type at once."""
+    with tarfile.open(Path(__file__).parents[2] / "promises/format-2.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    code = """
+import pathlib, sys, threading
+from deltastore import DeltaStore
+studied = []
+def watch(frame, *_):
+    if frame.f_code.co_name == "get_class_annotations":
+        studied.append(frame.f_locals["obj"])
+sys.setprofile(watch), threading.setprofile(watch)
+stores = [path.parent for path in pathlib.Path(sys.argv[1]).rglob("deltastore.json")]
+assert stores and all(DeltaStore(url).verify().ok for url in stores)
+assert not studied, studied
+"""
+    subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
