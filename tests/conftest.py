@@ -48,7 +48,7 @@ def url(tmp_path):
     return tmp_path / "store"
 
 
-@pytest.fixture(params=[1, 2], ids=["format1", "format2"])
+@pytest.fixture(params=[1, 3], ids=["format1", "format3"])
 def each_format(request):
     """The format of the stores that this process creates."""
     from tests.support.layers import new_stores_in

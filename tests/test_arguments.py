@@ -148,7 +148,7 @@ def test_every_public_callable_with_arguments_is_tried(tmp_path):
     "call",
     [
         lambda url: Checkpointer(model(), url, keep_last=2.5),
-        lambda url: Checkpointer(model(), url, track="marks"),
+        lambda url: Checkpointer(model(), url, track="hooks"),
         lambda url: Checkpointer(model(), url, handle_signals=["SIGTERM"]),
         lambda url: Batches([1], epochs=2.5),
         lambda url: Batches(None),

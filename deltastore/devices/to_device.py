@@ -1,12 +1,13 @@
 """Copies from the host to a device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from deltastore.devices import runtime
-from deltastore.storage import Ids
+from deltastore.devices.arrays import Values
+from deltastore.storage import Array, Ids
 
 PIECE_BYTES = 16 << 20
 """Rows that pass through a device's memory do so at most this many bytes at a time."""
@@ -30,8 +31,16 @@ def upload_rows(tensor: Tensor, ids: Ids | range, rows: Tensor) -> None:
             tensor.index_copy_(0, upload(some, tensor.device), rows[piece].to(tensor.device))
 
 
-def pieces(rows: Tensor) -> Iterator[slice]:
-    step = max(1, PIECE_BYTES * len(rows) // max(1, rows.nbytes))
+def upload_beside_training(tensor: Tensor, batches: Iterable[tuple[Ids | range, Array]]) -> None:
+    """Like `upload_rows`, for a background thread and a tensor that training does not use."""
+    with runtime.on_side_stream(tensor.device):
+        for ids, rows in batches:
+            upload_rows(tensor, ids, torch.from_numpy(rows))
+        runtime.record_event(tensor.device).synchronize()
+
+
+def pieces(rows: Values, size: int | None = None) -> Iterator[slice]:
+    step = max(1, (size or PIECE_BYTES) * len(rows) // max(1, rows.nbytes))
     return (slice(start, start + step) for start in range(0, len(rows), step))
 
 

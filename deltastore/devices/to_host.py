@@ -1,13 +1,20 @@
-"""Copies from a device to the host, many of them for one wait."""
+"""Copies rows out of a model to the host, many of them for one wait."""
 
 import contextlib
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from deltastore.devices import runtime
+from deltastore.devices.arrays import Values, to_torch
+from deltastore.devices.cpu import Task, run_on_cores
 from deltastore.devices.to_device import pieces, pinned_like, upload
-from deltastore.storage import Ids
+from deltastore.kernels import gather
+from deltastore.storage import Array, Ids
+
+_CPU_PIECE_BYTES = 4 << 20
 
 
 class Download:
@@ -16,6 +23,7 @@ class Download:
     def __init__(self) -> None:
         self._devices: set[torch.device] = set()
         self._events: list[torch.Event] = []
+        self._on_cpu: list[Task] = []
 
     def add(self, tensor: Tensor) -> Tensor:
         """Returns where the values will be. That is the tensor itself, if it is on the CPU."""
@@ -24,11 +32,15 @@ class Download:
         self._devices.add(tensor.device)
         return pinned_like(tensor).copy_(tensor, non_blocking=True)
 
-    def add_rows(self, tensor: Tensor, ids: Ids | range, out: Tensor) -> None:
-        """Takes a bounded amount of the device's memory, however many rows there are."""
-        self._devices.add(tensor.device)
-        for piece in pieces(out):
-            out[piece].copy_(_rows(tensor, ids[piece]), non_blocking=True)
+    def add_rows(self, values: Values, ids: Ids | range, out: Array) -> None:
+        """Takes a bounded amount of a device's memory, however many rows there are."""
+        if isinstance(values, Tensor):
+            self._devices.add(values.device)
+            self._add_from_device(values, ids, to_torch(out))
+        else:
+            for piece in pieces(out, _CPU_PIECE_BYTES):
+                copy = partial(_copy_on_cpu, values, ids[piece], out[piece])
+                self._on_cpu.append((out[piece].nbytes, copy))
 
     def end(self) -> None:
         """Ends the copies so far. Only needed if `wait` is called from another stream."""
@@ -40,9 +52,17 @@ class Download:
         return all(event.query() for event in self._events)
 
     def wait(self) -> None:
-        if not self.is_done():
-            for event in self._events:
-                event.synchronize()
+        tasks, self._on_cpu = self._on_cpu, []
+        try:
+            run_on_cores(tasks)
+        finally:
+            if not self.is_done():
+                for event in self._events:
+                    event.synchronize()
+
+    def _add_from_device(self, tensor: Tensor, ids: Ids | range, out: Tensor) -> None:
+        for piece in pieces(out):
+            out[piece].copy_(_rows(tensor, ids[piece]), non_blocking=True)
 
 
 class HeldDownload(Download):
@@ -57,21 +77,6 @@ class HeldDownload(Download):
         self._held: dict[torch.device, list[tuple[Tensor, Tensor]]] = {}
         self._room: dict[torch.device, int] = {}
 
-    def add_rows(self, tensor: Tensor, ids: Ids | range, out: Tensor) -> None:
-        device = tensor.device
-        if device not in self._room:
-            self._room[device] = runtime.free_bytes(device) // 2
-        self._devices.add(device)
-        if out.nbytes <= self._room[device]:
-            with contextlib.suppress(torch.OutOfMemoryError):
-                rows = _rows(tensor, ids)
-                if isinstance(ids, range):
-                    rows = rows.clone(memory_format=torch.contiguous_format)
-                self._held.setdefault(device, []).append((rows, out))
-                self._room[device] -= out.nbytes
-                return
-        super().add_rows(tensor, ids, out)
-
     def deliver(self) -> None:
         """For a background thread. Training's kernels run beside these copies."""
         while self._held:
@@ -82,6 +87,27 @@ class HeldDownload(Download):
                         out.copy_(rows, non_blocking=True)
                 finally:  # Nothing may be freed while it is being copied.
                     runtime.record_event(device).synchronize()
+
+    def _add_from_device(self, tensor: Tensor, ids: Ids | range, out: Tensor) -> None:
+        device = tensor.device
+        if device not in self._room:
+            self._room[device] = runtime.free_bytes(device) // 2
+        if out.nbytes <= self._room[device]:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                rows = _rows(tensor, ids)
+                if isinstance(ids, range):
+                    rows = rows.clone(memory_format=torch.contiguous_format)
+                self._held.setdefault(device, []).append((rows, out))
+                self._room[device] -= out.nbytes
+                return
+        super()._add_from_device(tensor, ids, out)
+
+
+def _copy_on_cpu(values: Array, ids: Ids | range, out: Array) -> None:
+    if isinstance(ids, range):
+        np.copyto(out, values[ids.start : ids.stop])
+    else:
+        gather(values, ids, out)
 
 
 def _rows(tensor: Tensor, ids: Ids | range) -> Tensor:

@@ -8,12 +8,13 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 
+from deltastore.devices import to_numpy
 from deltastore.interop.foreign import Contents
 from deltastore.interop.state_dict import Stream, column_stream, model_streams, other_values
 from deltastore.storage import Array
 from deltastore.store.format import FUSED_STATE_KEYS, MODEL, WEIGHT, column_key
 from deltastore.store.read import Snapshot
-from deltastore.tables import is_dense_tensor, revive, to_numpy
+from deltastore.tables import is_dense_tensor, revive
 
 CONTENTS = "deltastore"
 

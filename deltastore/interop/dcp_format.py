@@ -13,6 +13,7 @@ from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
+from deltastore.devices import to_numpy, to_torch
 from deltastore.errors import DeltaStoreError, InvalidInputError, UnsupportedError
 from deltastore.interop import torch_format, unpickling
 from deltastore.interop.dcp_entries import CONTENTS, Entries
@@ -22,7 +23,6 @@ from deltastore.storage import Array, Folder, numpy_dtype
 from deltastore.store import Progress
 from deltastore.store.format import MODEL, Encoded
 from deltastore.store.read import Snapshot
-from deltastore.tables import to_numpy, to_torch
 
 _METADATA = ".metadata"
 _MAX_METADATA_BYTES = 1 << 30

@@ -11,13 +11,13 @@ from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
+from deltastore.devices import to_torch
 from deltastore.errors import InvalidInputError, MismatchError
 from deltastore.interop.dcp_entries import Entries
 from deltastore.interop.state_dict import Stream
 from deltastore.storage import Folder, Url
 from deltastore.store import to_version_or_step
 from deltastore.store.read import History, Snapshot
-from deltastore.tables import to_torch
 
 
 class DcpReader(StorageReader):

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deltastore.devices import to_numpy, to_torch
 from deltastore.errors import DeltaStoreError
 from deltastore.storage import Array, Encoding, Folder, Ids
 from deltastore.store import Rows, Version
@@ -20,7 +21,6 @@ from deltastore.store.format import Column
 from deltastore.store.maintenance import Retention, compact_and_prune
 from deltastore.store.read import History, Snapshot
 from deltastore.store.write import Committer, commit_rows
-from deltastore.tables import to_numpy, to_torch
 
 log = logging.getLogger("deltastore")
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from deltastore.devices import dtype_name, to_numpy, to_torch
 from deltastore.errors import InvalidInputError, StorageError, UnsupportedError
 from deltastore.interop.foreign import EXTRA_STATE, STEP_KEYS, Contents, Foreign, Path, Source
 from deltastore.interop.state_dict import model_streams, other_values, with_progress
@@ -17,15 +18,7 @@ from deltastore.storage import DTYPE_NAMES, Folder
 from deltastore.store import Progress
 from deltastore.store.format import MODEL, Encoded
 from deltastore.store.read import Snapshot
-from deltastore.tables import (
-    check_readable,
-    dtype_name,
-    encode_value,
-    is_sharded,
-    revive,
-    to_numpy,
-    to_torch,
-)
+from deltastore.tables import check_readable, encode_value, is_sharded, revive
 
 _OURS = "@deltastore"  # A key of `_metadata`, where `load_state_dict` looks up modules by name.
 

@@ -2,7 +2,7 @@
 
 import logging
 import posixpath
-from typing import Any, Literal
+from typing import Any, get_args
 from unittest import mock
 
 from lightning.pytorch import LightningModule, Trainer
@@ -12,6 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleD
 from deltastore.errors import DeltaStoreError, UnsupportedError
 from deltastore.lightning.checkpoint_io import PointerIO
 from deltastore.lightning.pointer import write_pointer
+from deltastore.saving import Track
 from deltastore.storage import Folder
 from deltastore.store import DeltaStore, to_choice
 from deltastore.tables import is_sharded
@@ -26,15 +27,13 @@ class DeltaCheckpoint(ModelCheckpoint):
     is durable before its pointer appears, and is dropped only after that has gone.
 
     Args:
-        track: "compare" trusts no hook, and is exact even if you write rows through `.data`.
+        track: As for a `Checkpointer`.
     """
 
-    def __init__(
-        self, *args: Any, track: Literal["auto", "compare"] = "auto", **kwargs: Any
-    ) -> None:
+    def __init__(self, *args: Any, track: Track = "auto", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        to_choice(track, "track", ("auto", "compare"))
-        self._track: Literal["auto", "compare"] = "compare" if self.save_weights_only else track
+        to_choice(track, "track", get_args(Track))
+        self._track = track
         self._after_exception = False
 
     @property

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 from unittest import mock
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 from deltastore.errors import UnsupportedError
 from deltastore.lightning.pointer import POINTER, follow_pointer
 from deltastore.model import get_generators, set_generators
+from deltastore.saving import Track
 from deltastore.storage import Folder
 from deltastore.training import Checkpointer
 
@@ -41,7 +42,7 @@ class PointerIO(CheckpointIO):
         super().__init__()
         self._inner = inner
         self._checkpointers: dict[str, tuple[Checkpointer, list[Any] | None]] = {}
-        self._tracking: dict[str, Literal["auto", "compare"]] = {}  # By store, for this fit.
+        self._tracking: dict[str, Track] = {}  # By store, for this fit.
         self._patches = contextlib.ExitStack()
 
     @staticmethod
@@ -66,9 +67,7 @@ class PointerIO(CheckpointIO):
                 checkpoint["optimizer_states"] = _StoredOptimizers(store, version)
         return checkpoint
 
-    def start_fit(
-        self, trainer: Trainer, tracking: Mapping[str, Literal["auto", "compare"]]
-    ) -> None:
+    def start_fit(self, trainer: Trainer, tracking: Mapping[str, Track]) -> None:
         """`tracking` has each callback's store and its `track`."""
         self._tracking = {str(Folder(store)): track for store, track in tracking.items()}
         self._patches.close()

@@ -1,37 +1,49 @@
 """Plans the load of a model's optimizers, for a restore."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
 from deltastore.errors import MismatchError
-from deltastore.loading.options import LoadOptions, by_new_name
+from deltastore.loading.options import LoadOptions, by_new_name, renamed
 from deltastore.loading.plan import LoadPlan
 from deltastore.loading.table_checks import fitting_columns
 from deltastore.model import (
+    group_orders,
     is_partitioned,
+    load_empty_groups,
     load_side_state,
     load_whole_state,
     load_wrapper_state,
+    moved_in_order,
+    replace_gradients,
     run_own_loading,
+    waiting_gradients,
 )
 from deltastore.store.format import (
     BOOKKEEPING,
+    GRADIENT,
+    GROUPS,
     OPTIMIZER,
     OPTIMIZER_WHOLE,
     OPTIMIZER_WRAPPER,
+    OUTSIDE,
     WEIGHT,
     side_key,
     weight_key,
 )
 from deltastore.store.read import DenseState
-from deltastore.tables import StatePlan, is_a, revive
+from deltastore.tables import StatePlan, is_a, plan_copy, revive
+
+log = logging.getLogger("deltastore")
 
 
 def add_optimizers(
     plan: LoadPlan, dense: DenseState, world_size: int, options: LoadOptions
 ) -> None:
     """The plan has all of the model's own state by now, and `skipped` what of that does not fit."""
+    waiting = list(waiting_gradients(plan.model.stepped))  # Before anything else looks at them.
     optimizers, changed = plan.model.optimizers, _has_changed(plan)
     names = [key.removeprefix(OPTIMIZER) for key in dense.keys(OPTIMIZER)]
     stored_names = by_new_name(names, options.rename)
@@ -40,8 +52,9 @@ def add_optimizers(
     plan.before_rows += [state.allocate for state in states.values() if state.allocate]
     _leave_columns_alone(plan, states)
     by_position = "is kept by position, and the model's parameters have changed"
+    reordered = _reordered_optimizers(plan, dense, options)
     for key, optimizer in optimizers.opaque.items():
-        if changed or key not in dense:
+        if changed or key in reordered or key not in dense:
             plan.skipped.setdefault(key, by_position)
             continue
         sources = [dense]
@@ -54,10 +67,13 @@ def add_optimizers(
             plan.after_rows.append(partial(load_side_state, optimizer, side))
     for key, wrapper in optimizers.wrappers.items():
         entry = dense.value(key, revive) if key in dense else None
-        if entry is None or (changed and "own" in entry):
+        if entry is None or ((changed or key in reordered) and "own" in entry):
             plan.skipped.setdefault(key, by_position)
         else:
             plan.after_rows.append(partial(load_wrapper_state, wrapper, entry))
+    _add_outside_tensors(plan, dense, options)
+    if GROUPS in dense:
+        plan.after_rows.append(partial(load_empty_groups, plan.model, dense.value(GROUPS, revive)))
     for wrapper in optimizers.wrappers.values():
         if is_a(wrapper, "OptimizerWrapper"):
             plan.after_rows.append(wrapper.post_load_state_dict)
@@ -65,6 +81,75 @@ def add_optimizers(
     plan.after_rows += [state.apply for state in states.values() if state.converted]
     plan.after_rows += [state.apply for state in states.values() if not state.converted]
     plan.after_rows += [partial(run_own_loading, each) for each in optimizers.self_loading]
+    _add_gradients(plan, dense, waiting, options)
+
+
+def moved_parameters(
+    plan: LoadPlan,
+    dense: DenseState,
+    options: LoadOptions,
+    moved: Callable[..., list[str]],
+) -> dict[str, list[str]]:
+    """By each optimizer's key, those that `moved` finds, if any."""
+    saved = dense.value(GROUPS, revive)["orders"] if GROUPS in dense else {}
+    found = {
+        key: moved(order, saved[key], lambda name: renamed(name, options.rename) or name)
+        for key, order in group_orders(plan.model).items()
+        if key in saved
+    }
+    return {key: names for key, names in found.items() if names}
+
+
+def _reordered_optimizers(plan: LoadPlan, dense: DenseState, options: LoadOptions) -> set[str]:
+    """Those whose state is kept by position, and would go to other parameters than it came from."""
+    optimizers, found = plan.model.optimizers, set()
+    for key, names in moved_parameters(plan, dense, options, moved_in_order).items():
+        has_own = key in optimizers.wrappers and key in dense and "own" in dense.value(key)
+        if has_own or (
+            key in optimizers.opaque and not is_a(optimizers.all[key], "KeyedOptimizer")
+        ):
+            if not options.skip_unfit:
+                raise MismatchError(
+                    f"{type(optimizers.all[key]).__name__} keeps its state by position, and "
+                    f"{names[:5]} stand where other parameters stood. Give it its parameters in "
+                    "the order in which they were saved."
+                )
+            found.add(key)
+    return found
+
+
+def _add_outside_tensors(plan: LoadPlan, dense: DenseState, options: LoadOptions) -> None:
+    """They come after their optimizer's own loading, which may derive them from the model."""
+    skipped = tuple(f"of {key.partition('/')[2]}>" for key in plan.skipped)
+    for name in plan.model.outside:
+        if OUTSIDE + name not in dense and GROUPS not in dense:
+            log.warning("%s is not in the stored version, so it is left as it is.", name)
+        elif not name.endswith(skipped):
+            try:
+                if OUTSIDE + name not in dense:
+                    raise MismatchError(f"{name} is not in the store. Pass the same optimizer=.")
+                plan.after_rows.append(
+                    plan_copy(dense, OUTSIDE + name, plan.model.stepped[name], name)
+                )
+            except MismatchError as error:
+                if not options.skip_unfit:
+                    raise
+                plan.skipped[name] = f"does not fit: {str(error).partition('. ')[0]}"
+
+
+def _add_gradients(
+    plan: LoadPlan, dense: DenseState, waiting: list[str], options: LoadOptions
+) -> None:
+    stepped, saved = plan.model.stepped, {}
+    names = [key.removeprefix(GRADIENT) for key in dense.keys(GRADIENT)]
+    for name, stored in by_new_name(names, options.rename).items():
+        gradient = dense.value(GRADIENT + stored, revive)
+        if name in stepped and not _is_skipped(plan, name):
+            if (gradient.shape, gradient.dtype) == (stepped[name].shape, stepped[name].dtype):
+                saved[name] = gradient
+            else:
+                plan.skipped[GRADIENT + name] = "is for a parameter of another shape or dtype"
+    plan.after_rows.append(partial(replace_gradients, stepped, waiting, saved))
 
 
 def _has_changed(plan: LoadPlan) -> bool:

@@ -6,19 +6,21 @@ from dataclasses import replace
 from functools import partial
 
 from deltastore.errors import MismatchError
-from deltastore.loading.optimizers import add_optimizers
+from deltastore.loading.optimizers import add_optimizers, moved_parameters
 from deltastore.loading.options import LoadOptions, Resume, by_new_name
 from deltastore.loading.pairing import Pairing
 from deltastore.loading.plan import LoadPlan
 from deltastore.model import (
     LiveModel,
     is_partitioned,
+    moved_between_groups,
     set_generators,
 )
 from deltastore.store.format import (
     BOOKKEEPING,
     FROZEN,
     FUSED_STATE_KEYS,
+    GROUPS,
     RANDOM,
     STATE,
 )
@@ -79,7 +81,7 @@ def add_training_state(
     _warn_of_frozen(plan.model, dense, options.rename)
     add_optimizers(plan, dense, resume.world_size, options)
     plan.after_rows.append(partial(_warn_of_resplit, plan))
-    for key, reason in _add_user_state(plan, resume, dense, varying).items():
+    for key, reason in _add_user_state(plan, resume, dense, varying, options).items():
         if options.skip_unfit:
             plan.skipped[key] = reason
         else:
@@ -91,18 +93,28 @@ def add_training_state(
 
 
 def _add_user_state(
-    plan: LoadPlan, resume: Resume, dense: DenseState, varying: Collection[str]
+    plan: LoadPlan,
+    resume: Resume,
+    dense: DenseState,
+    varying: Collection[str],
+    options: LoadOptions,
 ) -> dict[str, str]:
     """Returns what it leaves alone, each with the reason."""
     own, left = {STATE + name: stateful for name, stateful in resume.state.items()}, {}
     if resume.whole_state:
         left = {key: "is not in state=" for key in dense.keys(STATE) if key not in own}
+    regrouped = moved_parameters(plan, dense, options, moved_between_groups)
     for key, stateful in own.items():
         load = stateful.load_on_other_ranks if key in varying else stateful.load_state_dict
         if load is None:
             left[key] = "differed between ranks, and the world size has changed"
         elif key not in dense:
             left[key] = "is not in the stored version"
+        elif regrouped and stateful.has_optimizer:
+            names = [name for some in regrouped.values() for name in some][:5]
+            left[key] = f"goes by the order of parameter groups, and {names} are in another one"
+            if not options.skip_unfit:
+                raise MismatchError(f"{key!r} {left[key]}. List the groups as they were saved.")
         else:
             plan.after_rows.append(partial(load, dense.value(key, revive)))
     return left
@@ -129,7 +141,7 @@ def _warn_of_world_size(plan: LoadPlan, resume: Resume, varying: Collection[str]
     names = [
         key.partition("/")[2]
         for key in varying
-        if not key.startswith((STATE, FROZEN)) and key not in merged
+        if not key.startswith((STATE, FROZEN, GROUPS)) and key not in merged
     ]
     model = plan.model
     moved = {binding.table for binding in plan.streamed if binding.moves is not None}

@@ -5,6 +5,13 @@ in a table into dense entries. Nothing here hooks a model or touches a store.
 """
 
 from deltastore.model.generators import generators_set_aside, get_generators, set_generators
+from deltastore.model.gradients import replace_gradients, waiting_gradients
+from deltastore.model.groups import (
+    group_orders,
+    load_empty_groups,
+    moved_between_groups,
+    moved_in_order,
+)
 from deltastore.model.live_model import LiveModel, discover
 from deltastore.model.optimizer_loading import (
     is_partitioned,
@@ -26,10 +33,16 @@ __all__ = [
     "generator_state",
     "generators_set_aside",
     "get_generators",
+    "group_orders",
     "is_partitioned",
+    "load_empty_groups",
     "load_side_state",
     "load_whole_state",
     "load_wrapper_state",
+    "moved_between_groups",
+    "moved_in_order",
+    "replace_gradients",
     "run_own_loading",
     "set_generators",
+    "waiting_gradients",
 ]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from deltastore.devices import wait_for_device
 from deltastore.errors import InvalidInputError
 from deltastore.model.module_tree import ModuleTree
-from deltastore.model.optimizers import Optimizers, find_optimizers
+from deltastore.model.optimizers import Optimizers, find_optimizers, stepped_tensors
 from deltastore.model.parameter_state import ParameterState
 from deltastore.store.format import ALIAS, OPTIMIZER, WEIGHT, Tagged, name_in_model, weight_key
 from deltastore.tables import Inventory, OptimizerState, Shard, caches_of, is_a
@@ -28,6 +28,9 @@ class LiveModel:
         dense: The rest of the `state_dict`. A key whose values are in a table holds a `Tagged`
             that says where.
         optimizer_states: By parameter name, the optimizer state that is not in a table.
+        stepped: By name, each tensor that a torch optimizer steps.
+        outside: The names of those that are not the model's, and that no state of
+            `optimizer_states` has either, such as the fp32 copies of a mixed-precision wrapper.
         requires_grad: By name, that flag of each parameter that a torch optimizer could step.
         optional, local_modules, beside_table, fixed_split, own_layout: As in `Inventory`.
         reusable: Objects that the next walk uses again, because they hold hooks or copies.
@@ -39,6 +42,8 @@ class LiveModel:
     shards: list[Shard]
     dense: dict[str, Any]
     optimizer_states: dict[str, OptimizerState]
+    stepped: dict[str, Tensor]
+    outside: list[str]
     requires_grad: Mapping[str, bool]
     optional: Collection[str]
     local_modules: Mapping[str, tuple[str, ...]]
@@ -126,13 +131,16 @@ def discover(
         for key, (parameter, name) in parameters.items()
         if key not in found.fused and isinstance(parameter, Tensor)
     }
+    stepped, outside = _stepped_tensors(stepping, found)
     return LiveModel(
         tree=tree,
         optimizers=stepping,
         tables=found.tables,
         shards=found.shards,
         dense=dense,
-        optimizer_states=found.states | _parameter_states(stepping, found),
+        optimizer_states=found.states | _parameter_states(stepping, found, stepped),
+        stepped=stepped,
+        outside=outside,
         requires_grad=requires_grad,
         optional=found.optional,
         local_modules=found.local_modules,
@@ -160,17 +168,36 @@ def _named_parameters(tree: ModuleTree) -> dict[int, tuple[Any, str]]:
     return found
 
 
-def _parameter_states(optimizers: Optimizers, found: Inventory) -> dict[str, OptimizerState]:
+def _stepped_tensors(
+    optimizers: Optimizers, found: Inventory
+) -> tuple[dict[str, Tensor], list[str]]:
+    """`stepped` and `outside`. A torch optimizer never gets a gradient for a fused table."""
+    names = {key: name for key, (_, name) in found.parameters.items()}
+    stepped, outside, count = {}, [], itertools.count(1)
+    for key, (first, *_) in optimizers.holders.items():
+        if key not in names:
+            names[key] = f"<parameter {next(count)} outside the model>"
+        if key not in found.fused:
+            stepped[names[key]] = first.parameter
+    for label, optimizer in (optimizers.opaque | optimizers.wrappers).items():
+        for at, tensor in enumerate(stepped_tensors(optimizer)):
+            if id(tensor) not in names:
+                names[id(tensor)] = f"<parameter {at} of {label.partition('/')[2]}>"
+                outside.append(names[id(tensor)])
+            if id(tensor) not in found.fused:
+                stepped[names[id(tensor)]] = tensor
+    return stepped, outside
+
+
+def _parameter_states(
+    optimizers: Optimizers, found: Inventory, stepped: Mapping[str, Tensor]
+) -> dict[str, OptimizerState]:
     states: dict[str, OptimizerState] = {}
-    outside = itertools.count(1)
-    for key, (first, *further) in optimizers.holders.items():
-        if key in found.fused:  # A torch optimizer never gets a gradient for these.
+    for name, parameter in stepped.items():
+        key = id(parameter)
+        if key not in optimizers.holders:
             continue
-        in_model = key in found.parameters
-        if in_model:
-            _, name = found.parameters[key]
-        else:
-            name = f"<parameter {next(outside)} outside the model>"
+        (first, *further), in_model = optimizers.holders[key], key in found.parameters
         states[name] = ParameterState(first, is_table=key in found.table_of, in_model=in_model)
         for number, holder in enumerate(further, 2):
             states[f"{name}#{number}"] = ParameterState(holder, is_table=False, in_model=in_model)

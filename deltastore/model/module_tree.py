@@ -72,10 +72,10 @@ class ModuleTree:
         for swap in self._swaps:
             swap.holder[swap.key] = swap.original
 
-    def _visit(self, prefix: str, module: nn.Module, reason_to_compare: str | None) -> nn.Module:
+    def _visit(self, prefix: str, module: nn.Module, rewritten_by: str | None) -> nn.Module:
         """Returns what the plain model has in the module's place."""
         module = _unwrap(module)
-        site, kind = Site(prefix, module, reason_to_compare), kind_of(module)
+        site, kind = Site(prefix, module, rewritten_by), kind_of(module)
         if is_a(module, "FullyShardedDataParallel"):
             raise UnsupportedError(
                 f"{site.name or 'The model'} is a FullyShardedDataParallel, which flattens its "
@@ -88,14 +88,15 @@ class ModuleTree:
             )
         self.sites.append((site, kind))
         if kind is not None:
-            reason_to_compare = kind.reason_to_compare_below(site) or reason_to_compare
+            if kind.rewrites_tables_below(site):
+                rewritten_by = type(module).__name__
             module = kind.stand_in(module)
         for name, child in module._modules.items():
             if child is None:
                 continue
             # Activation checkpointing drops its own name from `state_dict` keys.
             path = "" if name == "_checkpoint_wrapped_module" else f"{name}."
-            stand_in = self._visit(prefix + path, child, reason_to_compare)
+            stand_in = self._visit(prefix + path, child, rewritten_by)
             if stand_in is not child:
                 self._swaps.append(_Swap(module._modules, name, child, stand_in))
         hooks = module._load_state_dict_post_hooks

@@ -1,5 +1,6 @@
 """Finds the optimizers that do the work, under however many wrappers."""
 
+import bisect
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,13 +25,21 @@ class Optimizers:
         wrappers: Those that wrap others, by the key of their dense entry.
         opaque: Those with a `state_dict` of their own making, which is all that can be trusted.
             They are by key too.
-        self_loading: Those of the others that have a way of loading of their own.
+        plain: The others, whose state is kept by parameter.
+        combined: TorchRec's, which only list the groups of others.
+        self_loading: Those of the plain ones that have a way of loading of their own.
     """
 
     holders: dict[int, list[Holder]] = field(default_factory=dict)
     wrappers: dict[str, Any] = field(default_factory=dict)
     opaque: dict[str, Any] = field(default_factory=dict)
+    plain: dict[str, Any] = field(default_factory=dict)
+    combined: dict[str, Any] = field(default_factory=dict)
     self_loading: list[Any] = field(default_factory=list)
+
+    @property
+    def all(self) -> dict[str, Any]:
+        return self.wrappers | self.opaque | self.plain | self.combined
 
 
 def find_optimizers(
@@ -43,34 +52,34 @@ def find_optimizers(
     """
     found, seen = Optimizers(), set()
 
-    def visit(optimizer: Any, wrapper: str | None = None) -> None:
+    def visit(optimizer: Any) -> None:
         if id(optimizer) in seen or is_a(optimizer, "FusedOptimizer"):
             return
         seen.add(id(optimizer))
         _check_optimizer(optimizer)
         inner = inner_optimizers(optimizer, in_lists=not as_first_release)
         if type(optimizer).__name__ == "AcceleratedOptimizer" and not as_first_release:
-            visit(optimizer.optimizer, wrapper)  # It has no state, and writes nothing itself.
+            visit(optimizer.optimizer)  # It has no state of its own.
         elif _has_own_state_dict(optimizer, by_name=as_first_release):
             _add_numbered(found.opaque, OPTIMIZER_WHOLE, optimizer)
         elif is_a(optimizer, "CombinedOptimizer"):
+            _add_numbered(found.combined, "", optimizer)
             for _, each in optimizer.optimizers:
-                visit(each, wrapper)
+                visit(each)
         elif inner:
             if not is_a(optimizer, "KeyedOptimizerWrapper"):
                 _add_numbered(found.wrappers, OPTIMIZER_WRAPPER, optimizer)
-            if not type(optimizer).__module__.startswith("torchrec."):
-                wrapper = type(optimizer).__name__
             for each in inner:
-                visit(each, wrapper)
+                visit(each)
         elif optimizer.state is not optimizer.state:  # It is made anew each time: a mere view.
             _add_numbered(found.opaque, OPTIMIZER_WHOLE, optimizer)
         else:
+            _add_numbered(found.plain, "", optimizer)
             if _has_own_loading(optimizer):
                 found.self_loading.append(optimizer)
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
-                    holder = Holder(parameter, optimizer, group, wrapper)
+                    holder = Holder(parameter, optimizer, group)
                     found.holders.setdefault(id(parameter), []).append(holder)
 
     for optimizer in given:
@@ -88,6 +97,25 @@ def inner_optimizers(optimizer: Any, *, in_lists: bool = True) -> list[Optimizer
         items = value if in_lists and isinstance(value, list | tuple) else [value]
         found += [item for item in items if isinstance(item, Optimizer)]
     return found
+
+
+def stepped_tensors(optimizer: Any) -> list[Tensor]:
+    """Those in its groups and in the groups of the optimizers inside it, but for fused tables."""
+    found: dict[int, Tensor] = {}
+    seen, waiting = set(), [optimizer]
+    while waiting:
+        each = waiting.pop(0)
+        if id(each) in seen or is_a(each, "FusedOptimizer"):
+            continue
+        seen.add(id(each))
+        if is_a(each, "CombinedOptimizer"):
+            waiting += [inner for _, inner in each.optimizers]
+            continue
+        inner = inner_optimizers(each)
+        waiting += inner
+        if not any(is_a(one, "CombinedOptimizer", "FusedOptimizer") for one in inner):
+            found |= {id(p): p for group in each.param_groups for p in group["params"]}
+    return list(found.values())
 
 
 def _check_optimizer(optimizer: Any) -> None:
@@ -129,6 +157,9 @@ def _has_own_state_dict(optimizer: Any, by_name: bool) -> bool:
 
 
 def _add_numbered(optimizers: dict[str, Any], prefix: str, optimizer: Any) -> None:
-    name = type(optimizer).__name__
-    number = 1 + sum(type(other).__name__ == name for other in optimizers.values())
-    optimizers[f"{prefix}{name}#{number}"] = optimizer
+    name = prefix + type(optimizer).__name__
+    # Each parameter may have an in-backward optimizer of its own, so counting them would be slow.
+    taken = bisect.bisect(
+        range(len(optimizers)), 0, key=lambda n: f"{name}#{n + 1}" not in optimizers
+    )
+    optimizers[f"{name}#{taken + 1}"] = optimizer

@@ -6,10 +6,21 @@ The entries share memory with the model, so a save must copy them before trainin
 from collections.abc import Mapping
 
 from deltastore.model.generators import training_generators
+from deltastore.model.gradients import waiting_gradients
+from deltastore.model.groups import capture_groups
 from deltastore.model.live_model import LiveModel
 from deltastore.model.optimizer_loading import side_state, whole_state, wrapper_state
-from deltastore.model.user_state import Stateful
-from deltastore.store.format import FROZEN, MODEL, RANDOM, STATE, side_key
+from deltastore.model.user_state import Stateful, as_object
+from deltastore.store.format import (
+    FROZEN,
+    GRADIENT,
+    GROUPS,
+    MODEL,
+    OUTSIDE,
+    RANDOM,
+    STATE,
+    side_key,
+)
 from deltastore.tables import Captured, encode_tensor, encode_value
 
 
@@ -21,6 +32,12 @@ def capture_model(model: LiveModel) -> dict[str, Captured]:
 def capture_training_state(model: LiveModel, state: Mapping[str, Stateful]) -> dict[str, Captured]:
     """The same, and the optimizers, the user's `state=` and the random generators."""
     entries = capture_model(model)
+    for name, gradient in waiting_gradients(model.stepped).items():
+        entries[GRADIENT + name] = encode_value(gradient, f"The gradient of {name!r}")
+    for name in model.outside:
+        entries[OUTSIDE + name] = encode_tensor(model.stepped[name], name)
+    if model.optimizers.all:
+        entries[GROUPS] = encode_value(capture_groups(model), "A parameter group")
     for name, optimizer_state in model.optimizer_states.items():
         entries |= optimizer_state.capture(name)
     for key, wrapper in model.optimizers.wrappers.items():
@@ -31,7 +48,7 @@ def capture_training_state(model: LiveModel, state: Mapping[str, Stateful]) -> d
         if side is not None:
             entries[side_key(key)] = encode_value(side, f"{type(optimizer).__name__}'s state")
     for name, stateful in state.items():
-        entries[STATE + name] = encode_value(stateful.state_dict(), f"state[{name!r}]")
+        entries[STATE + name] = encode_value(stateful.state_dict(), f"state[{name!r}]", as_object)
     entries[RANDOM] = encode_value(training_generators(), "The random generators")
     frozen = [name for name, requires_grad in model.requires_grad.items() if not requires_grad]
     entries[FROZEN] = encode_value(frozen, "The frozen parameters")

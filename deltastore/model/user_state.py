@@ -6,6 +6,7 @@ import logging
 import operator
 import random
 import typing
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -29,12 +30,14 @@ class Stateful:
     """Reads and writes one object's state.
 
     `load_on_other_ranks` is set if the object can make use of rank 0's state even when that
-    differed between ranks and the world size has changed.
+    differed between ranks and the world size has changed. `has_optimizer` says that it refers to
+    one, as a scheduler does.
     """
 
     state_dict: Callable[[], Any]
     load_state_dict: Callable[[Any], object]
     load_on_other_ranks: Callable[[Any], object] | None = None
+    has_optimizer: bool = False
 
 
 def checked_state(state: Mapping[str, Any] | None) -> dict[str, Stateful]:
@@ -50,7 +53,7 @@ def checked_state(state: Mapping[str, Any] | None) -> dict[str, Stateful]:
                 "load_state_dict, and is neither a random generator nor a dataclass. Plain values "
                 "go in save(extra=...)."
             )
-        found[name] = stateful
+        found[name] = dataclasses.replace(stateful, has_optimizer=_refers_to_optimizer(value))
     return found
 
 
@@ -61,12 +64,21 @@ def as_stateful(value: Any) -> Stateful | None:
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return Stateful(
             partial(operator.methodcaller("state_dict"), value),
-            lambda state: value.load_state_dict(state),
+            partial(_load_state_dict, value),
             getattr(value, "_load_on_other_ranks", None),
         )
     if dataclasses.is_dataclass(value):
         return Stateful(partial(_fields, value), partial(_load_fields, value))
     return generator_state(value)
+
+
+def as_object(value: Any) -> Any:
+    """Makes an object inside a `state_dict` storable, if a restore can load it in place.
+
+    A dataclass there is more likely a record, which a fresh job would not have to load into.
+    """
+    stateful = None if dataclasses.is_dataclass(value) else as_stateful(value)
+    return value if stateful is None else Tagged(_OBJECT, stateful.state_dict())
 
 
 def generator_state(value: Any) -> Stateful | None:
@@ -82,6 +94,48 @@ def generator_state(value: Any) -> Stateful | None:
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return Stateful(value.getstate, value.setstate)
     return None
+
+
+def _refers_to_optimizer(value: Any, depth: int = 3) -> bool:
+    if isinstance(value, torch.optim.Optimizer):
+        return True
+    is_container = isinstance(value, list | tuple)
+    inside = value[:16] if is_container else getattr(value, "__dict__", {}).values()
+    return depth > 0 and any(_refers_to_optimizer(each, depth - 1) for each in inside)
+
+
+def _load_state_dict(owner: Any, state: Any) -> None:
+    if _holds_object(state):
+        state = _with_live_objects(state, owner.state_dict(), type(owner).__name__)
+    owner.load_state_dict(state)
+
+
+def _holds_object(state: Any) -> bool:
+    if isinstance(state, dict | list | tuple | deque):
+        return any(map(_holds_object, state.values() if isinstance(state, dict) else state))
+    return isinstance(state, Tagged)
+
+
+def _with_live_objects(saved: Any, live: Any, where: str) -> Any:
+    """Loads each saved object into the one at its place in `live`, and puts that there."""
+    if isinstance(saved, Tagged):
+        stateful = as_stateful(live)
+        if stateful is None:
+            raise MismatchError(
+                f"{where} was saved as an object with state, and is now {live!r:.60}. Give it such "
+                "an object before restoring."
+            )
+        stateful.load_state_dict(saved.value)
+        return live
+    if not _holds_object(saved):
+        return saved
+    own = live if isinstance(live, dict) else {}
+    if isinstance(live, list | tuple | deque):
+        own = dict(enumerate(live))
+    filled = list(saved) if isinstance(saved, tuple) else saved
+    for key in list(saved) if isinstance(saved, dict) else range(len(saved)):
+        filled[key] = _with_live_objects(saved[key], own.get(key), f"{where}.{key}")
+    return tuple(filled) if isinstance(saved, tuple) else filled
 
 
 def _fields(instance: Any) -> dict[str, Any]:
@@ -106,15 +160,8 @@ def _load_fields(instance: Any, state: Mapping[str, Any]) -> None:
                 own = _blank_dataclass(type(instance), name)
             elif _is_frozen(own):  # Others may share it, as a field's default does.
                 own = copy.copy(own)
-            stateful = as_stateful(own)
-            if stateful is None:
-                raise MismatchError(
-                    f"{type(instance).__name__}.{name} was saved as an object with state, and is "
-                    f"now {own!r}. Give it such an object before restoring."
-                )
-            stateful.load_state_dict(value.value)
-            value = own
-        elif _is_trained(own) and isinstance(value, Tensor) and value.shape == own.shape:
+        value = _with_live_objects(value, own, f"{type(instance).__name__}.{name}")
+        if _is_trained(own) and isinstance(value, Tensor) and value.shape == own.shape:
             own.detach().copy_(value)  # An optimizer may hold it.
             value = own
         elif isinstance(own, Tensor) and isinstance(value, Tensor):

@@ -7,6 +7,7 @@ from deltastore.saving.ranks import TIMEOUT, Ranks
 from deltastore.saving.restoring import RestoreRequest
 from deltastore.saving.saver import Saver, SaverOptions
 from deltastore.saving.selection import ChangedRows, Choice
+from deltastore.saving.tracked_model import Track
 from deltastore.saving.turns import RunningCall, Turns
 
 __all__ = [
@@ -18,5 +19,6 @@ __all__ = [
     "RunningCall",
     "Saver",
     "SaverOptions",
+    "Track",
     "Turns",
 ]

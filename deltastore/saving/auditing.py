@@ -17,8 +17,8 @@ _Missed = list[tuple[str, Ids]]
 def mark_missed_rows(model: TrackedModel, open_baseline: Callable[[], Snapshot]) -> _Missed:
     """Marks them. Returns each shard's table, with their ids in the whole table."""
     baseline, missed = open_baseline(), []
-    for shard, tracker in model.shards:
-        region, known = shard.region, tracker.changed()
+    for shard, tracker, known in model.known_changes():
+        region = shard.region
         reshaped = baseline.tables.get(region.table) != model.layout.tables[region.table]
         if reshaped or len(known) == len(region.rows):
             continue  # The next save has the whole shard anyway.

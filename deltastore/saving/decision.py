@@ -11,12 +11,12 @@ from deltastore.store.format import Record, Table
 class Baseline:
     """The version that a model last equalled, and those of its tables that it equalled exactly.
 
-    If this rank saved it, `dense` tells its large dense entries from later ones.
+    `dense` tells its large dense entries from later ones.
     """
 
     record: Record
     tables: Mapping[str, Table]
-    dense: Mapping[str, SavedEntry] = field(default_factory=dict)
+    dense: dict[str, SavedEntry] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from deltastore.errors import InvalidInputError
-from deltastore.storage import Array, is_float
+from deltastore.storage import Array, is_float, numpy_dtype
 from deltastore.store import Selection, as_ids
-from deltastore.store.format import MODEL, OPTIMIZER, Encoded
+from deltastore.store.format import MODEL, OPTIMIZER, Encoded, Patched
 
 _ADVICE = "No version was saved. Call restore() to go back to the last one."
 
@@ -22,13 +22,21 @@ def check_rows_are_finite(table: str, ids: Selection, columns: Mapping[str, Arra
             )
 
 
-def check_dense_is_finite(entries: Mapping[str, Encoded], parameters: Collection[str]) -> None:
+def check_dense_is_finite(
+    entries: Mapping[str, Encoded | Patched], parameters: Collection[str]
+) -> None:
     """Buffers are left out: masks and observers hold infinities on purpose."""
     for key, entry in entries.items():
         is_parameter = key.startswith(MODEL) and key.removeprefix(MODEL) in parameters
         is_trained = is_parameter or key.startswith(OPTIMIZER.rstrip("/"))
-        if is_trained and not all(map(_is_finite, entry.arrays)):
+        if is_trained and not all(map(_is_finite, _new_values(entry))):
             raise InvalidInputError(f"{key!r} has a NaN or an infinity. {_ADVICE}")
+
+
+def _new_values(entry: Encoded | Patched) -> list[Array]:
+    if isinstance(entry, Encoded):
+        return entry.arrays
+    return [p.blocks.view(numpy_dtype(entry.types[at][0])) for at, p in entry.patches.items()]
 
 
 def _is_finite(values: Array) -> bool:

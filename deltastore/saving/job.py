@@ -5,31 +5,40 @@ import dataclasses
 import logging
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from deltastore.errors import noting
-from deltastore.model import LiveModel
 from deltastore.saving.background import Background
-from deltastore.saving.copying import Copy, PartToSave, copy_for_save
+from deltastore.saving.copying import Copy, PartToSave, RowWriter, borrow, copy_for_save
 from deltastore.saving.decision import Baseline
-from deltastore.saving.dense_changes import compare_entries
-from deltastore.saving.finite import check_dense_is_finite, check_rows_are_finite
+from deltastore.saving.dense_changes import DenseScan, SavedEntry, SettledEntry
+from deltastore.saving.finite import check_dense_is_finite
 from deltastore.saving.maintenance import BackgroundMaintenance
 from deltastore.saving.ranks import Ranks, interrupted
-from deltastore.saving.replicas import RankReport, entries_to_write, merge_reports, varying_keys
+from deltastore.saving.replicas import (
+    RankReport,
+    absent_entries,
+    check_replicas,
+    digest_of,
+    keys_for_leader,
+    replica_digests,
+    varying_keys,
+)
 from deltastore.saving.selection import Choice, Selector
 from deltastore.saving.staging import Staging
 from deltastore.saving.tracked_model import TrackedModel
 from deltastore.saving.turns import RunningCall
-from deltastore.storage import Folder, is_exiting
+from deltastore.storage import Array, Folder, is_exiting
 from deltastore.store import Version
-from deltastore.store.format import Encoded, Inherited, Record, number_of_layer
+from deltastore.store.format import Encoded, Patched, Record, number_of_layer
 from deltastore.store.maintenance import tag_version
+from deltastore.store.read import History, Snapshot
 from deltastore.store.write import Committer, Draft, Share, Transaction
-from deltastore.tables import Captured
+from deltastore.tables import Captured, Region
+from deltastore.trackers import Scan
 
 log = logging.getLogger("deltastore")
 
@@ -48,12 +57,13 @@ class Intent:
 
 @dataclass(frozen=True)
 class _Copied:
-    """The result of the copy. `report` is this rank's part of the first exchange."""
+    """The result of the copy. The rest of this rank's report is the entries `for_leader`."""
 
     copy: Copy
-    report: RankReport
+    replicas: Mapping[Region, bytes]
+    for_leader: set[str]
     choice: Choice
-    model: LiveModel
+    model: TrackedModel
 
 
 class SaveJob:
@@ -78,9 +88,12 @@ class SaveJob:
         self._transaction = Transaction(
             folder, intent.draft, ranks.rank if ranks.size > 1 else None
         )
-        if intent.check_finite:
-            self._transaction.writer.check_rows = check_rows_are_finite
-        self._dense = baseline.dense if baseline and not intent.draft.full else {}
+        self._folder, self._baseline = folder, baseline
+        self._number = number_of_layer(intent.draft.path)
+        patching = baseline is not None and not intent.draft.full and intent.draft.format > 1
+        self._dense_before = baseline.dense if baseline and patching else {}
+        self._settled: dict[str, SettledEntry] = {}
+        self._dense_after: dict[str, SavedEntry] = {}
         self._copied: _Copied | Exception = interrupted()
         self._staging: Staging | None = None
         self._stall: float | None = None
@@ -97,14 +110,27 @@ class SaveJob:
         """
         draft, writer, self._staging = self._intent.draft, self._transaction.writer, staging
         try:
-            changes, deleted = model.take(draft.whole)
-            for region, ids in deleted.items():
-                writer.delete(region.table, ids, region.group)
+            for_leader = set[str]() if self._ranks.is_leader else keys_for_leader(model, dense)
+            before = {key: e for key, e in self._dense_before.items() if key not in for_leader}
+            staging.start()
+            scan = Scan(None if draft.full else staging.room_for)
+            model.start_scan(scan, draft.whole)
+            dense_scan = DenseScan(scan, dense, before)
+            scan.run()
+            changes = model.take(draft.whole)
+            for change in changes:
+                region, deleted = change.shard.region, change.tracker.deleted
+                if len(deleted) and not change.whole:
+                    writer.delete(region.table, deleted + region.rows.start, region.group)
             choice = select(changes)
-            pairs = zip(changes, choice.ids, strict=True)
-            parts = [PartToSave.of(change.shard, ids, draft) for change, ids in pairs if len(ids)]
-            copy = copy_for_save(parts, dense, staging, writer)
-            self._copied = _Copied(copy, RankReport.of(model, copy.dense), choice, model.live)
+            parts = [
+                PartToSave.of(change, ids, model.columns[change.shard.region])
+                for change, ids in zip(changes, choice.ids, strict=True)
+                if len(ids)
+            ]
+            entries, finite = dense_scan.changes(draft.format), self._intent.check_finite
+            copy = copy_for_save(parts, entries, staging, writer, check_finite=finite)
+            self._copied = _Copied(copy, replica_digests(model), for_leader, choice, model)
         except Exception as error:
             self._copied = error
 
@@ -128,7 +154,7 @@ class SaveJob:
 
     def result_as_baseline(self) -> Baseline:
         assert self._record is not None
-        return Baseline(self._record, self._intent.draft.tables, self._dense)
+        return Baseline(self._record, self._intent.draft.tables, self._dense_after)
 
     def _run(self) -> Version:
         with self._transaction, self._dropping_copy():
@@ -160,11 +186,13 @@ class SaveJob:
         try:
             yield
         finally:
+            self._settled.clear()
             if isinstance(self._copied, _Copied):
-                self._copied.copy.rows.clear()
+                self._copied.copy.parts.clear()
                 self._copied.copy.dense.clear()
-                self._copied = dataclasses.replace(self._copied, report=RankReport({}, {}))
-            if self._intent.draft.full and self._staging is not None:
+            # After an interrupt, threads of the scan may still be writing to the buffer.
+            needless = self._intent.draft.full or not isinstance(self._copied, _Copied)
+            if needless and self._staging is not None:
                 self._staging.release()
 
     def _result_of_copy(self) -> _Copied:
@@ -175,36 +203,71 @@ class SaveJob:
     def _report(self) -> RankReport:
         copied = self._result_of_copy()
         copied.copy.download.deliver()
-        return copied.report
+        for key, entry in copied.copy.dense.items():
+            self._settled[key] = SettledEntry.of(entry, self._number)
+        entries = {key: copied.copy.dense[key] for key in copied.for_leader}
+        return RankReport(
+            copied.replicas, {key: Encoded(e.node, list(e.arrays)) for key, e in entries.items()}
+        )
 
     def _merge_reports(self, reports: list[RankReport]) -> dict[str, bytes]:
-        return merge_reports(reports, self._result_of_copy().copy.dense)
+        """Runs on the leader. Completes its dense state, and returns the digest of each entry."""
+        check_replicas(reports)
+        if len(reports) == 1:
+            return {}  # Nobody would compare them.
+        sent = {k: Captured(e.node, e.arrays) for each in reports for k, e in each.entries.items()}
+        scan = Scan()
+        dense_scan = DenseScan(scan, sent, self._dense_before)
+        scan.run()
+        for key, entry in dense_scan.changes(self._intent.draft.format).items():
+            self._settled[key] = SettledEntry.of(entry.copied(borrow), self._number)
+        return {key: digest_of(entry) for key, entry in self._settled.items()}
 
     def _write(self, leader_has: Mapping[str, bytes]) -> Share:
-        copied, rank = self._result_of_copy(), self._ranks.rank
+        copied, finite = self._result_of_copy(), self._intent.check_finite
         # No thread may still be writing once this rank has reported.
         with contextlib.closing(self._transaction.writer) as writer:
-            for plan, ids, values in copied.copy.rows:
-                writer.append(plan, ids, values)
-            entries = copied.copy.dense
-            if self._intent.check_finite:
-                check_dense_is_finite(entries, copied.model.requires_grad)
+            # The largest first, so that no encoding thread is left with a long tail.
+            for part in sorted(copied.copy.parts, key=lambda part: -part.size):
+                RowWriter(part, writer, check_finite=finite).write(part.ids, part.batches or ())
+            entries = self._own_entries(leader_has)
+            if finite:
+                check_dense_is_finite(entries, copied.model.live.requires_grad)
             if not self._ranks.is_leader:
-                entries = entries_to_write(entries, leader_has, copied.model)
+                entries |= absent_entries(
+                    leader_has.keys() - self._settled.keys(), copied.model.live
+                )
                 writer.varying += varying_keys(entries)
-            inherited = self._compare_dense(entries)
             if entries:
-                writer.add_dense(rank, entries, inherited)
+                writer.add_dense(self._ranks.rank, entries)
             share = writer.finish()
+        for _, tracker in copied.model.shards:
+            tracker.send_notes()
         if copied.copy.borrows_model and not self._blocking.is_running:
             raise interrupted()  # The caller has left, and may have changed what we were reading.
         return share
 
-    def _compare_dense(self, entries: Mapping[str, Encoded]) -> dict[str, Inherited]:
-        draft = self._intent.draft
-        number = number_of_layer(draft.path)
-        self._dense = compare_entries(entries, self._dense, number) if draft.format > 1 else {}
-        return {key: each.where for key, each in self._dense.items() if each.where.since < number}
+    def _own_entries(self, leader_has: Mapping[str, bytes]) -> dict[str, Encoded | Patched]:
+        """The dense entries that this rank writes."""
+        entries: dict[str, Encoded | Patched] = {}
+        for key, entry in self._settled.items():
+            if not self._ranks.is_leader and digest_of(entry) == leader_has.get(key):
+                saved = entry.left_to_rank_0()
+            else:
+                stored = partial(self._stored_arrays, key)
+                entries[key], saved = entry.to_write(
+                    self._number, self._intent.draft.format, stored
+                )
+            if saved is not None:
+                self._dense_after[key] = saved
+        return entries
+
+    def _stored_arrays(self, key: str, own: bool) -> Sequence[Array]:
+        assert self._baseline is not None
+        del self._baseline.dense[key]  # If the store cannot be read, the next save copies it whole.
+        snapshot = Snapshot.open(History.open(self._folder), self._baseline.record)
+        rank = self._ranks.rank if own else 0
+        return snapshot.retrying(lambda: snapshot.pack(rank).entry_arrays(key))
 
     def _commit(self, shares: list[Share]) -> Record:
         intent = self._intent

@@ -3,11 +3,12 @@
 The leader writes every dense entry. Another rank writes only those in which it differs.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from deltastore.errors import MismatchError
 from deltastore.model import LiveModel
+from deltastore.saving.dense_changes import SettledEntry
 from deltastore.saving.tracked_model import TrackedModel
 from deltastore.store.format import (
     ABSENT,
@@ -15,6 +16,7 @@ from deltastore.store.format import (
     RANDOM,
     SHARDED,
     Encoded,
+    Patched,
     Tagged,
     encode_tagged,
     entry_digest,
@@ -22,8 +24,8 @@ from deltastore.store.format import (
     tag_of,
     weight_key,
 )
-from deltastore.tables import Region, Shard
-from deltastore.trackers import Tracker, digest_of_rows
+from deltastore.tables import Region
+from deltastore.trackers import digest_of_rows
 
 
 @dataclass(frozen=True)
@@ -37,34 +39,29 @@ class RankReport:
     replicas: Mapping[Region, bytes]
     entries: Mapping[str, Encoded]
 
-    @staticmethod
-    def of(model: TrackedModel, dense: Mapping[str, Encoded]) -> "RankReport":
-        replicas, keys, modules = {}, set(), set()
-        for shard, tracker in model.shards:
-            region = shard.region
-            if region in model.layout.writers:
-                replicas[region] = _digest(shard, tracker)
-            if region.is_first and model.writes(shard):
-                keys.add(OPTIMIZER + weight_key(region.table))
-                modules.add(model.live.local_module_of(region.table))
-        prefixes = tuple(prefix for prefix in modules if prefix is not None)
-        if prefixes:
-            keys |= {key for key in dense if (name_in_model(key) or "").startswith(prefixes)}
-        return RankReport(replicas, {key: entry for key, entry in dense.items() if key in keys})
+
+def replica_digests(model: TrackedModel) -> dict[Region, bytes]:
+    return {
+        shard.region: digest_of_rows(
+            [column for name, column in shard.in_memory().items() if name not in shard.per_replica]
+        )
+        for shard, _ in model.shards
+        if shard.region in model.layout.writers
+    }
 
 
-def _digest(shard: Shard, tracker: Tracker) -> bytes:
-    if not shard.per_replica:
-        return tracker.digest()
-    shared = [column for name, column in shard.tensors().items() if name not in shard.per_replica]
-    return digest_of_rows(shared)
+def keys_for_leader(model: TrackedModel, dense: Collection[str]) -> set[str]:
+    """Those of the `entries` of this rank's report."""
+    tables = [s.region.table for s, _ in model.shards if s.region.is_first and model.writes(s)]
+    keys = {OPTIMIZER + weight_key(table) for table in tables}
+    modules = map(model.live.local_module_of, tables)
+    prefixes = tuple({prefix for prefix in modules if prefix is not None})
+    return {key for key in dense if key in keys or (name_in_model(key) or "").startswith(prefixes)}
 
 
-def merge_reports(reports: Sequence[RankReport], dense: dict[str, Encoded]) -> dict[str, bytes]:
-    """Runs on the leader. Completes its `dense`, and returns the digest of each entry."""
+def check_replicas(reports: Sequence[RankReport]) -> None:
     first: dict[Region, tuple[int, bytes]] = {}
     for rank, report in enumerate(reports):
-        dense.update(report.entries)
         for region, own in report.replicas.items():
             other, expected = first.setdefault(region, (rank, own))
             if own != expected:
@@ -73,23 +70,21 @@ def merge_reports(reports: Sequence[RankReport], dense: dict[str, Encoded]) -> d
                     f"{region.table!r}. Bring them in sync before saving: under 2D sharding, "
                     "call sync(), and otherwise wrap the model in DistributedDataParallel."
                 )
-    if len(reports) == 1:
-        return {}  # Nobody would compare them.
-    return {key: entry_digest(entry) for key, entry in dense.items()}
 
 
-def entries_to_write(
-    dense: Mapping[str, Encoded], leader_has: Mapping[str, bytes], model: LiveModel
-) -> dict[str, Encoded]:
-    """For another rank: its entries that differ from the leader's, and a tag for those it lacks."""
-    entries = {key: e for key, e in dense.items() if entry_digest(e) != leader_has.get(key)}
-    for key in sorted(leader_has.keys() - dense.keys()):
-        if not model.entry_is_elsewhere(key):
-            entries[key] = encode_tagged(Tagged(ABSENT, None), key)
-    return entries
+def digest_of(entry: SettledEntry) -> bytes:
+    if entry.saved is not None:
+        return entry.saved.digest(entry.node)
+    return entry_digest(Encoded(entry.node, list(entry.whole or ())))
 
 
-def varying_keys(entries: Mapping[str, Encoded]) -> list[str]:
+def absent_entries(keys: Collection[str], model: LiveModel) -> dict[str, Encoded]:
+    """A tag for each of the leader's entries that this rank lacks."""
+    lacking = (key for key in sorted(keys) if not model.entry_is_elsewhere(key))
+    return {key: encode_tagged(Tagged(ABSENT, None), key) for key in lacking}
+
+
+def varying_keys(entries: Mapping[str, Encoded | Patched]) -> list[str]:
     """Those that a restore on another world size must warn of. The rest differ by design."""
     return [
         key for key, entry in entries.items() if key != RANDOM and tag_of(entry.node) != SHARDED

@@ -9,6 +9,7 @@ from deltastore.errors import InvalidInputError, NoStoreError
 from deltastore.loading import LoadPlan, Resume, options_to_resume, plan_load
 from deltastore.model import Stateful
 from deltastore.saving.decision import Baseline
+from deltastore.saving.dense_changes import SavedEntry, saved_entries
 from deltastore.saving.ranks import Ranks
 from deltastore.saving.tracked_model import TrackedModel
 from deltastore.storage import Folder
@@ -69,7 +70,7 @@ def prepare_restore(
     found = ranks.agree(lambda: request.summary, resolve)
     if found is None:
         return None
-    (record, version), plans = found, list[LoadPlan]()
+    (record, version), plans, dense = found, list[LoadPlan](), dict[str, SavedEntry]()
     model.refresh()
 
     def plan() -> dict[str, str]:
@@ -79,6 +80,10 @@ def prepare_restore(
         )
         options = options_to_resume(snapshot, resume, request.rename, strict=request.strict)
         plans.append(plan_load(snapshot, model.to_restore_into(snapshot), options))
+        if own and RANDOM in snapshot.dense():  # From the stored bytes, whatever the load does.
+            same_ranks = ranks.size == snapshot.ranks
+            stored = snapshot.dense(ranks.rank if same_ranks else 0)
+            dense.update(saved_entries(stored, record.number, ranks.rank, with_pieces=same_ranks))
         return plans[0].skipped
 
     skipped = ranks.agree(plan, _union)
@@ -86,7 +91,7 @@ def prepare_restore(
         log.warning("Skipped %r: it %s.", name, reason)
     snapshot = plans[0].snapshot
     equal = RANDOM in snapshot.dense() and not skipped and not request.rename
-    baseline = Baseline(record, snapshot.tables if equal else {})
+    baseline = Baseline(record, snapshot.tables if equal else {}, dense)
     return Restore(plans[0], dataclasses.replace(version, skipped=skipped), baseline)
 
 

@@ -1,7 +1,7 @@
 """The memory that holds a save's copy of the model while training goes on."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -47,16 +47,38 @@ class Staging:
     def fits(self, size: int) -> bool:
         return (self._limit is None and size <= len(self._buffer)) or size <= self.budget
 
+    def start(self) -> None:
+        """Ends the life of every array handed out before."""
+        self._used = 0
+
+    def has_room(self, size: int, *, pinned: bool) -> bool:
+        """Beside what has been handed out since `start`, and in a buffer that is worth keeping."""
+        far_too_large = len(self._buffer) > max(4 * (self._used + size), 16 << 20)
+        fits = self._used + size <= len(self._buffer)
+        return fits and not far_too_large and (self._pinned or not pinned)
+
+    def room_for(self, columns: Sequence[Array], rows: int) -> list[Array] | None:
+        """For a scan, which takes only what the buffer has."""
+        arrays = []
+        for column in columns:
+            start, size = self._used, column.nbytes // len(column) * rows
+            if start + size > len(self._buffer):
+                return None
+            self._used += aligned(size)
+            arrays.append(np.ndarray((rows, *column.shape[1:]), column.dtype, self._buffer, start))
+        return arrays
+
     def reserve(self, size: int, *, pinned: bool) -> None:
         """Makes room for `size` bytes, and ends the life of every array handed out before.
 
         A device can copy only into `pinned` memory while the host goes on.
         """
-        self._used = 0
-        far_too_large = len(self._buffer) > max(4 * size, 16 << 20)
-        if len(self._buffer) < size or far_too_large or (pinned and not self._pinned):
+        self.start()
+        if not self.has_room(size, pinned=pinned):
             self.release()
-            size = max(size, min(size + size // 4, self.budget))  # The next may be a little larger.
+            # The next may be larger, and a scan leaves gaps. Only pinned pages cost memory unused.
+            wanted = size + size // 4 if pinned else 2 * size + (1 << 20)
+            size = max(size, min(wanted, self.budget))
             self._buffer = pinned_bytes(size).numpy() if pinned else np.empty(size, np.uint8)
             self._pinned = pinned
 

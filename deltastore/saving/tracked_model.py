@@ -1,28 +1,29 @@
 """A model with a tracker on each shard, kept current as the model is rebuilt."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 from torch import Tensor, nn
 
-from deltastore.errors import InvalidInputError, NotFoundError
+from deltastore.errors import InvalidInputError, NotFoundError, UnsupportedError
 from deltastore.model import LiveModel, discover
 from deltastore.saving.cost_warnings import CostWarnings
 from deltastore.saving.layout import Layout, LocalLayout, merge_layouts
 from deltastore.saving.ranks import Ranks
 from deltastore.saving.selection import ChangedRows
-from deltastore.storage import Ids
-from deltastore.store import between, check_name, distinct, to_choice, to_ids
-from deltastore.store.format import FROZEN
+from deltastore.store import Selection, between, check_name, distinct, to_choice, to_ids
+from deltastore.store.format import FROZEN, WEIGHT, Column
 from deltastore.store.read import Snapshot
 from deltastore.tables import Region, Shard
-from deltastore.trackers import Tracker, reset_all, take_all
+from deltastore.trackers import Scan, Tracker
+
+Track = Literal["auto", "compare", "marks"]
 
 
 class TrackedModel:
     """After `refresh`, `live` is the model, `shards` this rank's, and `layout` that of all ranks.
 
-    A shard keeps its tracker for as long as its `rebuild_key` stays the same.
+    A region keeps its tracker, whichever tensors hold it, unless that has hooks which are lost.
     """
 
     live: LiveModel
@@ -35,7 +36,7 @@ class TrackedModel:
         view: Callable[[Shard], Shard] | None,
         track: str,
     ) -> None:
-        self._compare = to_choice(track, "track", ("auto", "compare")) == "compare"
+        self._track = to_choice(track, "track", get_args(Track))
         given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
         self._optimizers = [each for each in given if each is not None]
         self._model, self._ranks, self._view = model, ranks, view
@@ -45,6 +46,7 @@ class TrackedModel:
         self._merged: LocalLayout | None = None
         self._warnings = CostWarnings()
         self.shards: list[tuple[Shard, Tracker]] = []
+        self.columns: dict[Region, dict[str, Column]] = {}
         self.layout = Layout({}, {})
 
     def refresh(self) -> None:
@@ -57,21 +59,21 @@ class TrackedModel:
         live = self.live = discover(self._model, self._optimizers, getattr(self, "live", None))
         live.flush()
         shards = list(map(self._view, live.shards)) if self._view else live.shards
-        local_only = frozenset(
-            name for name in live.tables if live.local_module_of(name) is not None
-        )
-        self._local = LocalLayout(live.tables, local_only, {s.region: s.columns() for s in shards})
+        tables = live.tables if live.local_modules else ()
+        local_only = frozenset(name for name in tables if live.local_module_of(name) is not None)
+        self.columns = {shard.region: shard.columns() for shard in shards}
+        stored = {shard.region: shard.as_stored(self.columns[shard.region]) for shard in shards}
+        self._local = LocalLayout(live.tables, local_only, stored)
         self._attach(shards)
-        if self._local != self._merged:
-            return True
-        self._compare_replicas()
-        return False
+        return self._local != self._merged
 
     def merge_layouts(self) -> None:
         self._merged = None
         self.layout = self._ranks.agree(lambda: self._local, merge_layouts)
+        for shard, _ in self.shards:
+            if shard.region in self.layout.writers:
+                _check_in_memory(shard, "several ranks train copies of it")
         self._merged = self._local
-        self._compare_replicas()
 
     def to_restore_into(self, snapshot: Snapshot) -> LiveModel:
         """The model, with its optimizers sorted as the release that saved the version did."""
@@ -97,29 +99,38 @@ class TrackedModel:
             if len(ids) and rows is not None and not 0 <= ids[0] <= ids[-1] < rows:
                 raise InvalidInputError(f"Table {table!r} has only the ids 0 to {rows - 1}.")
         for shard, tracker in self.shards:
-            if shard.region.table == table:
+            if shard.region.table == table and (ids is not None or tracker.has_hooks):
                 own = shard.region.rows
                 tracker.mark(None if ids is None else ids[between(ids, own[0], own[-1])] - own[0])
 
-    def take(self, whole: Collection[str]) -> tuple[list[ChangedRows], dict[Region, Ids]]:
-        """For each shard that this rank writes: the changed rows, and the ids that are gone.
+    def start_scan(self, scan: Scan, whole: Collection[str] = ()) -> None:
+        """Of the shards that this rank writes. The tables in `whole` need none."""
+        for shard, tracker in self.shards:
+            if shard.region.table in whole or not self.writes(shard):
+                tracker.forget()
+            if self.writes(shard):
+                tracker.start(scan, shard.in_memory())
 
-        The tables in `whole` count as changed throughout.
-        """
-        taken, deleted = [], {}
-        changed = take_all([tracker for _, tracker in self.shards])
-        for (shard, tracker), ids in zip(self.shards, changed, strict=True):
-            region = shard.region
-            if not self.writes(shard):
-                continue
-            if region.table in whole:
-                ids = range(len(region.rows))
-            else:
-                deleted[region] = tracker.deleted + region.rows.start
-            change = ChangedRows(shard, ids, region.table in whole, tracker.never_saved)
-            taken.append((change, tracker))
-        self._warnings.note(taken)
-        return [change for change, _ in taken], deleted
+    def take(self, whole: Collection[str]) -> list[ChangedRows]:
+        """Call it once the scan has run. The tables in `whole` count as changed throughout."""
+        changes = []
+        for shard, tracker in self._written():
+            (ids, gathered), region = tracker.take(), shard.region
+            is_whole = region.table in whole
+            if is_whole:
+                ids, gathered = range(len(region.rows)), None
+            changes.append(
+                ChangedRows(shard, tracker, ids, is_whole, tracker.never_saved, gathered)
+            )
+        self._warnings.note(changes)
+        return changes
+
+    def known_changes(self) -> list[tuple[Shard, Tracker, Selection]]:
+        """For each shard that this rank writes, the rows that a save would take now."""
+        scan = Scan()
+        self.start_scan(scan)
+        scan.run()
+        return [(shard, tracker, tracker.take()[0]) for shard, tracker in self._written()]
 
     def mark_saved(self) -> None:
         for _, tracker in self.shards:
@@ -127,18 +138,22 @@ class TrackedModel:
 
     def reset(self) -> None:
         """Says that the tables now equal a stored version."""
-        reset_all([tracker for _, tracker in self.shards])
+        scan = Scan()
+        for shard, tracker in self._written():
+            tracker.note_all(scan, shard.in_memory())
+        scan.run()
+        self.known_changes()  # This empties the hooks' masks and logs. It scans no row again.
+        self.mark_saved()
 
     def close(self) -> None:
         self._attach([])
 
-    def _compare_replicas(self) -> None:
-        for shard, tracker in self.shards:
-            if shard.region in self.layout.writers and not self._compare:
-                tracker.use_comparing("several ranks train copies of them")
+    def _written(self) -> list[tuple[Shard, Tracker]]:
+        return [(shard, tracker) for shard, tracker in self.shards if self.writes(shard)]
 
     def _attach(self, shards: Sequence[Shard]) -> None:
-        keys = [(shard.region, shard.rebuild_key()) for shard in shards]
+        marks = self._track == "marks"
+        keys = [(shard.region, shard.hooked_on(marks=marks)) for shard in shards]
         for key in self._trackers.keys() - set(keys):
             self._closing.append(self._trackers[key])
             del self._trackers[key]
@@ -148,6 +163,15 @@ class TrackedModel:
         attached = []
         for key, shard in zip(keys, shards, strict=True):
             if key not in self._trackers:
-                self._trackers[key] = shard.track(compare=self._compare)
+                if self._track == "compare":
+                    _check_in_memory(shard, 'track="compare" trusts no hook. Use track="auto"')
+                self._trackers[key] = shard.track(marks=marks)
             attached.append((shard, self._trackers[key]))
         self.shards = attached
+
+
+def _check_in_memory(shard: Shard, why: str) -> None:
+    if WEIGHT not in shard.tensors():
+        raise UnsupportedError(
+            f"SSD table {shard.region.table!r} is too large to compare, and {why}."
+        )

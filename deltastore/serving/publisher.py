@@ -10,7 +10,7 @@ from torch import nn
 
 from deltastore.errors import InvalidInputError
 from deltastore.model import LiveModel, capture_model
-from deltastore.saving import TIMEOUT, Ranks, Saver, SaverOptions
+from deltastore.saving import TIMEOUT, Ranks, Saver, SaverOptions, Track
 from deltastore.serving.published import PRECISIONS, PublishedShard
 from deltastore.serving.ranking import RANKINGS, Ranking
 from deltastore.storage import Codec, Encoding, Folder, Url
@@ -44,7 +44,7 @@ class Publisher:
         fraction: float = 1.0,
         rank_by: Literal["weight_change", "momentum", "momentum_diff", "impact"] | None = None,
         optimizer: Any = None,
-        track: Literal["auto", "compare"] = "auto",
+        track: Track = "auto",
         keep_last: int | None = None,
         staging_bytes: int | None = None,
         process_group: "dist.ProcessGroup | None" = None,

@@ -1,7 +1,7 @@
 """Chooses the rows that matter most to followers, and remembers those that must wait."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import cast
@@ -13,7 +13,7 @@ from deltastore.saving import ChangedRows, Choice
 from deltastore.serving.published import PublishedShard
 from deltastore.storage import Array, Ids, rows_differ
 from deltastore.store import Selection, as_ids, merge_sorted
-from deltastore.store.format import IDENTITIES, WEIGHT, Column, dequantize, empty_rows
+from deltastore.store.format import IDENTITIES, WEIGHT, Column, dequantize, empty_rows, encode_as
 from deltastore.tables import Region, Shard
 
 RANKINGS = ("weight_change", "momentum", "momentum_diff", "impact")
@@ -44,7 +44,7 @@ class _Backlog:
 
 
 class _Touches:
-    """For each row, a decaying count of the intervals in which it was touched.
+    """For each row, a decaying count of the publishes before which it changed.
 
     A count is brought up to date only when its row is touched, so a publish costs no full pass.
     """
@@ -122,6 +122,9 @@ class Ranking:
         self._publishes = publishes
 
     def _select_among(self, changes: Sequence[ChangedRows], flush: bool) -> dict[Region, _Outcome]:
+        for change in changes:  # A row that waits is in the backlog, and counts as touched no more.
+            for ids, values in _windows(change.shard, change.ids, change.shard.columns()):
+                change.tracker.note(ids, values)
         scored = [self._score(change.shard, as_ids(change.ids)) for change in changes]
         scores = np.concatenate([backlog.scores for backlog, _ in scored])
         since = np.concatenate([backlog.since for backlog, _ in scored])
@@ -173,7 +176,8 @@ class Ranking:
             with np.errstate(all="ignore"):
                 if self._rank_by in _BY_WEIGHTS:
                     unchanged[at] = ~rows_differ(now[WEIGHT], before[WEIGHT])
-                    scores[at] = _distance(now[WEIGHT], before[WEIGHT], shard.columns()[WEIGHT])
+                    column = shard.as_stored(shard.columns())[WEIGHT]
+                    scores[at] = _distance(now[WEIGHT], before[WEIGHT], column)
                 elif self._rank_by == "momentum":
                     scores[at] = _momentum(shard, touched[at])
                 else:
@@ -195,8 +199,16 @@ class Ranking:
     def _to_remember(self, shard: Shard, ids: Selection) -> dict[str, Array]:
         """What `sent` would hold for those rows, if they were sent now."""
         names = [IDENTITIES, WEIGHT] if self._rank_by in _BY_WEIGHTS else [IDENTITIES]
-        values = empty_rows({n: c for n, c in shard.columns().items() if n in names}, len(ids))
-        shard.read(ids, values)
+        stored = {
+            name: column
+            for name, column in shard.as_stored(shard.columns()).items()
+            if name in names
+        }
+        values, start = empty_rows(stored, len(ids)), 0
+        for some, exact in _windows(shard, ids, stored):
+            for name, column in stored.items():
+                values[name][start : start + len(some)] = encode_as(exact[name], column)
+            start += len(some)
         if self._rank_by == "momentum_diff":
             values[_MOMENTUM] = _momentum(shard, ids)
         return values
@@ -213,10 +225,19 @@ def _distance(first: Array, second: Array, column: Column) -> Array:
 
 def _momentum(shard: Shard, ids: Selection) -> Array:
     """One number per row: the mean size of its first optimizer state."""
-    source, found = _source(shard), np.empty(len(ids), np.float32)
-    for start in range(0, len(ids), _ROWS_AT_ONCE):
+    sizes = [
+        np.abs(values[_MOMENTUM]).reshape(len(some), -1).mean(1)
+        for some, values in _windows(_source(shard), ids, [_MOMENTUM])
+    ]
+    return np.concatenate([np.empty(0, np.float32), *sizes], dtype=np.float32)
+
+
+def _windows(
+    shard: Shard, ids: Selection, names: Collection[str]
+) -> Iterator[tuple[Selection, dict[str, Array]]]:
+    columns = {name: column for name, column in shard.columns().items() if name in names}
+    for start in range(0, len(ids) if columns else 0, _ROWS_AT_ONCE):
         some = ids[start : start + _ROWS_AT_ONCE]
-        momentum = source.columns()[_MOMENTUM].empty(len(some))
-        source.read(some, {_MOMENTUM: momentum})
-        found[start : start + len(some)] = np.abs(momentum).reshape(len(some), -1).mean(1)
-    return found
+        values = empty_rows(columns, len(some))
+        shard.read(some, values)
+        yield some, values

@@ -34,10 +34,10 @@ class _Pool(ThreadPoolExecutor):
         return future
 
 
-def thread_pool(*, local: bool = False) -> ThreadPoolExecutor:
+def thread_pool(*, local: bool = False, threads: int = 0) -> ThreadPoolExecutor:
     """`local` work waits for no server, so it gets about one thread per core."""
-    threads = min(THREADS, CORES + 1) if local else THREADS
-    return _Pool(threads, thread_name_prefix="deltastore-io")
+    usual = min(THREADS, CORES + 1) if local else THREADS
+    return _Pool(threads or usual, thread_name_prefix="deltastore-io")
 
 
 def in_order(

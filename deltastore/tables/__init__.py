@@ -21,7 +21,6 @@ from deltastore.tables.tensors import (
     Captured,
     check_readable,
     copy_pieces,
-    dtype_name,
     encode_tensor,
     encode_value,
     is_dense_tensor,
@@ -31,8 +30,6 @@ from deltastore.tables.tensors import (
     plan_copy,
     revive,
     tensor_mismatch,
-    to_numpy,
-    to_torch,
 )
 
 __all__ = [
@@ -49,7 +46,6 @@ __all__ = [
     "caches_of",
     "check_readable",
     "copy_pieces",
-    "dtype_name",
     "encode_tensor",
     "encode_value",
     "is_a",
@@ -66,6 +62,4 @@ __all__ = [
     "stored_entry",
     "stored_span",
     "tensor_mismatch",
-    "to_numpy",
-    "to_torch",
 ]

@@ -3,16 +3,17 @@
 import functools
 from typing import Any, cast
 
+_LIBRARIES = ("torch", "torchrec", "fbgemm_gpu")
+
 
 def is_a(value: object, *names: str) -> bool:
     """Like `isinstance`, for classes of torch, TorchRec and FBGEMM given by name."""
-    return not _base_names(cast(Any, type(value))).isdisjoint(names)
+    return _is_a(cast(Any, type(value)), names)
 
 
-@functools.lru_cache(maxsize=1024)
-def _base_names(kind: type) -> frozenset[str]:
-    return frozenset(
-        base.__name__
+@functools.lru_cache(maxsize=4096)
+def _is_a(kind: type, names: tuple[str, ...]) -> bool:
+    return any(
+        base.__name__ in names and base.__module__.partition(".")[0] in _LIBRARIES
         for base in kind.__mro__
-        if base.__module__.partition(".")[0] in ("torch", "torchrec", "fbgemm_gpu")
     )

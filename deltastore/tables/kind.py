@@ -1,13 +1,10 @@
 """The interface through which the walk of a model finds its tables."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
-from torch import Tensor, nn
+from torch import nn
 
 from deltastore.store import check_name
 from deltastore.store.format import weight_key
@@ -17,17 +14,16 @@ from deltastore.tables.shard import Shard
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Site:
+class Site(NamedTuple):
     """A module, and where it sits in the model.
 
-    `prefix` is that of its `state_dict` keys: empty, or ending with a dot. `reason_to_compare`
-    is set if a module above it may write to its tables behind the hooks.
+    `prefix` is that of its `state_dict` keys: empty, or ending with a dot. `rewritten_by` names
+    a module above it that may write to its tables with no lookup.
     """
 
     prefix: str
     module: Any
-    reason_to_compare: str | None = None
+    rewritten_by: str | None = None
 
     @property
     def name(self) -> str:
@@ -47,9 +43,9 @@ class TableKind(ABC):
         """What the walk, `state_dict` and `load_state_dict` see in the module's place."""
         return cast(nn.Module, module)
 
-    def reason_to_compare_below(self, site: Site) -> str | None:
-        """Why the tables below the module may change without a lookup, if they may."""
-        return None
+    def rewrites_tables_below(self, site: Site) -> bool:
+        """Whether the tables below the module may change without a lookup."""
+        return False
 
     def weights(self, site: Site) -> dict[str, Any]:
         """By table name, those weights that are not among the module's own parameters."""
@@ -115,14 +111,6 @@ class Inventory:
         self.dense.pop(weight_key(name), None)
         return True
 
-    def shares_memory(self, weight: Any) -> bool:
-        """Whether another parameter may be a view of the same memory."""
-        return self._addresses[_address(weight)] > 1
-
-    @cached_property
-    def _addresses(self) -> Counter[int | None]:
-        return Counter(_address(parameter) for parameter, _ in self.parameters.values())
-
     def holders_of(self, weight: Any) -> Sequence[Holder]:
         return self._holders.get(id(weight), ())
 
@@ -131,9 +119,3 @@ class Inventory:
         if key not in self.reusable:
             self.reusable[key] = self._previous[key] if key in self._previous else make()
         return cast(T, self.reusable[key])
-
-
-def _address(tensor: object) -> int | None:
-    if not isinstance(tensor, Tensor) or type(tensor) not in (Tensor, nn.Parameter):
-        return None
-    return None if tensor.is_sparse else tensor.untyped_storage().data_ptr()

@@ -7,7 +7,7 @@ under the name of the table's weight.
 import enum
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -30,17 +30,12 @@ _RATES = ("lr", "initial_lr")
 _SET_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
 
 
-@dataclass(frozen=True)
-class Holder:
-    """A torch optimizer that steps a parameter, and the parameter's group in it.
-
-    `wrapper` names an optimizer around it that is not known to leave the parameter alone.
-    """
+class Holder(NamedTuple):
+    """A torch optimizer that steps a parameter, and the parameter's group in it."""
 
     parameter: Tensor
     optimizer: Optimizer
     group: dict[str, Any]
-    wrapper: str | None = None
 
     @property
     def state(self) -> dict[Any, Any]:
@@ -49,8 +44,9 @@ class Holder:
 
     def columns(self) -> dict[str, str]:
         """Maps column names to those keys of the state whose tensors have one row per id."""
-        shape, found = self.parameter.shape, dict[str, str]()
+        found: dict[str, str] = {}
         for key, value in self.state.items():
+            shape = self.parameter.shape
             if is_dense_tensor(value) and value.shape in (shape, shape[:1], (shape[0], 1)):
                 name = _COLUMNS.get(key, key)
                 if isinstance(name, str) and name not in (WEIGHT, IDS, DELETED, *found):

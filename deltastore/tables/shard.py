@@ -3,22 +3,28 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from deltastore.devices import Download, upload_rows
+from deltastore.devices import (
+    Download,
+    Values,
+    dtype_name,
+    reachable,
+    to_numpy,
+    to_torch,
+    upload_rows,
+)
 from deltastore.storage import Array
 from deltastore.store import Selection, assign
 from deltastore.store.format import Column, Slots, Span, byte_span
-from deltastore.tables.tensors import check_readable, dtype_name, to_numpy, to_torch
+from deltastore.tables.tensors import check_readable
 from deltastore.trackers import Tracker
 
 
-@dataclass(frozen=True)
-class Region:
+class Region(NamedTuple):
     """Where a shard lies in its table, which has `table_rows` rows of `dim` weights.
 
     In a keyed table, `table_rows` counts the possible ids, of which only some have a row. `span`
@@ -87,8 +93,7 @@ class Cache(Protocol):
 class Shard(ABC):
     """A rectangle of one table that lives on this rank. Its ids count from its own first row.
 
-    A kind of table whose rows are in tensors need only give `tensors` and `rebuild_key`. It is then
-    compared at each save, until it also gives `hook`.
+    A kind of table whose rows are in tensors need only give `tensors`.
     """
 
     self_changing: tuple[str, ...] = ()
@@ -106,20 +111,17 @@ class Shard(ABC):
     def tensors(self) -> dict[str, Tensor]:
         """The live columns, `weight` first. Each has one row per id."""
 
-    @abstractmethod
-    def rebuild_key(self) -> Hashable:
-        """Changes when the model is rebuilt in a way that the hooks would not survive."""
+    def in_memory(self) -> dict[str, Values]:
+        """The same, as a scan and a copy take them."""
+        return {name: reachable(tensor) for name, tensor in self.tensors().items()}
 
-    def hook(self, tracker: Tracker) -> None:
-        """Installs hooks and calls `tracker.use_marks`, if hooks can see every change."""
-        tracker.use_comparing("nothing is known of what changes them")
+    def hooked_on(self, *, marks: bool) -> Hashable:
+        """What `track` would put hooks on, if anything. Once that is rebuilt, they are lost."""
+        return None
 
-    def track(self, *, compare: bool) -> Tracker:
-        """With `compare`, it installs no hook."""
-        tracker = Tracker(len(self.region.rows), self.tensor_list)
-        if not compare:
-            self.hook(tracker)
-        return tracker
+    def track(self, *, marks: bool) -> Tracker:
+        """`marks` allows hooks in place of the scan."""
+        return Tracker(len(self.region.rows))
 
     def why_all_rows_move(self) -> str | None:
         """A setting of its optimizer that changes rows which were not looked up, if it has one."""
@@ -127,10 +129,7 @@ class Shard(ABC):
 
     @property
     def device(self) -> torch.device:
-        return self.tensor_list()[0].device
-
-    def tensor_list(self) -> list[Tensor]:
-        return list(self.tensors().values())
+        return next(iter(self.tensors().values())).device
 
     def columns(self) -> dict[str, Column]:
         """As this shard has them: a column shard's are narrower than the table's."""
@@ -138,6 +137,10 @@ class Shard(ABC):
         for name, tensor in tensors.items():
             check_readable(tensor, f"Column {name!r} of table {self.region.table!r}")
         return {name: Column(dtype_name(t), tuple(t.shape[1:])) for name, t in tensors.items()}
+
+    def as_stored(self, columns: dict[str, Column]) -> dict[str, Column]:
+        """What a save turns its `columns` into."""
+        return columns
 
     def existing(self) -> Selection:
         """The ids that have a value. Reading any other makes one up."""
@@ -147,7 +150,7 @@ class Shard(ABC):
         """Makes reads see everything that training has written, once its `cache` is flushed."""
 
     def after_writes(self) -> None:
-        """Makes training, and other trackers, see what `write` and `view` have changed."""
+        """Makes training and autograd see what `write` and `view` have changed."""
         for tensor in self.tensors().values():
             if not tensor.is_inference():
                 torch.autograd.graph.increment_version(tensor)
@@ -163,10 +166,10 @@ class Shard(ABC):
         return {name: to_numpy(t[ids.start : ids.stop]) for name, t in tensors.items()}
 
     def start_read(self, ids: Selection, out: Mapping[str, Array], download: Download) -> None:
-        """What is on a device may be left to `download`."""
-        tensors = self.tensors()
+        """Some of it may be left to `download`."""
+        columns = self.in_memory()
         for name, array in out.items():
-            _gather(tensors[name], ids, to_torch(array), download)
+            download.add_rows(columns[name], ids, array)
 
     def read(self, ids: Selection, out: Mapping[str, Array]) -> None:
         download = Download()
@@ -191,12 +194,3 @@ def scatter(tensor: Tensor, ids: Selection, values: Array) -> None:
         return
     with torch.inference_mode(tensor.is_inference()):
         upload_rows(tensor, ids, to_torch(values))
-
-
-def _gather(tensor: Tensor, ids: Selection, out: Tensor, download: Download) -> None:
-    if not tensor.is_cpu:
-        download.add_rows(tensor, ids, out)
-    elif isinstance(ids, range):
-        out.copy_(tensor[ids.start : ids.stop])
-    else:
-        torch.index_select(tensor, 0, torch.from_numpy(ids), out=out)

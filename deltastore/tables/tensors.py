@@ -1,16 +1,16 @@
 """Between torch tensors, sharded or not, and what a store holds."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from deltastore.devices import Values, dtype_name, reachable, to_torch
 from deltastore.errors import MismatchError, UnsupportedError
-from deltastore.storage import DTYPE_NAMES, Array, is_float, numpy_dtype, stored_name
+from deltastore.storage import DTYPE_NAMES, Array, is_float
 from deltastore.store.format import TENSOR, FutureArray, Tagged, encode_pieces, encode_tagged
 from deltastore.store.read import DenseState
 from deltastore.tables.classes import is_a
@@ -19,32 +19,11 @@ Action = Callable[[], object]
 """A write to a model that has been checked and fetched, and waits to be carried out."""
 
 
-@dataclass(frozen=True)
-class Captured:
+class Captured(NamedTuple):
     """An `Encoded` value that is still the model's memory. What is on a device is a tensor."""
 
     node: Any
-    arrays: Sequence[Array | Tensor]
-
-
-def dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
-def to_numpy(tensor: Tensor) -> Array:
-    """Shares memory with a CPU tensor."""
-    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
-    name = dtype_name(tensor)
-    stored = stored_name(name)
-    if stored == name:
-        return tensor.numpy()
-    return tensor.view(getattr(torch, stored)).numpy().view(numpy_dtype(name))
-
-
-def to_torch(array: Array) -> Tensor:
-    """Shares memory with the array."""
-    name, array = array.dtype.name, array if array.flags.writeable else array.copy()
-    return torch.from_numpy(array.view(stored_name(name))).view(getattr(torch, name))
+    arrays: Sequence[Values]
 
 
 def is_sharded(value: Any) -> bool:
@@ -53,10 +32,6 @@ def is_sharded(value: Any) -> bool:
 
 def is_dense_tensor(value: Any) -> bool:
     return is_sharded(value) or (isinstance(value, Tensor) and value.layout == torch.strided)
-
-
-def is_in_shared_memory(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.is_shared()
 
 
 def memory_order(tensor: Tensor) -> list[int] | None:
@@ -100,41 +75,39 @@ def check_readable(tensor: Tensor, name: str) -> None:
         raise UnsupportedError(f"The memory of {name} is stashed away. Bring it back first.")
 
 
-def encode_value(value: Any, where: str) -> Captured:
-    """It copies nothing, and does not wait for a device."""
-
-    def convert(value: Any) -> Any:
-        if isinstance(value, torch.Size):
-            return Tagged("size", list(value))
-        if isinstance(value, torch.dtype | torch.device):
-            return Tagged(type(value).__name__, str(value))
-        if not isinstance(value, Tensor) or is_sharded(value):
-            return value
-        if value.is_sparse:
-            parts = [value._indices(), value._values(), value.shape, value.is_coalesced()]
-            return Tagged("sparse", parts)
-        if value.layout != torch.strided:
-            return value
-        check_readable(value, f"A tensor in {where}")
-        order = memory_order(value)
-        return Tagged(TENSOR, FutureArray(_uncopied(value)), {"order": order} if order else {})
-
-    encoded = encode_tagged(value, where, convert)
+def encode_value(value: Any, where: str, other: Callable[[Any], Any] | None = None) -> Captured:
+    """It copies nothing, and does not wait for a device. `other` may convert what is unknown."""
+    encoded = encode_tagged(value, where, partial(_convert, where, other))
     return Captured(encoded.node, encoded.arrays)
+
+
+def _convert(where: str, other: Callable[[Any], Any] | None, value: Any) -> Any:
+    if isinstance(value, torch.Size):
+        return Tagged("size", list(value))
+    if isinstance(value, torch.dtype | torch.device):
+        return Tagged(type(value).__name__, str(value))
+    if not isinstance(value, Tensor):
+        return value if other is None else other(value)
+    if is_sharded(value):
+        return value
+    if value.is_sparse:
+        parts = [value._indices(), value._values(), value.shape, value.is_coalesced()]
+        return Tagged("sparse", parts)
+    if value.layout != torch.strided:
+        return value
+    check_readable(value, f"A tensor in {where}")
+    order = memory_order(value)
+    return Tagged(TENSOR, FutureArray(reachable(value)), {"order": order} if order else {})
 
 
 def encode_tensor(value: Any, where: str) -> Captured:
     """Like `encode_value`, but takes a sharded tensor too. Only its first replica has pieces."""
     if not is_sharded(value):
         return encode_value(value, where)
-    pieces = [(offsets, _uncopied(piece)) for offsets, piece in local_pieces(value, where)]
+    pieces = [(offsets, reachable(piece)) for offsets, piece in local_pieces(value, where)]
     own = [] if _is_later_replica(value) else pieces
     encoded = encode_pieces(dtype_name(value), value.size(), own)
     return Captured(encoded.node, encoded.arrays)
-
-
-def _uncopied(tensor: Tensor) -> Array | Tensor:
-    return to_numpy(tensor) if tensor.is_cpu else tensor.detach()
 
 
 def _is_later_replica(tensor: Any) -> bool:

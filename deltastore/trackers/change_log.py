@@ -1,15 +1,12 @@
-"""Tracks a table that is too large for a mask, by logging the ids that change."""
+"""Tracks a table whose rows are not in memory, by logging the ids that change."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
-from torch import Tensor
 
-from deltastore.errors import UnsupportedError
 from deltastore.storage import Array, Ids
-from deltastore.store import Selection, as_ids, common_ids, merge_sorted, union
-from deltastore.trackers.spot_check import Sample
-from deltastore.trackers.tracker import Tracker, write_counters
+from deltastore.store import Selection, as_ids, common_ids, merge_sorted
+from deltastore.trackers.tracker import Tracker
 
 _NONE: Ids = np.empty(0, np.int64)
 
@@ -86,26 +83,15 @@ class LogTracker(Tracker):
     reports evictions, so they are found by comparing the keys with those last saved.
     """
 
+    has_hooks = True
+
     def __init__(
-        self,
-        rows: int,
-        changes: ChangeLog,
-        keys: Callable[[], Ids] | None,
-        tensors: Callable[[], Sequence[Tensor]],
-        *,
-        evicts: bool,
+        self, rows: int, changes: ChangeLog, keys: Callable[[], Ids] | None, *, evicts: bool
     ) -> None:
-        super().__init__(rows, tensors)
+        super().__init__(rows)
         self._log, self._keys, self._evicts = changes, keys, evicts
         self._saved_doubts = self._taken_doubts = 0
         self._saved_keys = self._taken_keys = _NONE
-
-    def use_comparing(self, reason: str) -> None:
-        raise UnsupportedError(f"SSD tables cannot be tracked where {reason}.")
-
-    @property
-    def uses_marks(self) -> bool:
-        return True
 
     def mark(self, ids: Selection | None = None) -> None:
         """Someone else wrote those rows, so their captured values are stale."""
@@ -117,15 +103,18 @@ class LogTracker(Tracker):
             self._log.add(as_ids(ids))
         self._log.drop_values()
 
-    def changed(self, marked: Ids | None = None) -> Selection:
-        if write_counters(self._tensors()) != self._write_counters:
-            self.mark()
-            self.accept_writes()
+    def take(self) -> tuple[Selection, None]:
         self._log.collect(super().mark)
-        return union(self._taken, self._changed)
+        ids, _ = super().take()
+        return self._with_a_row(ids), None
 
-    def take(self, marked: Ids | None, sample: Sample | None) -> Selection:
-        ids = super().take(marked, sample)
+    def mark_saved(self) -> None:
+        super().mark_saved()
+        self._log.drop_values()
+        self._saved_keys, self._saved_doubts = self._taken_keys, self._taken_doubts
+
+    def _with_a_row(self, ids: Selection) -> Selection:
+        """It also finds what has been `deleted`."""
         self._taken_doubts = self._log.doubts
         if self._keys is None or not (self._evicts or self._taken_doubts > self._saved_doubts):
             return ids
@@ -137,8 +126,3 @@ class LogTracker(Tracker):
             return _NONE
         _, still_there, _ = common_ids(ids, keys)
         return keys[still_there]
-
-    def mark_saved(self) -> None:
-        super().mark_saved()
-        self._log.drop_values()
-        self._saved_keys, self._saved_doubts = self._taken_keys, self._taken_doubts

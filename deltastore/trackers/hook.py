@@ -18,33 +18,20 @@ class Hook:
         return Hook, ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        self._call(*args, **kwargs)  # torch would take a result for new inputs or outputs.
-
-    def _call(self, *args: Any, **kwargs: Any) -> Any:
         if self._function is None:
-            return None
+            return
         if torch.compiler.is_compiling():
-            return _call_uncompiled(self._function, *args, **kwargs)
-        return self._function(*args, **kwargs)
+            _call_uncompiled(self._function, *args, **kwargs)
+        else:
+            self._function(*args, **kwargs)
 
 
-class ArgumentsHook(Hook):
-    """A pre-hook whose function may return other arguments for the call."""
-
-    __call__ = Hook._call
-
-
-def listen(
-    owner: object,
-    method: str,
-    after: Callable[..., None] | None = None,
-    before: Callable[[], None] | None = None,
-) -> Callable[[], None]:
+def listen(owner: object, method: str, after: Callable[..., None]) -> Callable[[], None]:
     """Calls `after(result, *args, **kwargs)` whenever a method returns. Returns the way to stop."""
     present = vars(owner).get(method)
     patch = present if isinstance(present, _Patch) else _Patch(owner, method, present, [])
     vars(owner)[method] = patch
-    listener = (Hook(before), Hook(after))
+    listener = Hook(after)
     patch.listeners.append(listener)
 
     def stop() -> None:
@@ -65,20 +52,17 @@ class _Patch:
     owner: object
     method: str
     shadowed: Any
-    listeners: list[tuple[Hook, Hook]]
+    listeners: list[Hook]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (getattr(type(self.owner), self.method), self.owner)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        listeners = list(self.listeners)  # Another thread may attach or close meanwhile.
-        for before, _ in listeners:
-            before()
         if self.shadowed is None:
             result = getattr(type(self.owner), self.method)(self.owner, *args, **kwargs)
         else:
             result = self.shadowed(*args, **kwargs)
-        for _, after in listeners:
+        for after in list(self.listeners):  # Another thread may attach or close meanwhile.
             after(result, *args, **kwargs)
         return result
 

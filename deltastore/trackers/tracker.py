@@ -1,202 +1,132 @@
 """The rows of one shard that differ from the last saved version."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
+import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from deltastore.devices import Download
-from deltastore.storage import Ids
+from deltastore.devices import Values, upload_beside_training
+from deltastore.errors import UnsupportedError
+from deltastore.kernels import fingerprints
+from deltastore.storage import Array, Ids
 from deltastore.store import Selection, union
-from deltastore.trackers.fingerprints import digest, row_fingerprints
-from deltastore.trackers.mask import Mask, true_positions
-from deltastore.trackers.spot_check import Sample, SpotCheck
+from deltastore.trackers.scan import Found, Scan, device_of, empty_prints
+
+Columns = Mapping[str, Values]
 
 
 class Tracker:
-    """Learns of changes from marks that hooks set, or else by comparing fingerprints.
+    """Keeps the fingerprint that each row had when it was last written or restored.
 
-    A save calls `take`, and once it is durable `mark_saved`. Rows count as changed until then, so
-    a failed save loses none. A new tracker knows nothing, and counts every row as changed.
+    A save calls `start`, runs the scan, and calls `take`. It shows each row that it writes to
+    `note`, calls `send_notes`, and once it is durable `mark_saved`. Taken rows count as changed
+    until then, so a failed save loses none. A new tracker counts every row as changed.
 
-    Marks are not taken on trust. Each `take` checks them against a sample of rows, and if a row
-    has changed with no mark, the tracker compares from then on.
+    A scan only reads, so it may be interrupted anywhere. And a fingerprint comes from the very copy
+    that is written, so it is right even if another thread was writing to the row.
 
-    Ids are local to the shard. `tensors` returns the shard's live columns. Hooks may call from any
-    thread, and the saver from one at a time.
+    A subclass has hooks that report changes, and its `watched` columns are not scanned. Ids are
+    local to the shard. Hooks may call `mark` from any thread.
     """
 
-    def __init__(self, rows: int, tensors: Callable[[], Sequence[Tensor]]) -> None:
-        self._rows, self._tensors = rows, tensors
-        self._mask: Mask | None = None
-        self._fingerprints: Tensor | None = None
-        self._compare_until_marked = False
-        self._write_counters = write_counters(tensors())
-        self._changed: Selection = range(rows)
-        self._taken: Selection = range(0)
-        self._lock = threading.RLock()  # For `_changed`.
-        self._spot_check = SpotCheck()
-        self._reason_to_compare: Callable[[], str | None] | None = None
+    has_hooks = False
+
+    def __init__(self, rows: int, watched: Iterable[str] = ()) -> None:
+        self._rows, self._watched = rows, frozenset(watched)
+        self._prints: Values | None = None
+        self._layout: object = None  # Of the columns that `_prints` are for.
+        self._names: list[str] = []
+        self._unsent: list[tuple[Selection, Ids]] = []
+        self._found: Found | None = None
+        self._expected: list[int] = []
+        self._marked: Selection = range(0)
+        self._taken: Selection = range(rows)
+        self._lock = threading.RLock()  # For `_marked`.
         self._closers: list[Callable[[], None]] = []
         self.never_saved = True
         self.deleted: Ids = np.empty(0, np.int64)
         """The rows of a keyed table that had gone by the last `take`."""
-        self.warning: str | None = None
-        """Why saves cost more than they could. It completes the sentence "The tables ..."."""
-
-    # A kind of table calls these to set the tracker up.
-
-    def use_marks(
-        self, mask: Mask, reason_to_compare: Callable[[], str | None] | None = None
-    ) -> None:
-        """Expects hooks to mark every row that training writes.
-
-        `reason_to_compare` is asked at each save whether they may have been bypassed.
-        """
-        self._mask, self._reason_to_compare = mask, reason_to_compare
-
-    def use_comparing(self, reason: str) -> None:
-        """Stops trusting hooks, for good."""
-        if self._mask is not None or self.warning is None:
-            self.warning = f"are compared row by row at each save, because {reason}"
-            self._mask = None
-
-    @property
-    def uses_marks(self) -> bool:
-        return self._mask is not None
-
-    def compare_until_marked(self) -> None:
-        """For a kernel that has run before our hooks were attached.
-
-        Such a forward may still get its backward, which the hooks would miss. So fingerprints are
-        compared as well, until the first marked write.
-        """
-        self._compare_until_marked = True
 
     def on_close(self, remove_hook: Callable[[], None]) -> None:
         self._closers.append(remove_hook)
 
-    # Hooks call these during training.
-
     def mark(self, ids: Selection | None = None) -> None:
         """Counts those rows as changed, by default all."""
         with self._lock:
-            self._changed = union(self._changed, range(self._rows) if ids is None else ids)
+            self._marked = union(self._marked, range(self._rows) if ids is None else ids)
 
-    def mark_on_device(self, ids: Tensor) -> None:
-        """Like `mark`, without making the host wait for the device."""
-        mask = self._mask
-        if mask is not None:
-            mask.mark(ids)
+    def start(self, scan: Scan, columns: Columns) -> None:
+        """Adds this shard's work to the scan. `columns` are all that it has in memory."""
+        self._found, self._unsent = None, []
+        scanned = self._prepare(columns)
+        if self._prints is not None and len(self._taken) < self._rows:
+            expected = () if self.has_hooks else self._expected
+            self._found = scan.compare(scanned, self._prints, expected)
 
-    def notice_writes(self) -> None:
-        """Marks every row if torch has written to the tensors since `accept_writes`."""
-        if self._mask is not None and write_counters(self._tensors()) != self._write_counters:
-            self._mark_outside_write()
-            self.accept_writes()
-
-    def accept_writes(self) -> None:
-        """Says that torch's writes so far are accounted for."""
-        self._write_counters = write_counters(self._tensors())
-
-    def accept_step(self, *, writes: int) -> None:
-        """Like `accept_writes`, after a step that wrote to each tensor at most so many times.
-
-        Any more were another thread's.
-        """
-        before, now = dict(self._write_counters), write_counters(self._tensors())
-        if any(count > before.get(memory, count) + writes for memory, count in now):
-            self._mark_outside_write()
-        self._write_counters = now
-
-    # The saver calls these.
-
-    @property
-    def mask(self) -> Mask | None:
-        return self._mask
-
-    def read_sample(self, download: Download) -> Sample | None:
-        """For `take`, which checks the marks against it."""
-        return None if self._mask is None else self._spot_check.read(self._tensors(), download)
-
-    def changed(self, marked: Ids | None = None) -> Selection:
-        """Every row not known to be saved. `marked` is `mask.marked()`, if at hand."""
-        reason = self._reason_to_compare() if self._reason_to_compare else None
-        if reason:
-            self.use_comparing(reason)
-        mask = self._mask
-        if mask is None:
-            self._compare_fingerprints()
-        else:
-            self.notice_writes()
-            self._collect(mask, mask.marked() if marked is None else marked)
-        return union(self._taken, self._changed)
-
-    def take(self, marked: Ids | None, sample: Sample | None) -> Selection:
-        """Like `changed`, for a save that is about to read those rows. `take_all` calls it."""
-        known = self.changed(marked)
-        if self._mask is not None:
-            self._check_marks(sample, known)
+    def take(self) -> tuple[Selection, list[dict[str, Array]] | None]:
+        """The rows not known to be saved, and their columns in batches if the scan has them."""
+        found, self._found = self._found, None
         with self._lock:
-            self._taken = union(self._taken, self._changed)
-            self._changed = range(0)
-        return self._taken
+            others = self._taken = union(self._taken, self._marked)
+            self._marked = range(0)
+        if found is None:
+            return others, None
+        self._taken, self._expected = union(others, found.ids), found.counts
+        return self._taken, None if len(others) or self.has_hooks else found.gathered(self._names)
+
+    def note(self, ids: Selection, copies: Mapping[str, Array]) -> None:
+        """Takes the fingerprints of taken rows. Several threads may call it at once."""
+        if self._prints is None:
+            return
+        now = fingerprints([copies[name] for name in self._names])
+        if isinstance(self._prints, Tensor):
+            self._unsent.append((ids, now))
+        else:
+            self._prints[slice(ids.start, ids.stop) if isinstance(ids, range) else ids] = now
+
+    def send_notes(self) -> None:
+        """For a background thread, after the last `note`. Brings them to the shard's device."""
+        notes, self._unsent = self._unsent, []
+        if notes and isinstance(self._prints, Tensor):
+            upload_beside_training(self._prints, notes)
+
+    def note_all(self, scan: Scan, columns: Columns) -> None:
+        """Has the scan take every row's fingerprint from the live columns."""
+        self._taken = range(self._rows)
+        scanned = self._prepare(columns)
+        if self._prints is not None:
+            scan.fingerprint(scanned, self._prints)
 
     def mark_saved(self) -> None:
         """Says that the rows taken last are durable. Calling it again changes nothing."""
         self._taken, self.never_saved = range(0), False
 
-    def accept_load(self) -> None:
-        """Says that a load has written the shard, so that no check takes that for a fault."""
-        self._spot_check.forget()
-        self.accept_writes()
-
-    def digest(self) -> bytes:
-        """Of the whole shard as it was at `take`. Only for a tracker that compares."""
-        assert self._fingerprints is not None
-        return digest(self._fingerprints)
+    def forget(self) -> None:
+        """Gives up the fingerprints. Call it before rows are noted that were not taken."""
+        if self._prints is not None:
+            self._layout = self._prints = None
 
     def close(self) -> None:
         while self._closers:
             self._closers[-1]()
             self._closers.pop()
 
-    def _mark_outside_write(self) -> None:
-        self.mark()
-        self.warning = "were written outside of training, so they are saved whole this time"
-
-    def _check_marks(self, sample: Sample | None, known: Selection) -> None:
-        if not self._spot_check.passes(sample, self._tensors(), known):
-            self.mark()
-            self.use_comparing(
-                "rows changed that no hook saw. Something writes to them through .data, NumPy or "
-                "another process"
-            )
-            self._compare_fingerprints()
-
-    def _collect(self, mask: Mask, marked: Ids) -> None:
-        """Moves marks out of the mask. They are noted before they are cleared, so none is lost."""
-        # Before the first comparison every row counts as changed, and a mark ends the comparing.
-        needless = self._fingerprints is None and len(marked) > 0
-        if self._compare_until_marked and not needless:
-            self._compare_fingerprints()
-        if len(marked):
-            self.mark(marked)
-            self._compare_until_marked, self._fingerprints = False, None
-            mask.clear(marked)
-
-    def _compare_fingerprints(self) -> None:
-        before, now = self._fingerprints, row_fingerprints(self._tensors())
-        self.mark(None if before is None else true_positions(now != before))
-        self._fingerprints = now
-
-
-def write_counters(tensors: Iterable[Tensor]) -> list[tuple[Hashable, int]]:
-    """Each tensor's memory, and a count of torch's writes. Kernels and `.data` do not count."""
-    # An address would not do: new memory is often handed out where the old was.
-    return [
-        ((StorageWeakRef(t.untyped_storage()), t.data_ptr()), 0 if t.is_inference() else t._version)
-        for t in tensors
-    ]
+    def _prepare(self, columns: Columns) -> list[Values]:
+        """Returns those to scan. If they are others than before, every row counts as changed."""
+        names = sorted(columns.keys() - self._watched if self._watched else columns)
+        scanned = [columns[name] for name in names]
+        layout = device_of(scanned), names, [(each.dtype, each.shape) for each in scanned]
+        if layout != self._layout:
+            self._taken, self.never_saved = range(self._rows), True
+            self._layout = self._prints = None
+            try:
+                self._prints = empty_prints(scanned) if scanned else None
+            except torch.OutOfMemoryError:
+                raise UnsupportedError(
+                    f"The device has no room for the fingerprints of {self._rows:,} rows, at 8 "
+                    'bytes each. For fused tables, track="marks" needs only one.'
+                ) from None
+            self._names, self._layout = names, layout
+        return scanned

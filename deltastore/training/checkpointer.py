@@ -12,7 +12,7 @@ from torch import nn
 from deltastore.errors import InvalidInputError
 from deltastore.loading import to_rename
 from deltastore.model import capture_training_state, checked_state
-from deltastore.saving import TIMEOUT, Ranks, RestoreRequest, Saver, SaverOptions
+from deltastore.saving import TIMEOUT, Ranks, RestoreRequest, Saver, SaverOptions, Track
 from deltastore.storage import Codec, Encoding, Folder, Url
 from deltastore.store import DeltaStore, Version, folder_of, to_flag, to_names, to_version_or_step
 from deltastore.store.maintenance import Retention
@@ -32,8 +32,9 @@ class Checkpointer:
             optimizers are found without it.
         state: By name, objects with `state_dict` and `load_state_dict`, random generators and
             dataclasses. They are kept per rank.
-        track: "compare" trusts no hook, and compares every table at each save. That is exact
-            under any write.
+        track: By default, each save reads all tables that are in memory to find their changed rows.
+            "marks" trusts hooks for fused tables instead, and misses writes from outside training.
+            "compare" is like the default, but refuses SSD tables, which always need hooks.
         keep_last: Compacts in the background, and prunes all but that many versions. Without
             it, nothing is ever deleted.
         keep_best: Pruning also keeps the best so many versions by `extra[best_by]`: the lowest, or
@@ -63,7 +64,7 @@ class Checkpointer:
         process_group: "dist.ProcessGroup | None" = None,
         start_over: bool = False,
         handle_signals: bool | Collection[signal.Signals] = False,
-        track: Literal["auto", "compare"] = "auto",
+        track: Track = "auto",
         staging_bytes: int | None = None,
         timeout: float = TIMEOUT,
         codec: Codec = Encoding.codec,
@@ -165,7 +166,8 @@ class Checkpointer:
     def mark_dirty(self, table: str, ids: Any = None) -> None:
         """Says that rows, by default all, were written in a way that tracking cannot see.
 
-        `ids` are those of the whole table. Each rank notes the ones that it holds.
+        Only SSD tables and `track="marks"` need it. `ids` are those of the whole table. Each
+        rank notes the ones that it holds.
         """
         self._saver.mark_dirty(table, ids)
 
@@ -189,7 +191,7 @@ class Checkpointer:
         self._saver.wait()
 
     def close(self) -> None:
-        """Waits for the pending save, and removes the hooks. Closing twice is harmless.
+        """Waits for the pending save, and removes any hooks. Closing twice is harmless.
 
         It waits for a background compaction too, unless a stop was requested.
         """

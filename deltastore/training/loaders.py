@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from deltastore.devices import dtype_name, to_numpy
 from deltastore.model import generator_state
 from deltastore.storage import DTYPE_NAMES
-from deltastore.tables import dtype_name, to_numpy
 
 _PARTS = ("dataset", "datasets", "sampler", "batch_sampler", "collate_fn", "transform")
 _MOST_PARTS = 64

@@ -90,11 +90,12 @@ def test_the_devices_generator_comes_back(rig, url):
     assert_same(module.get_rng_state(rig.device), saved)
 
 
-@pytest.mark.parametrize("tables", [1, 26])
+@pytest.mark.parametrize(("tables", "track"), [(1, "auto"), (26, "auto"), (26, "marks")])
 @on_each_device
-def test_a_save_waits_four_times_and_a_step_never(rig, url, tables):
+def test_a_save_waits_four_times_and_a_step_never(rig, url, tables, track):
     job = kernel_job.Job(rig, tables)
-    with job.attach(url) as checkpointer:
+    job.model.register_buffer("backbone", torch.zeros(5000).to(rig.device))
+    with job.attach(url, track=track) as checkpointer:
         job.train(0)
         checkpointer.save(0).result()
         batch = job.batch(1)
@@ -106,19 +107,6 @@ def test_a_save_waits_four_times_and_a_step_never(rig, url, tables):
         assert 0 < future.result().rows <= tables * kernel_job.BATCH
     assert not in_step
     assert len(in_save) == 4, in_save
-
-
-@pytest.mark.cuda
-def test_marking_a_sparse_gradient_never_waits(url):
-    job = plain.Job(torch.optim.SGD, device="cuda")
-    with job.attach(url):
-        job.backward(0)
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            job.optimizers[0].step()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        assert job.model.items.weight.grad.is_sparse
 
 
 @pytest.mark.parametrize("room", ["plenty", "some", "none", "a lie"])
@@ -171,21 +159,34 @@ def test_training_on_other_streams_goes_on_beside_the_copy_to_the_host(rig, url,
     assert least <= held[0] <= most
 
 
+@pytest.mark.parametrize(("track", "missed"), [("auto", {}), ("marks", {"tbe.0": 1})])
 @on_each_device
-def test_writes_behind_the_hooks_are_found_by_the_spot_check_and_by_audit(rig, url):
-    job, warnings = kernel_job.Job(rig, rows=50_000), collect_warnings()
-    first, second, _ = job.tbe.split_embedding_weights()
-    with job.attach(url) as checkpointer:
-        for step in range(6):
+def test_a_write_from_outside_is_found_by_the_scan_or_by_audit(rig, url, track, missed):
+    job = kernel_job.Job(rig)
+    with job.attach(url, track=track) as checkpointer:
+        for step in range(3):
             job.train(step)
             checkpointer.save(step)
-        assert not warnings
-        first.data[49_999] = 7
-        assert checkpointer.audit() == {"tbe.0": 1}
-        second.data.mul_(0.5)
-        checkpointer.save(6)
-    assert "no hook saw" in warnings[0]
-    assert_same(restored(partial(kernel_job.Job, rig, rows=50_000), url), job.state())
+        checkpointer.restore()
+        job.tbe.split_embedding_weights()[0].data[399] = 7
+        assert checkpointer.audit() == missed
+        assert checkpointer.save(3).result().rows == 1
+        assert checkpointer.save(4).result().rows == 0
+    assert_same(restored(partial(kernel_job.Job, rig), url), job.state())
+
+
+@pytest.mark.parametrize("budget", [0, None])
+@on_each_device
+def test_of_a_large_dense_tensor_only_the_changed_blocks_are_written(rig, url, budget):
+    def make():
+        return nn.ParameterDict({"w": torch.randn(64, 1001).t().to(rig.device)})
+
+    with Checkpointer(saved := make(), url, staging_bytes=budget) as checkpointer:
+        full = checkpointer.save(0).result()
+        saved["w"].data[-9:] = 1
+        assert checkpointer.save(1).result().bytes < full.bytes / 10
+    load(model := make(), url)
+    assert_same(whole(model.state_dict()), whole(saved.state_dict()))
 
 
 @on_each_device

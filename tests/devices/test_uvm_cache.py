@@ -82,13 +82,12 @@ def test_a_rollback_forgets_the_batch_that_was_prefetched(rig, url):
 
 @on_each_device
 def test_rows_that_a_narrower_cache_rounds_are_saved(rig, url):
-    make, warnings = partial(Job, rig, cached=True, cache_precision="FP16"), collect_warnings()
+    make = partial(Job, rig, cached=True, cache_precision="FP16")
     job = make()
-    with job.attach(url) as checkpointer:
+    with job.attach(url, track="marks") as checkpointer:
         checkpointer.save(0)
         job.model(*job.batch(0))  # No update, but the rows come back from the cache rounded.
         assert checkpointer.save(1).result().rows > 0
-    assert "cache_precision" in warnings[0]
     assert_same(restored(make, url), job.state())
 
 

@@ -139,7 +139,7 @@ def test_an_optimizer_resumes_and_rolls_back_exactly(url, name):
     optimizer_sweep.check((HOMEMADE | optimizer_sweep.optimizers())[name], url)
 
 
-def test_a_wrapper_that_writes_to_a_sparse_table_is_not_trusted_with_marks(url, caplog):
+def test_a_wrapper_that_writes_to_a_sparse_table_resumes_exactly(url):
     class AroundAdagrad(SlowWeights):
         def __init__(self, parameters):
             super().__init__(parameters)
@@ -147,7 +147,6 @@ def test_a_wrapper_that_writes_to_a_sparse_table_is_not_trusted_with_marks(url, 
             self.param_groups = self.inner.param_groups
 
     optimizer_sweep.check(AroundAdagrad, url, sparse=True)
-    assert "AroundAdagrad may write to them" in caplog.text
 
 
 def test_what_a_newer_script_has_added_to_a_group_stays(url):

@@ -27,7 +27,7 @@ def segment(name):
 
 
 def kept_versions(root):
-    assert document(root / "deltastore.json")["format"] in (1, 2)
+    assert document(root / "deltastore.json")["format"] in (1, 2, 3)
     newest = document(root / "head.json")["number"]
     while (root / f"versions/{newest + 1:012}.json").exists():
         newest += 1
@@ -121,9 +121,11 @@ def dense_arrays(root, number, key):
     arrays = [at(pack, *place).copy() for place in held["arrays"]]
     for version in entry.get("patched_in", ()):
         pack, patched = entry_in(version)
-        for position, ids, rows in patched.get("patches", ()):
-            raw = arrays[position].reshape(-1).view(np.uint8).reshape(-1, rows[2][1])
-            raw[at(pack, *ids)] = at(pack, *rows)
+        for position, ids, blocks in patched.get("patches", ()):
+            raw = arrays[position].reshape(-1).view(np.uint8)
+            for index, block in zip(at(pack, *ids), at(pack, *blocks), strict=True):
+                target = raw[index * len(block) :][: len(block)]
+                target[:] = block[: len(target)]
     return arrays
 
 

@@ -33,22 +33,22 @@ from tests.support.ssd_native import plain_tbe
 from tests.support.states import assert_same, whole
 
 EVERY_LINE = bool(os.environ.get("DELTASTORE_EVERY_LINE"))
-WITH_STATE = ("saver", "job", "background", "turns", "tracker", "mask", "follower", "shared_lock")
+WITH_STATE = ("saver", "job", "background", "turns", "tracker", "marks", "follower", "shared_lock")
 
 
 class Model(nn.Module):
-    """A fused table, a marked one, a compared one and some dense state."""
+    """A fused table, which the sweeps track by marks, two plain ones, and some dense state."""
 
     def __init__(self):
         super().__init__()
         self.fused = plain_tbe([(600, 4)], [0], torch.float32)
         self.fused.init_embedding_weights_uniform(-1, 1)
-        self.marked, self.compared = nn.Embedding(600, 4, sparse=True), nn.Embedding(600, 4)
-        self.scale = nn.Parameter(torch.ones(4))
+        self.sparse, self.dense = nn.Embedding(600, 4, sparse=True), nn.Embedding(600, 4)
+        self.scale = nn.Parameter(torch.ones(600, 4))
 
     def forward(self, ids):
         fused = self.fused(ids, torch.arange(len(ids) + 1))
-        return ((fused + self.marked(ids) + self.compared(ids)) * self.scale).square().mean()
+        return ((fused + self.sparse(ids) + self.dense(ids)) * self.scale[ids]).square().mean()
 
     def weights(self):
         return whole([self.fused.weights_host, *self.parameters()])
@@ -61,7 +61,9 @@ class Run:
         self.disk, self.model, self.step, self.states = disk, Model(), 0, {}
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
         writer = Publisher if publish else Checkpointer
-        self.writer = writer(self.model, disk.url, optimizer=self.optimizer, **options)
+        self.writer = writer(
+            self.model, disk.url, optimizer=self.optimizer, track="marks", **options
+        )
         self._save = self.writer.publish if publish else self.writer.save
         self.reader = Model()
         self.train()
@@ -181,7 +183,6 @@ def test_close():
         run.writer.close()
         run.assert_exact()
         assert "forward" not in vars(run.model.fused)
-        assert not run.optimizer._optimizer_step_pre_hooks
 
     sweep(lambda run: (with_a_save_pending(run), run.writer.close)[1], recover, keep_last=3)
 

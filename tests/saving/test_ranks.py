@@ -167,7 +167,7 @@ def test_per_rank_state_follows_its_rank_or_is_reported(url):
 
 def audit_everywhere(url):
     job = Job("row+column+table")
-    with job.attach(url) as checkpointer:
+    with job.attach(url, track="marks") as checkpointer:
         checkpointer.save(0)
         for name in "ab":
             for shard in job.model.state_dict()[

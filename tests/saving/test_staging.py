@@ -2,7 +2,6 @@ import threading
 import weakref
 
 import pytest
-import torch
 from torch import nn
 
 from deltastore import Checkpointer
@@ -76,11 +75,3 @@ def test_a_save_makes_one_exchange_before_it_returns_and_two_after(url, monkeypa
         monkeypatch.setattr(Ranks, "agree", note)
         checkpointer.save(1).result()
     assert [thread is threading.main_thread() for thread in threads] == [True, False, False]
-
-
-def test_an_optimizer_gets_one_pair_of_hooks_for_all_of_its_tables(url):
-    model = nn.ModuleList(nn.Embedding(4, 2, sparse=True) for _ in range(20))
-    optimizer = torch.optim.SGD(model.parameters(), lr=1)
-    with Checkpointer(model, url, optimizer=optimizer):
-        assert len(optimizer._optimizer_step_pre_hooks) == 1
-    assert not optimizer._optimizer_step_pre_hooks

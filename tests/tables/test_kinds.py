@@ -21,9 +21,6 @@ class MemoryShard(Shard):
     def tensors(self):
         return {"weight": self.module.rows}
 
-    def rebuild_key(self):
-        return self.module
-
 
 class MemoryKind(TableKind):
     def matches(self, module):

@@ -25,7 +25,7 @@ class Tied(Net):
 
 
 class Sneaky(SGD):
-    """Writes through `.data`, which no version counter sees."""
+    """Writes through `.data`."""
 
     def step(self):
         super().step()
@@ -78,16 +78,6 @@ def test_a_tied_table_is_stored_once(url):
         assert checkpointer.save(0).result().bytes < (ROWS + 300) * 8 * 4 + 20_000
 
 
-def test_the_reason_for_comparing_is_logged_once(url, caplog):
-    job = Job(partial(SGD, momentum=0.9))
-    with job.attach(url) as checkpointer:
-        for step in range(3):
-            checkpointer.save(step)
-    (message,) = caplog.messages
-    assert "['items', 'bags'] are compared" in message
-    assert "SGD may move rows" in message
-
-
 def halve(job):
     job.model.items.weight.detach().mul_(0.5)
 
@@ -128,21 +118,6 @@ def test_the_save_after_an_unusual_write_is_exact(url, write):
         job.train(1)
         checkpointer.save(1)
     assert_same(job.state(), restored(partial(Job, SGD), url))
-
-
-@pytest.mark.parametrize("by_name", [False, True])
-def test_closures_keep_their_marks_also_after_a_resume(url, by_name, caplog):
-    for step in (0, 1, 2):
-        job = Job(seed=step)
-        with job.attach(url) as checkpointer:
-            checkpointer.restore()
-            closure = lambda: job.backward(step) or "the loss"  # noqa: E731
-            tables = job.optimizers[0]
-            assert (tables.step(closure=closure) if by_name else tables.step(closure)) == "the loss"
-            version = checkpointer.save(step).result()
-        assert step == 0 or 0 < version.rows <= 16
-    assert not caplog.records
-    assert_same(job.state(), restored(Job, url))
 
 
 def test_loading_an_optimizer_from_outside_is_noticed(url):

@@ -17,7 +17,7 @@ TOOLS = Path(__file__).parents[2] / "tools"
     ("part", "title", "picture"),
     [
         pytest.param("criteo", "Stall of a delta save", "against-dcp.png", marks=pytest.mark.long),
-        ("table growth ranks gpu", "ten times the rows", "performance.png"),
+        ("scan table growth ranks gpu", "ten times the rows", "performance.png"),
         pytest.param("s3", "S3 on loopback", "", marks=pytest.mark.long),
     ],
 )
@@ -42,5 +42,5 @@ def test_the_tools_use_public_names_only():
             elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
                 used.add(f"{node.value.id}.{node.attr}")
     ours = {name.removeprefix("deltastore.") for name in used if name.startswith("deltastore.")}
-    timed = {"trackers.Tracker"}  # The benchmark times the spot check, which has no switch.
+    timed = {"trackers.Scan"}  # The benchmark times the scan apart from the rest of a save.
     assert ours and ours - timed <= set(deltastore.__all__)

@@ -1,4 +1,4 @@
-"""Writes that the marks do not see are saved all the same."""
+"""However a row is written, the next save has it."""
 
 import multiprocessing
 import random
@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 from deltastore import Checkpointer, DeltaStore, Publisher, load
-from deltastore.trackers.fingerprints import row_fingerprints
+from deltastore.saving import copying
+from deltastore.trackers import scan
 from tests.support import plain, recommender
 from tests.support.plain import restored
 from tests.support.processes import on_ranks
@@ -41,28 +42,122 @@ def assert_stored(tbe, url):
     assert np.array_equal(stored["momentum1"], tbe.split_optimizer_states()[0][0])
 
 
+def sums(job):
+    return job.optimizers[0].state[job.model.items.weight]["sum"]
+
+
+def assign(job):
+    with torch.no_grad():
+        job.model.items.weight[[7, 900]] = 3
+
+
 WRITES = {
-    "all rows": lambda job: job.model.items.weight.data.mul_(0.99),
-    "a tenth, by NumPy": lambda job: job.model.items.weight.detach().numpy()[::10].fill(1),
-    "the hot rows": lambda job: job.model.items.weight.data.index_fill_(0, plain.ids_at(1), 1),
-    "momentum": lambda job: job.optimizers[0].state[job.model.items.weight]["sum"].data.add_(1),
+    ".data": (3, lambda job: job.model.items.weight.data[600:603].zero_()),
+    "NumPy": (2000, lambda job: job.model.items.weight.detach().numpy()[::10].fill(1)),
+    "signs": (1, lambda job: job.model.items.weight.data[-1].neg_()),
+    "momentum": (2, lambda job: sums(job).numpy()[5:7, 3].fill(9)),
+    "assigning": (2, assign),
+    "the same values": (0, lambda job: job.model.load_state_dict(job.model.state_dict())),
 }
 
 
+@pytest.mark.parametrize("mark_dirty", [False, True])
 @pytest.mark.parametrize("write", WRITES)
-def test_the_spot_check_makes_that_very_save_exact_and_warns_once(url, caplog, write):
-    job, states = Job(), []
+def test_the_next_save_has_just_the_rows_that_were_written(url, caplog, write, mark_dirty):
+    job, (count, write) = Job(), WRITES[write]
     with job.attach(url) as checkpointer:
-        for number in range(4):
+        checkpointer.save(0)
+        job.train(1)
+        checkpointer.save(1)
+        write(job)
+        if mark_dirty:
+            checkpointer.mark_dirty("items")
+        assert checkpointer.save(2).result().rows == count
+        assert checkpointer.save(3).result().rows == 0
+    assert caplog.messages == []
+    assert_same(job.state(), restored(Job, url))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_rows_that_the_scan_copies_are_right_as_their_number_rises_and_falls(
+    url, monkeypatch, threads
+):
+    monkeypatch.setattr(scan, "_PIECE_BYTES", 300_000)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    job, random, gathered, of = Job(), np.random.default_rng(0), [], copying.PartToSave.of
+
+    def note(change, *arguments):
+        gathered.append(change.gathered is not None)
+        return of(change, *arguments)
+
+    with job.attach(url, chunk_bytes=1000) as checkpointer:
+        checkpointer.save(0)
+        monkeypatch.setattr(copying.PartToSave, "of", note)
+        for count in (500, 520, 3, 4000, 4000, ROWS, ROWS, 1):
+            job.model.items.weight.data[random.choice(ROWS, count, replace=False)] += 1
+            assert checkpointer.save(1).result().rows == count
+            stored = DeltaStore(url).read("items").columns["weight"]
+            assert np.array_equal(stored, job.model.items.weight.detach())
+    assert gathered == [False, True, True, False, True, False, True, True]
+
+
+@pytest.mark.parametrize("staging_bytes", [0, None])
+def test_a_row_that_changes_after_the_scan_and_then_changes_back_is_not_lost(
+    url, monkeypatch, staging_bytes
+):
+    """As when another thread swaps averaged weights in and out."""
+    job, of = Job(), copying.PartToSave.of
+    row = job.model.items.weight.data[5]
+    with job.attach(url, staging_bytes=staging_bytes) as checkpointer:
+        checkpointer.save(0)
+        row.fill_(1)
+        with monkeypatch.context() as patch:
+            patch.setattr(copying.PartToSave, "of", lambda *a: (row.fill_(2), of(*a))[1])
+            checkpointer.save(1).result()
+        row.fill_(1)
+        checkpointer.save(2)
+    assert_same(job.state(), restored(Job, url))
+
+
+def test_the_default_installs_no_hook_and_breaks_no_compiled_graph(url):
+    def hooks():
+        owners = [
+            job.model,
+            *job.model.modules(),
+            *job.optimizers,
+            sys.modules["torch.optim.optimizer"],
+        ]
+        found = [
+            {k: len(v) if "hook" in k and hasattr(v, "__len__") else 0 for k, v in vars(o).items()}
+            for o in owners
+        ]
+        return found, [
+            (each._backward_hooks, each._post_accumulate_grad_hooks)
+            for each in job.model.parameters()
+        ]
+
+    job = Job(torch.optim.SGD, model=partial(plain.Net, sparse=False))
+    job.model.fused = kernel()
+    job.forward = torch.compile(job.model, backend="eager", fullgraph=True)
+    job.train(0)
+    before = hooks()
+    with job.attach(url) as checkpointer, torch.compiler.set_stance("fail_on_recompile"):
+        for number in range(1, 3):
             job.train(number)
-            if number >= 2:
-                WRITES[write](job)
-            checkpointer.save(number)
-            states.append(job.state())
-    (message,) = caplog.messages
-    assert "['items'] are compared" in message and "no hook saw" in message
-    for number, state in enumerate(states, 1):
-        assert_same(restored(Job, url, number), state)
+            checkpointer.save(number).result()
+        assert hooks() == before
+
+
+@pytest.mark.parametrize("track", ["auto", "marks"])
+def test_a_fused_table_trains_under_compiled_autograd(url, track):
+    tbe = kernel()
+    with Checkpointer(tbe, url, track=track) as checkpointer:
+        checkpointer.save(0)
+        loss = tbe(torch.tensor([3, 4]), torch.arange(3)).square().sum()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            loss.backward()
+        assert checkpointer.save(1).result().rows == 2
+    assert_stored(tbe, url)
 
 
 def test_it_works_from_a_restore_on_and_for_fused_tables_and_publishers(url, tmp_path):
@@ -79,7 +174,7 @@ def test_it_works_from_a_restore_on_and_for_fused_tables_and_publishers(url, tmp
     assert torch.equal(server.weights_host, tbe.weights_host)
 
 
-def test_it_raises_no_false_alarm_and_draws_from_none_of_the_users_generators(disk, caplog):
+def test_a_save_draws_from_none_of_the_users_generators(disk, caplog):
     def generators():
         return [random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state()]
 
@@ -98,17 +193,44 @@ def test_it_raises_no_false_alarm_and_draws_from_none_of_the_users_generators(di
     assert caplog.messages == []
 
 
+@pytest.mark.parametrize("track", ["auto", "compare"])
 @pytest.mark.parametrize("writer", [Checkpointer, Publisher])
-def test_comparing_is_exact_under_a_write_to_one_row_and_needs_no_hook(url, caplog, writer):
+def test_a_write_to_one_row_of_a_fused_table_is_saved(url, caplog, writer, track):
     tbe = kernel()
-    with writer(tbe, url, track="compare") as attached:
+    with writer(tbe, url, track=track) as attached:
         save = getattr(attached, "save", None) or attached.publish
         save(0)
         tbe.weights_host.data[8 * 777] = 5
         step(tbe, [3, 4])
         assert save(1).result().rows == 3
-        assert "forward" not in vars(tbe)
     assert caplog.messages == []
+
+
+def test_marks_miss_such_a_write_until_mark_dirty_or_audit_and_plain_tables_do_not(url):
+    model = nn.ModuleDict({"fused": kernel(), "plain": nn.Embedding(9, 2, sparse=True)})
+    (weight,) = model.fused.split_embedding_weights()
+    with Checkpointer(model, url, track="marks") as checkpointer:
+        checkpointer.save(0)
+        step(model.fused, [3, 4])
+        weight[[10, 20, 30]] = model.plain.weight.data[1].fill_(1)[0]
+        assert checkpointer.save(1).result().rows == 2 + 1
+        (table,) = DeltaStore(url).tables().keys() - {"plain"}
+        checkpointer.mark_dirty(table, [20])
+        assert checkpointer.audit() == {table: 2}
+        assert checkpointer.save(2).result().rows == 3
+        checkpointer.mark_dirty(table)
+        assert checkpointer.save(3).result().rows == ROWS
+
+
+def test_marks_see_what_another_object_loads(url, tmp_path):
+    tbe = kernel()
+    with Checkpointer(kernel(), tmp_path / "other") as other:
+        other.save(0)
+    with Checkpointer(tbe, url, track="marks") as checkpointer:
+        checkpointer.save(0)
+        load(tbe, tmp_path / "other")
+        checkpointer.save(1)
+    assert_stored(tbe, url)
 
 
 def hogwild(url, share_first):
@@ -130,7 +252,8 @@ def test_a_fused_table_in_shared_memory_is_compared(url, share_first):
     on_ranks(1, hogwild, url, share_first)
 
 
-def test_several_threads_may_train_one_kernel_while_it_is_saved(url, caplog):
+@pytest.mark.parametrize("track", ["auto", "marks"])
+def test_several_threads_may_train_one_kernel_while_it_is_saved(url, track):
     tbe, errors = kernel(), []
 
     def train(seed):
@@ -140,7 +263,7 @@ def test_several_threads_may_train_one_kernel_while_it_is_saved(url, caplog):
         except Exception as error:
             errors.append(error)
 
-    with Checkpointer(tbe, url) as checkpointer:
+    with Checkpointer(tbe, url, track=track) as checkpointer:
         checkpointer.save(0)
         threads = [threading.Thread(target=train, args=(seed,)) for seed in range(3)]
         for thread in threads:
@@ -154,7 +277,7 @@ def test_several_threads_may_train_one_kernel_while_it_is_saved(url, caplog):
 
 def test_a_save_between_a_fused_rows_mark_and_its_update_loses_nothing(url):
     tbe = kernel()
-    with Checkpointer(tbe, url) as checkpointer:
+    with Checkpointer(tbe, url, track="marks") as checkpointer:
         checkpointer.save(0)
         step(tbe, [1])
         output = tbe(torch.tensor([5, 6]), torch.arange(3))
@@ -180,71 +303,6 @@ def test_a_save_from_a_signal_handler_inside_a_step_loses_nothing(url, monkeypat
         signal.signal(signal.SIGUSR1, previous)
         assert 0 < checkpointer.save(2).result().rows <= 16
     assert_same(restored(Job, url), job.state())
-
-
-def test_another_threads_write_inside_a_step_is_noticed(url, monkeypatch):
-    def step_beside_a_write(*arguments, **options):
-        job.model.items.weight.detach()[12345] = 0
-        return update(*arguments, **options)
-
-    job, module = Job(), sys.modules["torch.optim.adagrad"]
-    update = module.adagrad
-    with job.attach(url) as checkpointer:
-        checkpointer.save(0)
-        monkeypatch.setattr(module, "adagrad", step_beside_a_write)
-        job.train(1)
-        checkpointer.save(1)
-    assert_same(job.state(), restored(Job, url))
-
-
-def test_a_second_optimizer_is_noticed_even_if_it_writes_one_row(url, caplog):
-    job = Job()
-    weight = job.model.items.weight
-    with job.attach(url) as checkpointer:
-        checkpointer.save(0)
-        weight.grad = torch.zeros_like(weight).index_fill_(0, torch.tensor([12345]), 1)
-        torch.optim.Adam([weight], fused=True).step()
-        checkpointer.save(1)
-    assert "Adam steps them too" in caplog.text
-    assert_same(restored(Job, url), job.state())
-
-
-def test_torchrecs_wrappers_do_not_count_as_a_second_optimizer(url, caplog):
-    from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper
-
-    table = nn.Embedding(ROWS, 4, sparse=True)
-    keyed = KeyedOptimizerWrapper({"w": table.weight}, partial(torch.optim.SGD, lr=1))
-    optimizer = CombinedOptimizer([keyed])
-    with Checkpointer(table, url, optimizer=optimizer) as checkpointer:
-        checkpointer.save(0)
-        table(torch.tensor([7])).sum().backward()
-        optimizer.step()
-        assert checkpointer.save(1).result().rows == 1
-    assert caplog.messages == []
-
-
-def test_a_forward_taken_before_attaching_is_noticed(url, caplog):
-    tbe = kernel()
-    forward = tbe.forward
-    with Checkpointer(tbe, url) as checkpointer:
-        checkpointer.save(0)
-        for number in range(1, 4):
-            step(tbe, [number])
-            step(forward, [10_000 + number])
-            rows = checkpointer.save(number).result().rows
-            assert_stored(tbe, url)
-    assert rows == 2
-    assert "reference from before attaching" in caplog.text
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.uint8, torch.int64])
-@pytest.mark.parametrize("shape", [(), (3,), (4,)])
-def test_a_fingerprint_changes_with_any_bit_and_with_two_signs(dtype, shape):
-    row = torch.ones((1, *shape), dtype=dtype).view(-1).view(torch.uint8)
-    flips = torch.from_numpy(np.packbits(np.eye(8 * len(row), dtype=bool), axis=1))
-    signs = torch.ones((1, *shape), dtype=dtype).neg().view(-1).view(torch.uint8)
-    rows = torch.cat([row[None], row ^ flips, signs[None]]).unique(dim=0)
-    assert len(row_fingerprints([rows.view(dtype).view(-1, *shape)]).unique()) == len(rows)
 
 
 @pytest.mark.parametrize(

@@ -25,8 +25,7 @@ def test_a_prepared_job_saves_small_deltas_and_resumes_exactly(tmp_path, ranks, 
     resumed = on_ranks(ranks, job, tmp_path / "broken")
     for (expected, before, _), (state, versions, warnings) in zip(unbroken, resumed, strict=True):
         assert_same(state, expected)
-        expected = ("keep restores fast", "several ranks train copies")
-        assert all(any(text in each for text in expected) for each in warnings), warnings
+        assert all("keep restores fast" in each for each in warnings), warnings
         assert len(versions) == len(before) - 4
         assert 0 < max(version.rows for version in versions) <= 32
         assert max(version.bytes for version in versions) < before[0].bytes / 4

@@ -167,7 +167,7 @@ def test_a_save_past_the_budget_does_not_double_the_model(url):
     assert np.array_equal(DeltaStore(url).read("").columns["weight"], expected)
 
 
-def test_audit_finds_what_mark_dirty_was_not_told(url):
+def test_scanned_tables_need_neither_audit_nor_mark_dirty(url):
     job = Job()
     with job.attach(url) as checkpointer:
         assert checkpointer.audit() == {}
@@ -178,7 +178,7 @@ def test_audit_finds_what_mark_dirty_was_not_told(url):
         job.model.items.weight.data[[10, 20, 30]] += 1
         job.optimizers[0].state[job.model.bags.weight]["sum"].data[7] += 1
         checkpointer.mark_dirty("items", torch.tensor([20]))
-        assert checkpointer.audit() == {"items": 2, "bags": 1}
+        assert checkpointer.audit() == {}
         assert checkpointer.save(1).result().rows <= 20
         assert_same(job.state(), restored(Job, url))
         job.model.bags.weight.data += 1

@@ -8,13 +8,13 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from bench import measuring, scaling
+from bench import measuring, scaling, scanning
 from bench.criteo import Criteo
 from bench.gpu import on_gpu
 from bench.measuring import Report
 from bench.ranks import many_ranks
 
-PARTS = ("criteo", "table", "growth", "ranks", "s3", "gpu")
+PARTS = ("criteo", "scan", "table", "growth", "ranks", "s3", "gpu")
 
 
 def plot_against_dcp(report: Report, path: Path) -> None:
@@ -64,6 +64,8 @@ def run(part: str, report: Report, folder: Path, scale: float) -> None:
         report.table("Other figures of that workload", "Measure", "Result")
         for note in criteo.notes:
             report.row(*note)
+    elif part == "scan":
+        scanning.by_width(report, folder, scale)
     elif part == "table":
         scaling.one_table(report, folder, scale)
     elif part == "growth":

@@ -4,6 +4,8 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 
 import deltastore
-from bench import peers
+from bench import peers, scanning
 from bench.measuring import (
     Note,
     Report,
@@ -24,10 +26,9 @@ from bench.measuring import (
     repeats,
     seconds,
     size,
-    timing,
 )
+from bench.scaling import medians
 from bench.workloads import CRITEO, STEPS, Workload
-from deltastore.trackers import Tracker
 
 DELTAS = 20
 _COMPACT = """
@@ -69,14 +70,14 @@ class Criteo:
             work.step(batch)
         step = statistics.median(seconds(lambda: work.step(batch)) for batch in batches)
         report.table("Targets", "Measure", "Result", "Target", "Met", "Figures")
-        self.tracking(batches, step)
-        self.notes += peers.single_files(work, self.peer)
+        self.time_lost(batches)
         full, dcp_save = self.full_saves()
         dcp_stall = self.first_stalls()
+        self.stalls(batches, step, dcp_stall, dcp_save)
+        self.notes += peers.single_files(work, self.peer)
         with self.attach(self.url) as checkpointer:
-            self.deltas(checkpointer, dcp_save, dcp_stall)
+            self.deltas(checkpointer)
             self.restores(checkpointer, full)
-            self.throughput(checkpointer, batches, step)
         start = time.perf_counter()
         (restore,) = python("-c", _RESUME, self.url, *self.sizes)
         total = duration(time.perf_counter() - start)
@@ -93,25 +94,84 @@ class Criteo:
         self.notes += [*peers.limits(work, self.peer), peers.stock_tracker(work, batches, step)]
         discard(self.url)
 
-    def attach(self, url: Path) -> deltastore.Checkpointer:
-        return deltastore.Checkpointer(self.work.model, url, optimizer=self.work.optimizer)
+    def attach(self, url: Path, **options: Any) -> deltastore.Checkpointer:
+        work = self.work
+        return deltastore.Checkpointer(work.model, url, optimizer=work.optimizer, **options)
 
-    def tracking(self, batches: list[Any], step: float) -> None:
+    def train(self) -> None:
+        """Changes what the steps between two saves would, in a fraction of their time."""
+        for _ in repeats(STEPS - 1):
+            self.work.sparse_step(self.work.features())
+        self.work.step(self.work.features())
+
+    def time_lost(self, batches: list[Any]) -> None:
+        """The stall, and what the background takes from the steps that run until it is done."""
+        work, ours, theirs = self.work, [], []
+
+        def lost_to(save: Callable[[], Future[Any]]) -> float:
+            def steps() -> list[float]:
+                return [seconds(lambda: work.step(batch)) for batch in batches[:6]]
+
+            self.train()
+            alone, start, count = steps(), time.perf_counter(), 0
+            future = save()
+            while not future.done():
+                work.step(batches[count % len(batches)])
+                count += 1
+            beside = time.perf_counter() - start
+            return beside - count * statistics.median(alone + steps())
+
+        with (
+            self.attach(self.url) as checkpointer,
+            peers.async_saver(work.tensors(), self.peer) as async_save,
+        ):
+            for _ in repeats(8):
+                ours.append(lost_to(lambda: checkpointer.save(0)))
+                theirs.append(lost_to(async_save))
+                discard(self.peer)
+        discard(self.url)
+        times = statistics.median(ours[1:]), statistics.median(theirs[1:])  # The first are full.
+        self.report.faster("Training time lost per save, against `dcp.async_save`", *times, 1)
+        self.report.against_dcp["Training time lost per save"] = (*times, duration)
+
+    def tracking(self, batches: list[Any], track: str) -> float:
         """A step's noise is above 1%, so only its sparse half is timed, on and off in turn."""
         differences = []
-        for _ in repeats(41):
-            with self.attach(self.folder / "unused"):
+        for _ in repeats(21):
+            with self.attach(self.folder / "unused", track=track):
                 attached = self.work.lookup_seconds(batches)
             differences.append(attached - self.work.lookup_seconds(batches))
-        cost = statistics.median(differences)
-        detail = f"{duration(cost)} of {duration(step)}"
-        self.report.target(
-            "Tracking, as a share of the training step",
-            f"{cost / step:.1%}",
-            "at most 1%",
-            cost / step <= 0.01,
-            detail,
+        return statistics.median(differences)
+
+    def stalls(self, batches: list[Any], step: float, dcp_stall: float, dcp_save: float) -> None:
+        report, versions = self.report, {}
+        for track in ("auto", "marks"):
+            with self.attach(self.url, track=track) as checkpointer:
+                checkpointer.save(0).result()
+                versions[track] = [
+                    (self.train(), checkpointer.save(0).result())[1] for _ in repeats(9)
+                ]
+                if track == "auto":
+                    times = scanning.against_a_read(checkpointer, self.work.columns(), self.train)
+                    report.within("The scan, against a bare read of the tables", *times, 1.6)
+            discard(self.url)
+        (stall, durable, _), (marked, marked_durable, _) = map(medians, versions.values())
+        report.within(
+            "A tracked step, against an untracked one",
+            step + self.tracking(batches, "auto"),
+            step,
+            1.005,
         )
+        report.faster("Stall of a delta save, against later `dcp.async_save`s", stall, dcp_stall, 2)
+        report.faster('The same with `track="marks"`', marked, dcp_stall, 8)
+        report.faster("Time until a delta is durable, against `dcp.save`", durable, dcp_save, 30)
+        report.faster('The same with `track="marks"`', marked_durable, dcp_save, 45)
+        report.against_dcp |= {
+            "Later saves: training stalls for": (stall, dcp_stall, duration),
+            "Later saves: until durable": (durable, dcp_save, duration),
+        }
+        cost = self.tracking(batches, "marks")
+        self.notes.append(('`track="marks"` in each step', f"{duration(cost)} of {duration(step)}"))
 
     def full_saves(self) -> tuple[float, float]:
         """Returns our time and DCP's."""
@@ -160,10 +220,8 @@ class Criteo:
     def dcp_save(self) -> None:
         dcp.save(self.work.state(), checkpoint_id=self.peer)
 
-    def deltas(
-        self, checkpointer: deltastore.Checkpointer, dcp_save: float, dcp_stall: float
-    ) -> None:
-        work, report, versions, gathers, checks = self.work, self.report, [], [], []
+    def deltas(self, checkpointer: deltastore.Checkpointer) -> None:
+        work, report, versions = self.work, self.report, []
         work.sparse_step(work.features())
         full = checkpointer.save(0).result()
         model = Workload(self.sizes, 16).model
@@ -171,46 +229,18 @@ class Criteo:
         follower, refreshes, peak = deltastore.Follower(model, self.url), [], 0
         follower.refresh()
         for number, _ in enumerate(repeats(DELTAS), 1):
-            batches = [work.features() for _ in repeats(STEPS)]
-            for batch in batches:
-                (work.step if number == 1 else work.sparse_step)(batch)
-            if number % 2:  # In turn, so neither finds rows that the other warmed.
-                with timing(Tracker, "read_sample", "_check_marks") as calls:
-                    versions.append(checkpointer.save(number * STEPS).result())
-                checks.append(sum(calls))
-            else:
-                gathers.append(peers.bare_gather(work, batches))
-                peak = max(peak, extra_memory(lambda: checkpointer.save(number * STEPS).result()))
+            self.train()
+            peak = extra_memory(lambda: versions.append(checkpointer.save(number * STEPS).result()))
             refreshes.append(seconds(follower.refresh))
-        stall, durable, written, rows = (
-            statistics.median(getattr(version, name) for version in versions)
-            for name in ("stall", "duration", "bytes", "rows")
-        )
-        report.faster("Stall of a delta save, against later `dcp.async_save`s", stall, dcp_stall, 8)
-        report.within(
-            "That stall, against a bare `index_select`", stall, statistics.median(gathers), 1.5
-        )
-        check = statistics.median(checks)
-        report.target(
-            "The spot check, as a share of that stall",
-            f"{check / stall:.1%}",
-            "under 5%",
-            check / stall < 0.05,
-            f"{duration(check)} of {duration(stall)}",
-        )
-        report.faster("Time until a delta is durable, against `dcp.save`", durable, dcp_save, 45)
+        written, rows = medians(versions)[2], statistics.median(each.rows for each in versions)
         raw = sum(tensor.nbytes for tensor in work.tensors().values())
-        report.against_dcp |= {
-            "Later saves: bytes": (written, raw, size),
-            "Later saves: training stalls for": (stall, dcp_stall, duration),
-            "Later saves: until durable": (durable, dcp_save, duration),
-        }
+        report.against_dcp["Later saves: bytes"] = (written, raw, size)
         detail = f"{size(written)} against {size(raw)}; {rows / sum(self.sizes):.1%} of the rows"
         report.target(
             "Bytes per delta, against a full checkpoint",
             f"{raw / written:.0f}x fewer",
-            "60x",
-            raw / written >= 60,
+            "85x",
+            raw / written >= 85,
             detail,
         )
         report.faster(
@@ -270,29 +300,3 @@ class Criteo:
         )
         compare("Restore after compaction", 2)
         discard(self.peer)
-        restore()  # After `dcp.load`, the next save would be whole.
-
-    def throughput(
-        self, checkpointer: deltastore.Checkpointer, batches: list[Any], step: float
-    ) -> None:
-        """Compares the ten steps that follow a save, stall included, with the ten before it."""
-        lost = []
-        for _ in repeats(7):
-            for _ in repeats(STEPS - 10):
-                self.work.sparse_step(self.work.features())
-            before = seconds(lambda: [self.work.step(batch) for batch in batches[:10]])
-            after = seconds(
-                lambda: [
-                    checkpointer.save(0),
-                    *map(self.work.step, batches[:10]),
-                    checkpointer.wait(),
-                ]
-            )
-            lost.append(after - before)
-        cost = statistics.median(lost)
-        self.notes.append(
-            (
-                "Training time lost per save",
-                f"{duration(cost)}, or {cost / (STEPS * step):.1%} of {STEPS} steps",
-            )
-        )

@@ -10,9 +10,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import deltastore
-from bench.measuring import Report, discard, duration, repeats, seconds, size
+from bench.measuring import Report, discard, duration, repeats, seconds, size, timing
 from bench.peers import async_stalls
 from bench.workloads import BATCH, CRITEO, STEPS, Workload
+from deltastore.trackers import Scan
 
 
 def on_gpu(report: Report, folder: Path, scale: float) -> None:
@@ -68,7 +69,7 @@ def measure(
         bare.append(until_idle(next_steps()))
         with deltastore.Checkpointer(model, url, optimizer=optimizer):
             tracked.append(until_idle(next_steps()))
-    alone, with_hooks = statistics.median(bare), statistics.median(tracked)
+    alone, attached = statistics.median(bare), statistics.median(tracked)
     with deltastore.Checkpointer(model, url, optimizer=optimizer) as checkpointer:
         full = checkpointer.save(0).result()
         until_idle(next_steps())
@@ -79,23 +80,29 @@ def measure(
             beside.append(until_idle(steps))
             versions.append(future.result())
         restore = seconds(checkpointer.restore)
+        with timing(Scan, "run") as scans:
+            for _ in repeats(5):
+                checkpointer.save(0).result()
+    scan = statistics.median(scans)
+    read = min(until_idle(lambda: list(map(torch.sum, tensors.values()))) for _ in repeats(5))
     discard(url)
     stall, durable, rows = (
         statistics.median(getattr(version, name) for version in versions)
         for name in ("stall", "duration", "rows")
     )
     report.row("The model", size(sum(tensor.nbytes for tensor in tensors.values())))
-    report.row("A step", f"{duration(alone / STEPS)}, and {duration(with_hooks / STEPS)} tracked")
+    report.row("A step", f"{duration(alone / STEPS)}, and {duration(attached / STEPS)} tracked")
     report.row(f"Stall of a delta of {rows:,.0f} rows", duration(stall))
     report.row("That delta is durable after", duration(durable))
     report.row(
         f"The {STEPS} steps beside it",
-        f"{duration(statistics.median(beside))}, against {duration(with_hooks)} with no save",
+        f"{duration(statistics.median(beside))}, against {duration(attached)} with no save",
     )
     report.row(
         "A full save", f"stall {duration(full.stall or 0)}, durable {duration(full.duration or 0)}"
     )
     report.row(f"Restore of that and {len(versions)} deltas", duration(restore))
+    report.row("The scan, against a bare read", f"{duration(scan)} against {duration(read)}")
     theirs = statistics.median(async_stalls(tensors, folder / "peer", 1 + len(repeats(3)))[1:])
     report.row(
         "Stall of `dcp.async_save`", f"{duration(theirs)}, or {theirs / stall:.3g} times a delta's"

@@ -1,8 +1,10 @@
 """What other tools, and the bare hardware, make of the same model."""
 
+import contextlib
 import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,8 +23,9 @@ from bench.measuring import Note, discard, duration, median_seconds, repeats, se
 from bench.workloads import STEPS, Workload
 
 
-def async_stalls(tensors: dict[str, Any], path: Path, calls: int) -> list[float]:
-    """Of successive calls of `dcp.async_save` with one stager. The first finds it no memory.
+@contextlib.contextmanager
+def async_saver(tensors: dict[str, Any], path: Path) -> Iterator[Callable[[], Future[Any]]]:
+    """`dcp.async_save` with one stager. The first call finds it no memory.
 
     For plain tensors: it raises on TorchRec's ShardedTensors. Staging ends before the call returns,
     because a fused backward writes to the tables.
@@ -34,23 +37,27 @@ def async_stalls(tensors: dict[str, Any], path: Path, calls: int) -> list[float]
         use_async_staging=False,
         use_non_blocking_copy=on_gpu,
     )
-    stager, stalls = DefaultStager(options), []
-    pending: list[Any] = []
+    stager = DefaultStager(options)
 
-    def call() -> None:
-        pending.append(
-            dcp.async_save(tensors, checkpoint_id=path, async_stager=stager, no_dist=True)
-        )
+    def call() -> Any:
+        future = dcp.async_save(tensors, checkpoint_id=path, async_stager=stager, no_dist=True)
         if on_gpu:
             torch.cuda.synchronize()
+        return future
 
     # In torch 2.11, a stager drops its memory after each call, and raises on the next.
     with mock.patch.object(stager._state_dict_stager, "close"):
+        yield call
+    stager.close()
+
+
+def async_stalls(tensors: dict[str, Any], path: Path, calls: int) -> list[float]:
+    stalls, pending = [], []
+    with async_saver(tensors, path) as async_save:
         for _ in range(calls):
-            stalls.append(seconds(call))
+            stalls.append(seconds(lambda: pending.append(async_save())))
             pending.pop().result()
             discard(path)
-    stager.close()
     return stalls
 
 
@@ -66,17 +73,6 @@ def single_files(work: Workload, path: Path) -> Iterator[Note]:
         loaded = seconds(lambda: [tensors[key].copy_(t) for key, t in read(path).items()])
         yield f"{name} (no fsync)", f"save {duration(saved)}, load {duration(loaded)}"
         discard(path)
-
-
-def bare_gather(work: Workload, batches: list[Any]) -> float:
-    ids = torch.cat([batch.values().view(len(work.sizes), -1) for batch in batches], dim=1)
-    unique = [torch.from_numpy(np.unique(row.numpy())) for row in ids]
-    jobs = [
-        (column, index, column.new_zeros((len(index), *column.shape[1:])))
-        for columns, index in zip(work.columns(), unique, strict=True)
-        for column in columns
-    ]
-    return seconds(lambda: [torch.index_select(c, 0, index, out=out) for c, index, out in jobs])
 
 
 def limits(work: Workload, path: Path) -> Iterator[Note]:

@@ -102,13 +102,13 @@ def one_table(report: Report, folder: Path, scale: float) -> None:
             }.items():
                 report.curves.setdefault(name, {})[share * 100] = value
         report.row("a full save", *cells(fulls), "")
-    with deltastore.Checkpointer(work.model, url, track="compare", start_over=True) as comparing:
-        comparing.save(0).result()
+    with deltastore.Checkpointer(work.model, url, track="marks", start_over=True) as marking:
+        marking.save(0).result()
         versions = []
         for _ in repeats(5):
             work.touch(rows // 100)
-            versions.append(comparing.save(0).result())
-        report.row('1.0%, with `track="compare"`', *cells(versions), "")
+            versions.append(marking.save(0).result())
+        report.row('1.0%, with `track="marks"`', *cells(versions), "")
     store, objects = deltastore.DeltaStore(url), sum(map(Path.is_file, url.glob("layers/1-*/**/*")))
     peak = extra_memory(lambda: store.changes(1, top=5))
     print(f"\nA full save is {objects + 1} objects. `changes(top=5)` takes {size(peak)}.")
@@ -146,12 +146,17 @@ def many_tables(report: Report, folder: Path, scale: float) -> None:
         model = nn.ModuleList(nn.Embedding(1000, 16, sparse=True) for _ in range(count))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         torch.stack([table(torch.randint(1000, (32,))).sum() for table in model]).sum().backward()
-        bare, steps, versions = median_seconds(optimizer.step, 9), [], []
+        alone, steps, versions = [], [], []
+        for _ in repeats(5):
+            alone.append(median_seconds(optimizer.step))
+            with deltastore.Checkpointer(model, folder / "store", optimizer=optimizer):
+                steps.append(median_seconds(optimizer.step))
         with deltastore.Checkpointer(model, folder / "store", optimizer=optimizer) as checkpointer:
             checkpointer.save(0).result()
-            for _ in repeats(9):
-                steps.append(seconds(optimizer.step))
+            for _ in repeats(15):
+                optimizer.step()
                 versions.append(checkpointer.save(0).result())
+        bare = statistics.median(alone)
         step, (stall, durable, _) = statistics.median(steps), medians(versions)
         report.row(f"{count:,}", *map(duration, (step, bare, stall, durable)))
         costs.append(step + durable)

@@ -7,12 +7,13 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any
 
+import numpy as np
 from msgspec import Meta, Struct
 
-from deltastore.storage import Array, Ids, as_bytes, numpy_dtype
+from deltastore.storage import Array, Ids, as_bytes, ceil_div, numpy_dtype
 from deltastore.store.format.records import Count, prepare_parsing
 from deltastore.store.format.tagged_json import Encoded, Tagged, encode_tagged
 
@@ -35,6 +36,12 @@ RANDOM = "random"
 """The global random generators. Every Checkpointer's version has it, and no import does."""
 FROZEN = "frozen"
 """The names of the parameters that did not require gradients. Release 0.1 did not write it."""
+GROUPS = "groups"
+"""Which parameters each optimizer's groups hold, in order. Releases before 0.3 did not write it."""
+OUTSIDE = "outside/"
+"""A tensor that an optimizer with its own `state_dict` steps, and that is not the model's."""
+GRADIENT = "gradient/"
+"""A parameter's gradient, if no step has used it yet."""
 
 # Tags of an entry's value.
 TENSOR = "tensor"
@@ -57,6 +64,10 @@ class PackedArray(Struct, array_like=True):
     shape: Annotated[list[Count], Meta(max_length=32)]
 
     @property
+    def type(self) -> "ArrayType":
+        return self.dtype, tuple(self.shape)
+
+    @property
     def stop(self) -> int:
         return self.offset + math.prod(self.shape) * numpy_dtype(self.dtype).itemsize
 
@@ -65,7 +76,7 @@ class PackedEntry(Struct):
     """`value` is tagged JSON, which refers to `arrays` by position.
 
     With `since`, this pack lacks the arrays' bytes. They are as they were in that version, but for
-    the rows in the `patches` that the entry has in each version of `patched_in`.
+    the blocks in the `patches` that the entry has in each version of `patched_in`.
     """
 
     value: Any
@@ -73,31 +84,65 @@ class PackedEntry(Struct):
     since: Count | None = None
     patched_in: list[Count] = []
     patches: list[tuple[Count, PackedArray, PackedArray]] = []
-    """An array's position, the numbers of some of its rows, and their bytes."""
+    """An array's position, the numbers of some of its blocks, and their bytes."""
 
 
 prepare_parsing(PackedEntry)
 
 
-@dataclass(frozen=True)
-class Inherited:
-    """Where an entry's bytes are, as in `PackedEntry`.
+ArrayType = tuple[str, tuple[int, ...]]
+"""A dtype and a shape."""
 
-    `rows` are those that this version patches, by the position of their array.
+
+@dataclass(frozen=True)
+class Patch:
+    """Newer bytes for some blocks of an array. `blocks` has a row for each of the rising `ids`.
+
+    The array's last block may be cut short.
     """
 
+    ids: Ids
+    blocks: Array
+
+    def fits(self, size: int) -> bool:
+        """Whether it is well formed, for an array of so many bytes."""
+        ids, blocks = self.ids, self.blocks
+        if (ids.dtype.name, ids.ndim, blocks.dtype.name, blocks.ndim) != ("int64", 1, "uint8", 2):
+            return False
+        if len(blocks) != len(ids) or not blocks.size or (ids[1:] <= ids[:-1]).any():
+            return False
+        return int(ids[0]) >= 0 and int(ids[-1]) * blocks.shape[1] < size
+
+    def apply(self, data: Array, start: int = 0) -> None:
+        """Writes into `data`, which are the array's bytes from `start` on."""
+        width, stop = self.blocks.shape[1], start + len(data)
+        # At most two blocks reach over an end of the range.
+        first, last = ceil_div(start, width), stop // width
+        low, high = np.searchsorted(self.ids, [first, last])
+        if low < high:
+            inside = data[first * width - start : last * width - start].reshape(-1, width)
+            inside[self.ids[low:high] - first] = self.blocks[low:high]
+        for at in {low - 1, high}:
+            if 0 <= at < len(self.ids):
+                offset = int(self.ids[at]) * width
+                left, right = max(offset, start), min(offset + width, stop)
+                if left < right:
+                    overlap = self.blocks[at, left - offset : right - offset]
+                    data[left - start : right - start] = overlap
+
+
+@dataclass(frozen=True)
+class Patched:
+    """An entry to write whose arrays lie in earlier versions, as `PackedEntry` describes.
+
+    `patches` are this version's own, by the position of their array.
+    """
+
+    node: Any
+    types: Sequence[ArrayType]
     since: int
-    patched_in: tuple[int, ...] = ()
-    rows: Mapping[int, Ids] = field(default_factory=dict)
-
-
-def count_rows(shape: Sequence[int]) -> int:
-    """For a patch, a vector or a scalar is one row."""
-    return shape[0] if len(shape) > 1 else 1
-
-
-def bytes_by_row(array: Array) -> Array:
-    return as_bytes(array).reshape(count_rows(array.shape), -1)
+    patched_in: tuple[int, ...]
+    patches: Mapping[int, Patch]
 
 
 def side_key(whole_key: str) -> str:

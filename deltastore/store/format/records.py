@@ -14,7 +14,7 @@ from deltastore.store.format.paths import LAYER_NAME
 from deltastore.store.format.tagged_json import MALFORMED, decode_tagged, encode_tagged
 from deltastore.store.version import Version
 
-FORMAT = 2
+FORMAT = 3
 """That of new stores, and the newest that this release reads."""
 MAX_RECORD_BYTES = 2 << 20
 MAX_MANIFEST_BYTES = 1 << 30

@@ -7,7 +7,7 @@ refers to them by position.
 import base64
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ from deltastore.storage import DTYPE_NAMES, Array, in_native_order
 
 _TAG = "$"
 _DEEPEST = 64
+_AS_THEY_ARE = frozenset([type(None), bool, str])
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
@@ -59,63 +60,87 @@ def encode_tagged(value: Any, where: str, convert: Callable[[Any], Any] | None =
 
     `convert` turns a value of an unknown type into a storable one, or returns it as it is.
     """
-    arrays: list[Any] = []
+    encoder = _Encoder(convert)
+    try:
+        return Encoded(encoder.visit(value, 0), encoder.arrays)
+    except _Refused as refusal:
+        path = where + "".join(reversed(refusal.path))
+        raise UnsupportedError(f"{path[:200]} {refusal}") from None
 
-    def visit(value: Any, where: str, depth: int) -> Any:
+
+class _Refused(Exception):
+    """Collects its `path` on the way out, so that no path is made for values that are fine."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.path: list[str] = []
+
+
+class _Encoder:
+    def __init__(self, convert: Callable[[Any], Any] | None) -> None:
+        self._convert = convert
+        self.arrays: list[Any] = []
+
+    def visit(self, value: Any, depth: int) -> Any:
         kind = type(value)
-        if value is None or kind in (bool, str):
+        if (kind is dict or kind is list) and not value:
+            return kind()
+        if kind is dict and _TAG not in value and set(map(type, value)) == {str}:
+            return dict(zip(value, self._each(value.items(), depth), strict=True))
+        if kind is list:
+            return self._each(enumerate(value), depth)
+        if kind in _AS_THEY_ARE:
             return value
         if kind is int:
             return value if abs(value) < 1 << 63 else _node("int", hex(value))
         if kind is float:
             return value if math.isfinite(value) else _node("float", repr(value))
-        if depth > _DEEPEST:
-            raise UnsupportedError(f"{where[:200]} is nested too deeply, or contains itself.")
-
-        def each(items: Any) -> list[Any]:
-            return [visit(item, f"{where}[{at}]", depth + 1) for at, item in enumerate(items)]
-
-        def child(key: Any) -> Any:
-            item = value[key]
-            if type(item) in (bool, str) or (type(item) in (int, float) and abs(item) < 1 << 63):
-                return item  # Most of a save's values. It spares them the making of their path.
-            return visit(item, f"{where}[{key!r}]", depth + 1)
-
-        def pairs() -> list[Any]:
-            return [[visit(key, f"a key of {where}", depth + 1), child(key)] for key in value]
-
-        if kind is list:
-            return each(value)
-        if kind is dict and all(type(key) is str and key != _TAG for key in value):
-            return {key: child(key) for key in value}
         if kind in _MAPPINGS.values():
-            return _node(kind.__name__, pairs())
+            return _node(kind.__name__, self._pairs(value, depth))
         if kind is defaultdict and value.default_factory in _FACTORIES.values():
-            return _node("defaultdict", [value.default_factory.__name__, pairs()])
+            return _node("defaultdict", [value.default_factory.__name__, self._pairs(value, depth)])
         if kind in _SEQUENCES.values():
-            return _node(kind.__name__, each(value))
+            return _node(kind.__name__, self._each(enumerate(value), depth))
         if kind is deque:
-            return _node("deque", [each(value), value.maxlen])
+            return _node("deque", [self._each(enumerate(value), depth), value.maxlen])
         if kind is bytes:
             return _node("bytes", base64.b64encode(value).decode())
         if kind is Tagged:
-            return _node(value.tag, visit(value.value, where, depth + 1)) | dict(value.hints)
+            return _node(value.tag, self.visit(value.value, depth + 1)) | dict(value.hints)
         if kind is FutureArray:
-            arrays.append(value.source)
-            return _node("array", len(arrays) - 1)
-        converted = value if convert is None else convert(value)
+            self.arrays.append(value.source)
+            return _node("array", len(self.arrays) - 1)
+        converted = value if self._convert is None else self._convert(value)
         if converted is not value:
-            return visit(converted, where, depth + 1)
+            return self.visit(converted, depth + 1)
         from_numpy = kind is np.ndarray or isinstance(value, np.generic)
         if from_numpy and value.dtype.name in DTYPE_NAMES:
-            arrays.append(in_native_order(np.asarray(value)))
-            return _node("array" if kind is np.ndarray else "scalar", len(arrays) - 1)
-        raise UnsupportedError(
-            f"{where} is a {kind.__qualname__}, which cannot be stored without pickle. "
+            self.arrays.append(in_native_order(np.asarray(value)))
+            return _node("array" if kind is np.ndarray else "scalar", len(self.arrays) - 1)
+        raise _Refused(
+            f"is a {kind.__qualname__}, which cannot be stored without pickle. "
             "Use numbers, strings, bytes, tensors, arrays and built-in containers of them."
         )
 
-    return Encoded(visit(value, where, 0), arrays)
+    def _each(self, items: Iterable[tuple[Any, Any]], depth: int) -> list[Any]:
+        """The nodes of a container's values. The keys only name them in errors."""
+        if depth > _DEEPEST:
+            raise _Refused("is nested too deeply, or contains itself.")
+        nodes = []
+        for key, item in items:
+            kind = type(item)
+            if kind not in _AS_THEY_ARE and not (kind in (int, float) and abs(item) < 1 << 63):
+                try:
+                    item = self.visit(item, depth + 1)
+                except _Refused as refusal:
+                    refusal.path.append(f"[{key!r}]")
+                    raise
+            nodes.append(item)
+        return nodes
+
+    def _pairs(self, mapping: Mapping[Any, Any], depth: int) -> list[Any]:
+        keys = self._each(zip(mapping, mapping, strict=True), depth)
+        return list(map(list, zip(keys, self._each(mapping.items(), depth), strict=True)))
 
 
 def decode_tagged(node: Any, arrays: Sequence[Any] = (), revive: Revive = Tagged) -> Any:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from deltastore.store.format import FULL, WEIGHT, Record
 from deltastore.store.read.blocks import StoredBlock, fetched_together
 from deltastore.store.read.history import History
 from deltastore.store.read.layer import Layer
-from deltastore.store.read.snapshot import Snapshot
+from deltastore.store.read.pack import Packs
+from deltastore.store.read.snapshot import Snapshot, first_layer_from
 from deltastore.store.rows import Rows
 from deltastore.store.selection import Selection, as_ids, common_ids, merge_sorted
 
@@ -25,6 +26,7 @@ class Deltas(Snapshot):
     def __init__(self, history: History, record: Record, layers: Sequence[Layer]) -> None:
         super().__init__(record, layers)
         self._store = history
+        self._packs = Packs(layers[-1], cache(self._layer_with_dense_of))
 
     @staticmethod
     def between(history: History, old: Record, new: Record) -> "Deltas | None":
@@ -83,12 +85,16 @@ class Deltas(Snapshot):
 
     def _layer_with_dense_of(self, version: int) -> Layer:
         if version >= self.layers[0].number:
-            return super()._layer_with_dense_of(version)
+            return first_layer_from(self.layers, version)
         # A prune may have taken that version's layer, but only once a later one was compacted.
-        history = self._store
-        compacted = [n for n in history.numbers(FULL) if version <= n <= self.record.number]
-        record = history.record(max(compacted, default=version))
-        return Layer.open(history.folder, history.layer_of(record) if compacted else record.layer)
+        history, compacted = self._store, self._last_compacted
+        record = history.record(max(compacted, version))
+        ref = history.layer_of(record) if compacted >= version else record.layer
+        return Layer.open(history.folder, ref)
+
+    @cached_property
+    def _last_compacted(self) -> int:
+        return max((n for n in self._store.numbers(FULL) if n <= self.record.number), default=0)
 
     def _without_whole_layer(self, table: str) -> Sequence[Layer]:
         return self.layers

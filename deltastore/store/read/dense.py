@@ -58,7 +58,7 @@ class DenseState:
         if tag_of(self._entry(key).value) != SHARDED:
             return self.shape(key) == tuple(shape)
         box = [list(offsets), list(shape)]
-        return any([corner, place.shape] == box for _, corner, place in self._pieces(key))
+        return any([corner, size] == box for _, _, corner, size in self._pieces(key))
 
     def keys(self, prefix: str = "") -> list[str]:
         return [key for key in self._reader_of if key.startswith(prefix)]
@@ -96,6 +96,10 @@ class DenseState:
         for reader, places in wanted.items():
             reader.arrays(places)
 
+    def pack_of(self, key: str) -> PackReader:
+        """This rank's if that has the entry, and else rank 0's."""
+        return self._reader_of[key]
+
     def value(self, key: str, revive: Revive = Tagged) -> Any:
         """`revive` rebuilds what only a higher package knows, such as a tensor."""
         reader, entry = self._reader_of[key], self._entry(key)
@@ -125,12 +129,12 @@ class DenseState:
         missing, seen = out.size, set()
         pieces = self._pieces(key)
         while missing and (found := next(pieces, None)):
-            reader, corner, place = found
+            reader, position, corner, size = found
             low = np.maximum(corner, offsets)
-            high = np.minimum(np.add(corner, place.shape), np.add(offsets, shape))
+            high = np.minimum(np.add(corner, size), np.add(offsets, shape))
             if (low < high).all() and tuple(corner) not in seen:
                 seen.add(tuple(corner))
-                (piece,) = reader.arrays([place])
+                (piece,) = reader.entry_arrays(key, [position])
                 overlap = piece[tuple(map(slice, low - corner, high - corner))]
                 out[tuple(map(slice, low - offsets, high - offsets))] = overlap
                 missing -= overlap.size
@@ -138,16 +142,18 @@ class DenseState:
             raise self._reader_of[key].damaged(f"lacks some pieces of {key!r}")
         return out
 
-    def _pieces(self, key: str) -> Iterator[tuple[PackReader, list[int], PackedArray]]:
-        """Each piece of a sharded tensor with its offsets, from the nearest rank outwards."""
+    def _pieces(self, key: str) -> Iterator[tuple[PackReader, int, list[int], list[int]]]:
+        """Each piece of a sharded tensor, from the nearest rank outwards.
+
+        It comes as its pack, its position in the entry there, its offsets and its shape.
+        """
         for rank in sorted(self._packs, key=lambda rank: abs(rank - self._rank)):
             reader = self._reader(rank)
             entry = reader.entries.get(key)
             if entry is not None and tag_of(entry.value) == SHARDED:
                 corners = decode_tagged(entry.value).value["offsets"]
-                source, places = reader.source(key)
-                for corner, place in zip(corners, places, strict=True):
-                    yield source, corner, place
+                for at, (corner, place) in enumerate(zip(corners, entry.arrays, strict=True)):
+                    yield reader, at, corner, place.shape
 
     def _entry(self, key: str) -> PackedEntry:
         return self._reader_of[key].entries[key]

@@ -19,14 +19,35 @@ from deltastore.storage import (
 )
 from deltastore.store.format import (
     MALFORMED,
+    ArrayType,
     PackedArray,
     PackedEntry,
+    Patch,
     pack_array,
     place_in_pack,
     place_of_header,
 )
 from deltastore.store.read.layer import Layer
-from deltastore.store.read.patches import Patch
+
+
+class Packs:
+    """The packs of one chain of layers, each opened once.
+
+    `layer_of(version)` must always give the same answer. An entry's arrays from one chain, with
+    its patches from another that a compaction has shortened, would lack some of them.
+    """
+
+    def __init__(self, last: Layer, layer_of: Callable[[int], Layer]) -> None:
+        self._last, self._layer_of = last, layer_of
+        self._opened: dict[tuple[int, str], PackReader] = {}
+
+    def open(self, rank: int, version: int | None = None) -> "PackReader":
+        """A rank's entries. With `version`, the pack that has what that version wrote."""
+        layer = self._last if version is None else self._layer_of(version)
+        if (rank, layer.path) not in self._opened:
+            reader = PackReader(layer, rank, functools.partial(self.open, rank))
+            self._opened.setdefault((rank, layer.path), reader)
+        return self._opened[rank, layer.path]
 
 
 class PackReader:
@@ -38,12 +59,14 @@ class PackReader:
     def __init__(
         self, layer: Layer, rank: int, earlier: Callable[[int], "PackReader"] | None = None
     ) -> None:
+        self.rank = rank
         self._layer, self._pack, self._earlier = layer, layer.pack(rank), earlier
         self._array = pack_array(layer.path, layer.manifest.codec, self._pack)
         self._header = place_of_header(layer.path, self._array, self._pack)
         self._buffer: Array | None = None
         self._fetched: set[int] = set()
-        self._patches: dict[str, dict[int, Patch]] = {}
+        self._patches: dict[str, dict[int, list[Patch]]] = {}
+        self._patched: set[tuple[str, int]] = set()
         self._lock = threading.Lock()  # For `_patches`.
         data = self._header.fetch(layer.folder)
         if stamp_of(data) != self._pack.header:
@@ -70,11 +93,16 @@ class PackReader:
             raise self.damaged(f"takes {key!r} from version {entry.since}, which lacks it")
         return reader, held.arrays
 
-    def entry_arrays(self, key: str) -> list[Array]:
+    def entry_arrays(self, key: str, positions: Sequence[int] | None = None) -> list[Array]:
+        """An entry's arrays, by default all, with their patches applied."""
         reader, places = self.source(key)
-        arrays = reader.arrays(places)
-        for position, patch in self.patches_of(key).items():
-            patch.apply(as_bytes(arrays[position]), 0)
+        positions = range(len(places)) if positions is None else positions
+        arrays, patches = reader.arrays([places[at] for at in positions]), self.patches_of(key)
+        for position, array in zip(positions, arrays, strict=True):
+            if position in patches and (key, position) not in self._patched:
+                for patch in patches[position]:
+                    patch.apply(as_bytes(array))
+                self._patched.add((key, position))
         return arrays
 
     def arrays(self, places: Sequence[PackedArray]) -> list[Array]:
@@ -109,15 +137,15 @@ class PackReader:
                 chunk_of(reader, index)[max(0, start - index * step) : stop - index * step]
                 for index in reader._chunks_of(start, stop)
             ]
-            data, patch = np.concatenate(pieces), self.patches_of(key).get(position)
-            if patch is not None:
+            data = np.concatenate(pieces)
+            for patch in self.patches_of(key).get(position, ()):
                 patch.apply(data, some.start)
             return data
 
         return read
 
-    def patches_of(self, key: str) -> dict[int, Patch]:
-        """By the position of an array, all of its rows that are newer than `since`."""
+    def patches_of(self, key: str) -> dict[int, list[Patch]]:
+        """By the position of an array, its patches since `since`, oldest first."""
         entry = self.entries[key]
         with self._lock:
             if entry.patched_in and key not in self._patches:
@@ -126,17 +154,18 @@ class PackReader:
                     reader = self._earlier(version) if self._earlier else self
                     for position, patch in reader._own_patches(key, entry):
                         found.setdefault(position, []).append(patch)
-                self._patches[key] = {at: Patch.merge(some) for at, some in found.items()}
+                self._patches[key] = found
             return self._patches.get(key, {})
 
     def _own_patches(self, key: str, like: PackedEntry) -> Iterator[tuple[int, Patch]]:
         """A full layer has none: a compaction has applied them."""
         entry = self.entries.get(key)
         if entry is None or _types(entry) != _types(like):
-            raise self.damaged(f"lacks {key!r}, which a later version takes rows from")
+            raise self.damaged(f"lacks {key!r}, which a later version takes blocks from")
         for position, *places in entry.patches:
             patch = Patch(*self.arrays(places))
-            if position >= len(entry.arrays) or not patch.fits(entry.arrays[position]):
+            arrays = entry.arrays[position : position + 1]
+            if not any(patch.fits(array.stop - array.offset) for array in arrays):
                 raise self.damaged(f"has a malformed entry {key!r}")
             yield position, patch
 
@@ -161,5 +190,5 @@ class PackReader:
         return self._array.decode(folder, place, place.fetch(folder), out)
 
 
-def _types(entry: PackedEntry) -> list[tuple[str, list[int]]]:
-    return [(array.dtype, array.shape) for array in entry.arrays]
+def _types(entry: PackedEntry) -> list[ArrayType]:
+    return [array.type for array in entry.arrays]

@@ -1,5 +1,6 @@
 """One version's tables and dense state, read by laying its deltas over its full layer."""
 
+import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
@@ -21,7 +22,7 @@ from deltastore.store.read.dense import DenseState
 from deltastore.store.read.history import History
 from deltastore.store.read.keys import id_ranges, last_events
 from deltastore.store.read.layer import Layer
-from deltastore.store.read.pack import PackReader
+from deltastore.store.read.pack import PackReader, Packs
 from deltastore.store.rows import Rows
 from deltastore.store.selection import Selection, as_ids, between
 
@@ -41,7 +42,7 @@ class Snapshot:
         self.record, self.layers, self.history = record, layers, history
         self._cache = ChunkCache()
         self._dense: dict[int, DenseState] = {}  # By rank.
-        self._packs: dict[tuple[int, int], PackReader] = {}  # By rank and version.
+        self._packs = _packs_of(layers) if layers else None
 
     @staticmethod
     def open(history: History, record: Record) -> "Snapshot":
@@ -111,14 +112,10 @@ class Snapshot:
 
         return self.retrying(fetch)
 
-    def pack(self, rank: int, version: int | None = None) -> PackReader:
-        """A rank's dense entries. With `version`, those that it had then and has not changed."""
-        packs = self._packs  # Another thread may move to a new chain, which starts a new dict.
-        key = (rank, self.record.number if version is None else version)
-        if key not in packs:
-            layer = self.layers[-1] if version is None else self._layer_with_dense_of(version)
-            packs[key] = PackReader(layer, rank, partial(self.pack, rank))
-        return packs[key]
+    def pack(self, rank: int) -> PackReader:
+        """A rank's dense entries."""
+        assert self._packs is not None
+        return self._packs.open(rank)
 
     def read(self, table: str, ids: Selection, columns: Iterable[str] | None = None) -> Rows:
         """`ids` must all exist: see `existing` and `batches`. Quantized columns come as floats."""
@@ -224,10 +221,6 @@ class Snapshot:
                             continue
                     yield StoredBlock(layer, table, part, index, self._cache)
 
-    def _layer_with_dense_of(self, version: int) -> Layer:
-        """A compacted layer has taken over the arrays of all versions before it."""
-        return next(layer for layer in self.layers if layer.number >= version)
-
     def _without_whole_layer(self, table: str) -> Sequence[Layer]:
         first = self.layers[0]
         raise first.folder.damaged(first.path, f"should hold all of {table!r}, and does not")
@@ -236,7 +229,7 @@ class Snapshot:
         """Leaves `layers` as it is if the chain has changed once more, for the caller to retry."""
         try:
             self.layers = run_all(partial(Layer.open, history.folder), chain)
-            self._dense, self._packs = {}, {}
+            self._packs, self._dense = _packs_of(self.layers), {}
         except DamagedStoreError:
             if history.chain(self.record) == chain:
                 history.check_kept(self.record)
@@ -274,3 +267,12 @@ class Snapshot:
         """A keyed table's ids in order, a bounded number at a time."""
         for ids in id_ranges(self.retrying(lambda: list(self.blocks(table, within))), within):
             yield self._undeleted(table, ids)
+
+
+def first_layer_from(layers: Sequence[Layer], version: int) -> Layer:
+    """A compacted layer has taken over the dense arrays of all versions before it."""
+    return layers[bisect.bisect_left(layers, version, key=lambda layer: layer.number)]
+
+
+def _packs_of(layers: Sequence[Layer]) -> Packs:
+    return Packs(layers[-1], partial(first_layer_from, layers))

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,9 +19,9 @@ from deltastore.store.format import (
     Block,
     Encoded,
     IndexRef,
-    Inherited,
     Pack,
     Part,
+    Patched,
     RankIndex,
     bundle_path,
     group_documents,
@@ -36,6 +37,8 @@ from deltastore.store.write.output import Output
 from deltastore.store.write.pack_layout import PackLayout, pack_of
 
 T = TypeVar("T")
+ReadRows = Callable[[slice], Mapping[str, Array]]
+"""Given positions among the ids that are being written, returns those rows' columns."""
 
 
 @dataclass
@@ -78,8 +81,6 @@ class LayerWriter:
         self._open_bundles: list[Bundle] = []
         self._bundle_stamps: dict[str, Future[Stamp]] = {}
         self._adopted: list[Share] = []
-        self.check_rows: Callable[[str, Selection, Mapping[str, Array]], None] | None = None
-        """If set, it is shown each block's table, ids and columns, and may raise."""
         self.varying: list[str] = []
         """The dense entries that are not the same on all ranks. The caller adds to it."""
 
@@ -90,13 +91,17 @@ class LayerWriter:
 
         `after` counts the part's earlier rows that other processes are writing.
         """
+        self.append_from(plan, ids, lambda rows: {n: c[rows] for n, c in columns.items()}, after)
+
+    def append_from(self, plan: PartPlan, ids: Selection, read: ReadRows, after: int = 0) -> None:
+        """Like `append`. Each block's columns come from `read`, on the thread that encodes them."""
         if len(ids) and plan not in self._parts:
             self._parts[plan] = _OpenPart(self._bundle_for(plan.size))
         for start in range(0, len(ids), plan.chunk_rows):
             part, rows = self._parts[plan], slice(start, start + plan.chunk_rows)
             index, unaligned = divmod(after + part.rows, plan.chunk_rows)
             assert not unaligned and after + part.rows + len(ids[rows]) <= plan.part.rows
-            values = {name: column[rows] for name, column in columns.items()}
+            values = partial(read, rows)
             block = self._submit(self._write_block, plan, part.bundle, index, ids[rows], values)
             part.blocks.append(block)
             part.rows += len(ids[rows])
@@ -105,14 +110,8 @@ class LayerWriter:
         """Adds tombstones for sorted ids of a keyed table."""
         self.append(self.draft.plan_tombstones(table, len(ids), group), ids, {})
 
-    def add_dense(
-        self,
-        rank: int,
-        entries: Mapping[str, Encoded],
-        inherited: Mapping[str, Inherited] | None = None,
-    ) -> None:
-        """`inherited` has the entries whose bytes earlier versions hold."""
-        self.add_pack(rank, *pack_of(entries, inherited or {}))
+    def add_dense(self, rank: int, entries: Mapping[str, Encoded | Patched]) -> None:
+        self.add_pack(rank, *pack_of(entries))
 
     def add_pack(self, rank: int, layout: PackLayout, read: Callable[[int, int], Array]) -> None:
         """`read(start, stop)` returns that range of the pack's bytes, on any thread."""
@@ -249,10 +248,9 @@ class LayerWriter:
         bundle: Bundle | None,
         index: int,
         ids: Selection,
-        columns: Mapping[str, Array],
+        read: Callable[[], Mapping[str, Array]],
     ) -> Block:
-        if self.check_rows is not None:
-            self.check_rows(plan.table, ids, columns)
+        columns = read()
         path, codec, chunks = self.draft.path, self.draft.encoding.codec, []
         for name in plan.part.arrays:
             array = part_array(path, codec, plan.table, plan.schema, plan.part, name)

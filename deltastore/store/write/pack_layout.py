@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from deltastore.storage import Array, as_bytes, numpy_dtype
-from deltastore.store.format import Encoded, Inherited, bytes_by_row
+from deltastore.store.format import ArrayType, Encoded, Patched
 
 _ALIGNMENT = 16
 
-_Type = tuple[str, Sequence[int]]  # A dtype and a shape.
 ReadArray = Callable[[str, int, slice], Array]
 """Given an entry's key and the position of one of its arrays, returns a range of its bytes."""
 
@@ -28,33 +27,31 @@ class PackLayout:
         self._starts: list[int] = []
         self._arrays: list[tuple[str, int, int]] = []
 
-    def add(
-        self, key: str, node: Any, arrays: Iterable[_Type], inherited: Inherited | None = None
-    ) -> None:
-        """The bytes of `inherited` arrays stay in the versions that have them."""
-        entry: dict[str, Any] = {"value": node}
-        self.header[key] = entry
-        for position, (dtype, shape) in enumerate(arrays):
-            if inherited is None:
-                place = self._place(key, position, dtype, shape)
-            else:
-                place = [0, dtype, shape]
-                self.inherits[inherited.since] += math.prod(shape) * numpy_dtype(dtype).itemsize
-            entry.setdefault("arrays", []).append(place)
-        if inherited is not None:
-            entry["since"] = inherited.since
-            for version in inherited.patched_in:
-                entry.setdefault("patched_in", []).append(version)
-            # With new rows, the last of those versions is this one.
-            earlier = inherited.patched_in[:-1] if inherited.rows else inherited.patched_in
-            self.inherits.update(dict.fromkeys(earlier, 0))
+    def add(self, key: str, node: Any, types: Iterable[ArrayType]) -> None:
+        arrays = [self._place(key, position, *each) for position, each in enumerate(types)]
+        self.header[key] = {"value": node, "arrays": arrays} if arrays else {"value": node}
 
-    def add_patch(self, key: str, position: int, rows: int, row_bytes: int) -> None:
-        """For `read`, the ids and rows of an entry's patches count as its arrays 0, 1, 2, ..."""
-        patches = self.header[key].setdefault("patches", [])
-        ids = self._place(key, 2 * len(patches), "int64", [rows])
-        values = self._place(key, 2 * len(patches) + 1, "uint8", [rows, row_bytes])
-        patches.append([position, ids, values])
+    def add_patched(self, key: str, entry: Patched) -> list[Array]:
+        """Returns the ids and blocks of its patches, which `read` takes for the entry's arrays."""
+        arrays, patches = list[Array](), []
+        for position, patch in entry.patches.items():
+            ids = self._place(key, len(arrays), "int64", patch.ids.shape)
+            blocks = self._place(key, len(arrays) + 1, "uint8", patch.blocks.shape)
+            patches.append([position, ids, blocks])
+            arrays += [patch.ids, patch.blocks]
+        self.header[key] = {
+            "value": entry.node,
+            "arrays": [[0, dtype, shape] for dtype, shape in entry.types],
+            "since": entry.since,
+            **({"patched_in": entry.patched_in} if entry.patched_in else {}),
+            **({"patches": patches} if patches else {}),
+        }
+        sizes = (math.prod(shape) * numpy_dtype(dtype).itemsize for dtype, shape in entry.types)
+        self.inherits[entry.since] += sum(sizes)
+        # With patches, the last of those versions is this one.
+        earlier = entry.patched_in[:-1] if patches else entry.patched_in
+        self.inherits.update(dict.fromkeys(earlier, 0))
+        return arrays
 
     def _place(self, key: str, position: int, dtype: str, shape: Sequence[int]) -> list[Any]:
         start = self.size + -self.size % _ALIGNMENT
@@ -78,18 +75,17 @@ class PackLayout:
 
 
 def pack_of(
-    entries: Mapping[str, Encoded], inherited: Mapping[str, Inherited]
+    entries: Mapping[str, Encoded | Patched],
 ) -> tuple[PackLayout, Callable[[int, int], Array]]:
     """The arguments of `LayerWriter.add_pack`, for entries that are in memory."""
     layout, raw = PackLayout(), {}
     for key, entry in entries.items():
-        arrays = [(array.dtype.name, array.shape) for array in entry.arrays]
-        layout.add(key, entry.node, arrays, inherited.get(key))
-        raw[key] = [] if key in inherited else list(map(as_bytes, entry.arrays))
-        for position, ids in inherited[key].rows.items() if key in inherited else ():
-            rows = bytes_by_row(entry.arrays[position])[ids]
-            layout.add_patch(key, position, *rows.shape)
-            raw[key] += [as_bytes(ids), as_bytes(rows)]
+        if isinstance(entry, Patched):
+            arrays = layout.add_patched(key, entry)
+        else:
+            arrays = entry.arrays
+            layout.add(key, entry.node, [(array.dtype.name, array.shape) for array in arrays])
+        raw[key] = list(map(as_bytes, arrays))
 
     def read(start: int, stop: int) -> Array:
         return layout.read(start, stop, lambda key, position, some: raw[key][position][some])

@@ -93,7 +93,7 @@ def _copy_pack(snapshot: Snapshot, rank: int, writer: LayerWriter) -> None:
     """With the arrays that it has inherited."""
     layout = PackLayout()
     for key, entry in snapshot.retrying(lambda: snapshot.pack(rank)).entries.items():
-        layout.add(key, entry.value, [(array.dtype, array.shape) for array in entry.arrays])
+        layout.add(key, entry.value, [array.type for array in entry.arrays])
 
     def read(start: int, stop: int) -> Array:
         # The snapshot may move to another chain meanwhile, whose last layer has the same entries.

@@ -20,9 +20,8 @@ from deltastore.tables.shard import Shard
 from deltastore.tables.torchrec.kernels import tables_attribute
 from deltastore.tables.torchrec.mch import Mch
 from deltastore.tables.torchrec.mpzch import Mpzch
-from deltastore.tables.torchrec.quantized import QuantizedShard
 from deltastore.tables.torchrec.ssd import SsdShard
-from deltastore.trackers import Tracker, listen
+from deltastore.trackers import MarkTracker, Tracker, listen
 
 _SHARDED = "BaseShardedManagedCollisionEmbeddingCollection"
 
@@ -94,8 +93,6 @@ class Collisions(Protocol):
     def aliases(self, table: str) -> Mapping[str, Tagged]:
         """The module's `state_dict` keys that those columns stand for."""
 
-    def hook(self, tracker: Tracker) -> None: ...
-
     def flush(self) -> None: ...
 
     def after_writes(self) -> None: ...
@@ -116,28 +113,24 @@ class ManagedShard(Shard):
     def tensors(self) -> dict[str, Tensor]:
         return self._inner.tensors() | self._collisions.tensors()
 
-    def rebuild_key(self) -> Hashable:
-        return self._inner.rebuild_key(), id(self._collisions)
+    def hooked_on(self, *, marks: bool) -> Hashable:
+        return self._inner.hooked_on(marks=marks)
 
-    def hook(self, tracker: Tracker) -> None:
-        def after_evict(_: None, evictions_per_table: Mapping[str, Tensor | None]) -> None:
-            slots = evictions_per_table.get(self._short_name)
-            if slots is not None:
-                tracker.mark_on_device(slots)
-            tracker.accept_writes()
+    def track(self, *, marks: bool) -> Tracker:
+        """The collision module's columns are scanned in any case."""
+        tracker = self._inner.track(marks=marks)
+        if isinstance(tracker, MarkTracker) and self._evictor is not None:
 
-        self._inner.hook(tracker)
-        self._collisions.hook(tracker)
-        if self._evictor is not None:
-            tracker.on_close(listen(self._evictor, "_evict", after_evict, tracker.notice_writes))
+            def after_evict(_: None, evictions_per_table: Mapping[str, Tensor | None]) -> None:
+                slots = evictions_per_table.get(self._short_name)
+                if slots is not None:
+                    tracker.mask.mark(slots)
+
+            tracker.on_close(listen(self._evictor, "_evict", after_evict))
+        return tracker
 
     def why_all_rows_move(self) -> str | None:
         return self._inner.why_all_rows_move()
-
-    def track(self, *, compare: bool) -> Tracker:
-        if isinstance(self._inner, QuantizedShard):
-            return self._inner.track(compare=compare)  # It refuses.
-        return super().track(compare=compare)
 
     def columns(self) -> dict[str, Column]:
         return super().columns() | self._inner.columns()

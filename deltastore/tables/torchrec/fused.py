@@ -12,9 +12,9 @@ from deltastore.store.format import FUSED_STATE_KEYS, OPTIMIZER, WEIGHT, Column
 from deltastore.store.read import DenseState
 from deltastore.tables.optimizer_state import StatePlan, load_options, options_of, stored_entry
 from deltastore.tables.shard import Region, Shard
-from deltastore.tables.tensors import Captured, check_readable, encode_value, is_in_shared_memory
+from deltastore.tables.tensors import Captured, check_readable, encode_value
 from deltastore.tables.torchrec.lookups import LookupMarks
-from deltastore.trackers import Tracker
+from deltastore.trackers import MarkTracker, Tracker, listen
 
 # These change no row that was not looked up.
 _SPARSE = {
@@ -46,10 +46,11 @@ class FusedKernel:
         return LookupMarks(self.tbe, rows)
 
     @property
-    def cache_rounds_rows(self) -> bool:
-        """Then a row may change whenever it leaves the cache, with no update."""
+    def writes_only_lookups(self) -> bool:
+        """A cache of another precision rounds a row whenever that leaves it, with no update."""
         lines = self.tbe.lxu_cache_weights
-        return bool(lines.numel()) and lines.dtype != self.columns[0][WEIGHT].dtype
+        rounds = bool(lines.numel()) and lines.dtype != self.columns[0][WEIGHT].dtype
+        return self.tbe.optimizer.name in _SPARSE and not rounds
 
     def flush(self) -> None:
         self.tbe.flush()
@@ -64,13 +65,13 @@ class FusedKernel:
 
 
 class FusedShard(Shard):
-    """`reason_to_compare` says why lookups would not show every change, if they would not."""
+    """`rewritten_by` names what writes to its rows with no lookup, if anything does."""
 
     def __init__(
-        self, region: Region, kernel: FusedKernel, index: int, reason_to_compare: str | None
+        self, region: Region, kernel: FusedKernel, index: int, rewritten_by: str | None
     ) -> None:
         super().__init__(region)
-        self._kernel, self._index, self._reason_to_compare = kernel, index, reason_to_compare
+        self._kernel, self._index, self._rewritten_by = kernel, index, rewritten_by
         self.cache = kernel
 
     def tensors(self) -> dict[str, Tensor]:
@@ -82,25 +83,20 @@ class FusedShard(Shard):
             known[self._index] = super().columns()
         return known[self._index]
 
-    def rebuild_key(self) -> Hashable:
-        return self._kernel, self._index
+    def hooked_on(self, *, marks: bool) -> Hashable:
+        if marks and self._kernel.writes_only_lookups and not self._rewritten_by:
+            return self._kernel, self._index
+        return None
 
-    def hook(self, tracker: Tracker) -> None:
-        optimizer = self._kernel.tbe.optimizer.name
-        if self._reason_to_compare:
-            tracker.use_comparing(self._reason_to_compare)
-        elif optimizer not in _SPARSE:
-            tracker.use_comparing(f"{optimizer} may move rows that were not looked up")
-        elif self._kernel.cache_rounds_rows:
-            tracker.use_comparing("their cache_precision is not that of their weights")
-        elif any(map(is_in_shared_memory, self.tensor_list())):
-            tracker.use_comparing("their memory is shared, so other processes may train them")
-        else:
-            marks = self._kernel.marks
-            tracker.use_marks(marks.of_table(self._index), marks.reason_to_compare)
-            tracker.on_close(marks.close)
-            if marks.attached_late:
-                tracker.compare_until_marked()
+    def track(self, *, marks: bool) -> Tracker:
+        if not self.hooked_on(marks=marks):
+            return super().track(marks=marks)
+        kernel = self._kernel
+        tracker = MarkTracker(kernel.marks.of_table(self._index), self.tensors().keys())
+        tracker.on_close(kernel.marks.close)
+        # Our own loads end with this call, and so does TorchRec's `load_state_dict`.
+        tracker.on_close(listen(kernel.tbe, "reset_cache_states", lambda _: tracker.mark()))
+        return tracker
 
 
 @dataclass(frozen=True)

@@ -92,11 +92,10 @@ class KernelModule(TableKind):
         if not all(added):
             return  # The module is in the model twice, and this is its second name.
         found.fused |= {id(weight) for weight in weights.values()}
-        reason = site.reason_to_compare
-        if not reason and is_a(getattr(site.module, "_env", None), "ShardingEnv2D"):
-            reason = "2D sharding averages their replicas"
+        in_2d = is_a(getattr(site.module, "_env", None), "ShardingEnv2D")
+        rewritten_by = "2D sharding" if in_2d else site.rewritten_by
         for table in self.kernel_tables(site, weights):
-            shard = _make_shard(table, reason, found)
+            shard = _make_shard(table, rewritten_by, found)
             if len(shard.region.rows):
                 found.shards.append(shard)
 
@@ -177,12 +176,11 @@ def _region(name: str, config: Any) -> Region:
     return Region(name, rows, dim, range(top, top + config.local_rows), span)
 
 
-def _make_shard(table: KernelTable, reason_to_compare: str | None, found: Inventory) -> Shard:
+def _make_shard(table: KernelTable, rewritten_by: str | None, found: Inventory) -> Shard:
     region, tbe, index = table.region, table.tbe, table.index
     if is_a(tbe, DENSE_TBE):
         found.fused.discard(id(table.weight))
-        holders, reason = found.holders_of(table.weight), "the dense kernel's gradients are dense"
-        return ParameterShard(region, table.weight, holders, reason, table.first_row)
+        return ParameterShard(region, table.weight, found.holders_of(table.weight), table.first_row)
     if is_a(tbe, QUANTIZED_TBE):
         parts = found.keep(tbe, partial(tbe.split_embedding_weights_with_scale_bias, 1))
         return QuantizedShard(region, tbe, index, parts[index])
@@ -193,9 +191,9 @@ def _make_shard(table: KernelTable, reason_to_compare: str | None, found: Invent
         return shard
     if is_a(tbe, SSD_TBE):
         ssd = found.keep(tbe, partial(SsdKernel, tbe, table.owner))
-        shard = SsdShard(region, ssd, index, reason_to_compare)
+        shard = SsdShard(region, ssd, index, rewritten_by)
     else:
         fused = found.keep((tbe, memory_of(tbe)), partial(FusedKernel, tbe))
-        shard = FusedShard(region, fused, index, reason_to_compare)
+        shard = FusedShard(region, fused, index, rewritten_by)
     found.states[key] = FusedState(tbe, table.groups, shard, tbe.optimizer.name)
     return shard

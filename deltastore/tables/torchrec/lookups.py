@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deltastore.trackers import Mask, listen
+from deltastore.trackers import Hook, Mask, listen
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def on_update(tbe: nn.Module, callback: Callable[[Lookup], None]) -> Callable[[]
     def after_forward(output: Tensor, *_: Any, **__: Any) -> None:
         lookup = vars(prepared).pop("lookup", None)
         if lookup is not None and output.requires_grad:
-            output.register_hook(lambda _: callback(lookup))
+            output.register_hook(Hook(lambda _: callback(lookup)))
 
     def stop() -> None:
         for each in stops:
@@ -70,17 +70,13 @@ class LookupMarks:
     def __init__(self, tbe: Any, rows: Sequence[int]) -> None:
         device = tbe.hash_size_cumsum.device
         self._starts = [0, *itertools.accumulate(rows)]
-        self._mask = Mask.empty(self._starts[-1], device)
+        self._mask = Mask(torch.zeros(self._starts[-1], dtype=torch.bool, device=device))
         starts = [self._starts[table] for table in tbe.feature_table_map]
         self._feature_starts = torch.tensor(starts, device=device)
-        self._tbe, self._forwards = tbe, tbe.step
         self._stops = [
             on_update(tbe, self._before_update),
             listen(tbe, "reset_embedding_weight_momentum", self._after_reset),
-            listen(tbe, "forward", before=self._count_forward),
         ]
-        self.attached_late = bool(tbe.step)
-        """Whether forwards came before the hooks did. Their backward may be yet to come."""
 
     def of_table(self, index: int) -> Mask:
         return self._mask.part(self._starts[index], self._starts[index + 1])
@@ -88,15 +84,6 @@ class LookupMarks:
     def close(self) -> None:
         for stop in self._stops:
             stop()
-
-    def reason_to_compare(self) -> str | None:
-        """The TBE counts its own forwards, so those that bypass our hooks show up there."""
-        if self._tbe.step > self._forwards:
-            return "their kernel's forward is called through a reference from before attaching"
-        return None
-
-    def _count_forward(self) -> None:
-        self._forwards += 1
 
     def _before_update(self, lookup: Lookup) -> None:
         rows, clears = lookup.linear(self._feature_starts), self._mask.clears

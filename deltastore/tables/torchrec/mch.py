@@ -4,7 +4,7 @@ One admission shifts most of a sorted buffer. Put in the order of the slots, the
 only where an id came, went or was counted, so that is how they are stored.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,6 @@ from deltastore.store.format import IDENTITIES, OPTIMIZER, SORTED, Column, Slots
 from deltastore.store.read import DenseState
 from deltastore.tables.optimizer_state import StatePlan
 from deltastore.tables.tensors import Captured, encode_value, revive
-from deltastore.trackers import Tracker, write_counters
 
 _MAPPING = "_mch_remapped_ids_mapping"
 _COUNTERS = (
@@ -36,8 +35,6 @@ class Mch:
         self._buffers = {IDENTITIES: "_mch_sorted_raw_ids"}
         self._buffers |= {name: f"_mch_{name}" for name in module._mch_metadata}
         self._by_slot = {name: torch.zeros_like(b) for name, b in self._sorted().items()}
-        self._counters_at_sync: list[tuple[Hashable, int]] = []
-        self._tracker: Tracker | None = None
 
     def slots(self) -> Slots:
         """An id is found only on the rank that it is routed to, so each shard is a bucket."""
@@ -51,13 +48,8 @@ class Mch:
         keys = {_MAPPING: None, **{buffer: name for name, buffer in self._buffers.items()}}
         return {key: Tagged(SORTED, [table, column]) for key, column in keys.items()}
 
-    def hook(self, tracker: Tracker) -> None:
-        self._tracker = tracker
-
     def flush(self) -> None:
-        """Brings the copy in slot order up to date, and marks the slots that differ."""
-        if self._counters_at_sync == self._write_counters():
-            return
+        """Brings the copy in slot order up to date."""
         buffers, slots = self._sorted(), self._mapping - self._module._output_global_offset
         ids = buffers[IDENTITIES]
         ties_in_order = (ids[1:] == ids[:-1]) & (slots[1:] > slots[:-1])
@@ -66,11 +58,7 @@ class Mch:
                 f"The buffers of MCH module {self._module._name!r} are unsorted."
             )
         for name, buffer in buffers.items():
-            column = self._by_slot[name].data  # So that the tracker sees no write from outside.
-            if self._tracker is not None:
-                self._tracker.mark_on_device(slots[column[slots] != buffer])
-            column[slots] = buffer
-        self._counters_at_sync = self._write_counters()
+            self._by_slot[name][slots] = buffer
 
     def after_writes(self) -> None:
         """Sorts the copy back into the module's buffers."""
@@ -78,7 +66,6 @@ class Mch:
         self._mapping.copy_(order + self._module._output_global_offset)
         for name, buffer in self._sorted().items():
             buffer.copy_(self._by_slot[name][order])
-        self._counters_at_sync = self._write_counters()
 
     def capture(self, name: str) -> dict[str, Captured]:
         """The ids seen since the last eviction, which `state_dict` leaves out."""
@@ -126,6 +113,3 @@ class Mch:
 
     def _sorted(self) -> dict[str, Tensor]:
         return {name: getattr(self._module, buffer) for name, buffer in self._buffers.items()}
-
-    def _write_counters(self) -> list[tuple[Hashable, int]]:
-        return write_counters([self._mapping, *self._sorted().values()])

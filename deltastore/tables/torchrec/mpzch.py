@@ -7,7 +7,6 @@ from torch import Tensor
 
 from deltastore.storage import ceil_div
 from deltastore.store.format import ALIAS, IDENTITIES, Slots, Tagged
-from deltastore.trackers import Tracker, listen
 
 _COLUMNS = (IDENTITIES, "metadata", "runtime_meta")
 
@@ -35,24 +34,6 @@ class Mpzch:
 
     def aliases(self, table: str) -> Mapping[str, Tagged]:
         return {f"_hash_zch_{name}": Tagged(ALIAS, [table, name]) for name in self.tensors()}
-
-    def hook(self, tracker: Tracker) -> None:
-        """A forward in train mode inserts and evicts, whether or not a backward follows."""
-        module = self._module
-        first = module._output_segments[module._start_bucket]
-
-        def after_remap(features: Mapping[str, Any], *_: Any, **__: Any) -> None:
-            if module.training:
-                for feature in features.values():
-                    tracker.mark_on_device(feature.values() - first)
-            tracker.accept_writes()
-
-        def after_update(_: None, raw_ids: Tensor, remapped_ids: Tensor, weights: Tensor) -> None:
-            tracker.mark_on_device(remapped_ids)
-
-        tracker.on_close(listen(module, "remap", after_remap, tracker.notice_writes))
-        if hasattr(module, "update_runtime_meta"):
-            tracker.on_close(listen(module, "update_runtime_meta", after_update))
 
     def flush(self) -> None:
         pass

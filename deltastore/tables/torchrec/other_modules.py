@@ -1,4 +1,4 @@
-"""Any other of TorchRec's sharded modules. What cannot be shown harmless is compared or refused."""
+"""Any other of TorchRec's sharded modules. One whose rows are out of reach is refused."""
 
 from collections.abc import Sequence
 
@@ -27,11 +27,11 @@ class OtherShardedModule(TableKind):
     def matches(self, module: nn.Module) -> bool:
         return is_a(module, "ShardedModule") and not is_a(module, *_HARMLESS)
 
-    def reason_to_compare_below(self, site: Site) -> str | None:
+    def rewrites_tables_below(self, site: Site) -> bool:
         kind = type(site.module).__name__
         if not any(each.matches(child) for each in self._known for child in site.module.children()):
             raise UnsupportedError(
                 f"{site.name or 'The model'} is a {kind}, whose rows deltastore cannot reach. "
                 "Use an EmbeddingBagCollection or an EmbeddingCollection."
             )
-        return f"{kind} may rewrite rows that were not looked up"
+        return True

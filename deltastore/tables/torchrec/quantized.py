@@ -1,6 +1,6 @@
 """Tables in FBGEMM's inference TBE, which TorchRec's quantized modules use."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -51,7 +51,7 @@ class QuantizedShard(Shard):
             rows = len(parts[0] if self._row_of is None else self._row_of)
             region = replace(region, table_rows=rows, rows=range(rows))
         super().__init__(region)
-        self._tbe, self._index, self.cache = tbe, index, QuantizedCache(tbe)
+        self.cache = QuantizedCache(tbe)
         kind = tbe.embedding_specs[index][3].name
         self._bits = _BITS.get(kind, 0)
         self._codes, self._scales = parts[:2]
@@ -78,10 +78,7 @@ class QuantizedShard(Shard):
         width = self.region.span[1] - self.region.span[0]
         return {WEIGHT: Column.quantized(self._bits, (0, width))} if self._bits else columns
 
-    def rebuild_key(self) -> Hashable:
-        return self._tbe, self._index
-
-    def track(self, *, compare: bool) -> Tracker:
+    def track(self, *, marks: bool) -> Tracker:
         raise UnsupportedError(f"Table {self.region.table!r} is quantized. Save the float model.")
 
     def view(self, ids: Selection) -> dict[str, Array] | None:
@@ -98,4 +95,4 @@ class QuantizedShard(Shard):
         scatter(self._scales, ids, values[WEIGHT][:, -4:])
 
     def after_writes(self) -> None:
-        """No tracker is ever on a quantized table."""
+        """Autograd never sees a quantized table."""

@@ -2,6 +2,7 @@
 
 import functools
 import time
+import weakref
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -9,19 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deltastore.devices import Download
+from deltastore.devices import Download, dtype_name
 from deltastore.errors import UnsupportedError
 from deltastore.storage import Array, Ids, as_bytes
 from deltastore.store import Selection, as_ids
 from deltastore.store.format import WEIGHT, Column
 from deltastore.tables.shard import Region, Shard
-from deltastore.tables.tensors import dtype_name
 from deltastore.tables.torchrec.ssd_capture import SsdCapture
 from deltastore.tables.torchrec.ssd_rows import SsdRows
 from deltastore.trackers import LogTracker, Tracker, listen
 
 METADATA = "metadata"
 _PIECE_BYTES = 32 << 20
+# Each with its TBE and its table's index. A load may come from another object than they do.
+_trackers = weakref.WeakKeyDictionary[Tracker, tuple[Any, int]]()
 
 
 class SsdKernel:
@@ -57,18 +59,19 @@ class SsdShard(Shard):
     self_changing = (METADATA,)
 
     def __init__(
-        self, region: Region, kernel: SsdKernel, index: int, reason_to_compare: str | None
+        self, region: Region, kernel: SsdKernel, index: int, rewritten_by: str | None
     ) -> None:
         super().__init__(region)
         tbe = kernel.rows.tbe
-        if reason_to_compare or not SsdRows.supports(tbe):  # It is too large to compare.
-            unsupported = (
-                "it uses a parameter server, the DRAM_SSD backend, enrichment or "
+        if rewritten_by or not SsdRows.supports(tbe):
+            reason = (
+                f"{rewritten_by} rewrites rows that were not looked up"
+                if rewritten_by
+                else "it uses a parameter server, the DRAM_SSD backend, enrichment or "
                 "load_ckpt_without_opt"
             )
             raise UnsupportedError(
-                f"SSD table {region.table!r} cannot be tracked, because "
-                f"{reason_to_compare or unsupported}."
+                f"SSD table {region.table!r} cannot be tracked, because {reason}."
             )
         self._kernel, self._rows, self._tbe, self._index = kernel, kernel.rows, tbe, index
         self.cache = kernel
@@ -93,21 +96,19 @@ class SsdShard(Shard):
     def columns(self) -> dict[str, Column]:
         return {name: column for name, (_, column) in self._in_row.items()} | super().columns()
 
-    def rebuild_key(self) -> Hashable:
+    def hooked_on(self, *, marks: bool) -> Hashable:
         return self._kernel, self._index
 
-    def track(self, *, compare: bool) -> Tracker:
-        if compare:
-            raise UnsupportedError(
-                f'SSD table {self.region.table!r} is too large to compare. Use track="auto".'
-            )
+    def track(self, *, marks: bool) -> Tracker:
+        """Its rows are not in memory, so it needs hooks in any case."""
         policy = self._tbe.kv_zch_params and self._tbe.kv_zch_params.eviction_policy
         evicts = bool(policy and policy.eviction_trigger_mode)
         capture = self._kernel.capture
         keys = self.existing if self.region.keyed else None
         changes = capture.logs[self._index]
-        tracker = LogTracker(len(self.region.rows), changes, keys, self.tensor_list, evicts=evicts)
+        tracker = LogTracker(len(self.region.rows), changes, keys, evicts=evicts)
         tracker.on_close(capture.close)
+        _trackers[tracker] = self._tbe, self._index
         if self._kernel.owner is not None:  # TorchRec purges the cache when it loads a state_dict.
             tracker.on_close(listen(self._kernel.owner, "purge", lambda _: tracker.mark()))
         return tracker
@@ -147,6 +148,12 @@ class SsdShard(Shard):
             stamps = rows.view(np.uint32)[:, 2]
             stamps[stamps == 0] = int(time.time())
         self._rows.write(as_ids(ids) + self._start, rows)
+
+    def after_writes(self) -> None:
+        super().after_writes()
+        for tracker, (tbe, index) in list(_trackers.items()):
+            if tbe is self._tbe and index == self._index:
+                tracker.mark()
 
     def _whole_rows(self, ids: Ids) -> Array:
         linear, header = ids + self._start, self._rows.header

@@ -1,9 +1,6 @@
-"""Tables in the kernel `fused_triton`.
+"""Tables in the kernel `fused_triton`, which TorchRec's wheels leave out."""
 
-TorchRec's wheels leave the kernel out, so no test shows that it changes only looked-up rows.
-"""
-
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +9,6 @@ from deltastore.errors import UnsupportedError
 from deltastore.store.format import WEIGHT
 from deltastore.tables.shard import Region, Shard
 from deltastore.tables.torchrec.fused import FusedState
-from deltastore.trackers import Tracker
 
 TRITON_OWNER = "TritonBatchedFusedEmbeddingBag"
 _COLUMNS = {"sum": "momentum1"}
@@ -21,7 +17,6 @@ _COLUMNS = {"sum": "momentum1"}
 class TritonShard(Shard):
     def __init__(self, region: Region, tbe: Any, index: int) -> None:
         super().__init__(region)
-        self._tbe, self._index = tbe, index
         states = tbe.get_optimizer_state()
         state = (states[index] if states else None) or {}
         if state.keys() - _COLUMNS.keys():
@@ -34,12 +29,6 @@ class TritonShard(Shard):
 
     def tensors(self) -> dict[str, Tensor]:
         return self._columns
-
-    def rebuild_key(self) -> Hashable:
-        return self._tbe, self._index
-
-    def hook(self, tracker: Tracker) -> None:
-        tracker.use_comparing("the Triton kernel has no hooks")
 
 
 class TritonState(FusedState):

@@ -21,6 +21,7 @@ from tests.support.ssd_native import plain_tbe
 from tests.support.states import assert_same
 
 pytestmark = pytest.mark.usefixtures("one_rank")
+each_tracking = pytest.mark.parametrize("track", ["auto", "marks"])
 
 COUNTER_DECAY = {
     "optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
@@ -66,11 +67,12 @@ def kernel_of(job):
     ],
     ids=lambda options: str(options)[:60],
 )
-def test_versions_are_exact_and_hold_only_touched_rows(url, options):
-    versions = assert_resumes_exactly(partial(Job, **options), url)
+@each_tracking
+def test_versions_are_exact_and_hold_only_touched_rows(url, options, track):
+    versions = assert_resumes_exactly(partial(Job, **options), url, track=track)
     batch = {key: options[key] for key in ("sizes", "weighted") if key in options}
     expected = touched(4, 5, **batch)
-    if options.get("plan", "table") in ("table", "row"):
+    if track == "marks" and options.get("plan", "table") in ("table", "row"):
         assert versions[3].rows == expected
     else:
         assert expected / 2 < versions[3].rows <= expected
@@ -125,22 +127,25 @@ WRITES = {
 }
 
 
-@pytest.mark.parametrize("write", WRITES)
-def test_the_save_after_an_unusual_write_is_exact(url, tmp_path, write):
+@pytest.mark.parametrize(
+    ("write", "track"),
+    [(write, "auto") for write in WRITES] + [(write, "marks") for write in list(WRITES)[:4]],
+)
+def test_the_save_after_an_unusual_write_is_exact(url, tmp_path, write, track):
     job = Job()
-    with job.attach(url) as checkpointer:
+    with job.attach(url, track=track) as checkpointer:
         checkpointer.save(0)
         WRITES[write](job, tmp_path / "dcp")
         checkpointer.save(1)
         assert_same(job.state(), restored(Job, url, checkpointer.wait()))
         job.train(2)
-        assert checkpointer.save(2).result().rows == touched(2)
+        assert touched(2) / 2 < checkpointer.save(2).result().rows <= touched(2)
 
 
 @pytest.mark.parametrize("attach_first", [True, False])
 def test_a_save_between_forward_and_backward_loses_nothing(url, attach_first):
     job = Job()
-    checkpointer = job.attach(url) if attach_first else None
+    checkpointer = job.attach(url, track="marks") if attach_first else None
     loss = job.loss(0) + job.loss(1)
     with checkpointer or job.attach(url) as checkpointer:
         checkpointer.save(0)
@@ -163,7 +168,7 @@ def test_a_backward_from_before_attaching_is_saved_beside_later_ones(url):
 def test_lookups_without_a_backward_are_not_saved(url):
     job = Job()
     job.train(0)
-    with job.attach(url) as checkpointer:
+    with job.attach(url, track="marks") as checkpointer:
         checkpointer.save(0)
         job.loss(1)
         with torch.no_grad():
@@ -176,7 +181,7 @@ def test_a_model_compiled_and_run_before_attaching_is_exact(url):
     kernel = job.model.module.sparse._lookups[0]._emb_modules[0]
     kernel.compile(backend="eager")  # A whole DistributedModelParallel does not compile on a CPU.
     job.train(0, 1)
-    with job.attach(url) as checkpointer:
+    with job.attach(url, track="marks") as checkpointer:
         checkpointer.save(0)
         job.train(2, 3)
         assert checkpointer.save(1).result().rows == touched(2, 3)
@@ -185,7 +190,7 @@ def test_a_model_compiled_and_run_before_attaching_is_exact(url):
 
 def test_a_copy_is_not_tracked_and_close_removes_the_hooks(url):
     job = Job()
-    with job.attach(url) as checkpointer:
+    with job.attach(url, track="marks") as checkpointer:
         checkpointer.save(0)
         twin = copy.deepcopy(kernel_of(job))
         twin(torch.tensor([1, 2, 3, 4]), torch.arange(5)).sum().backward()
@@ -193,14 +198,13 @@ def test_a_copy_is_not_tracked_and_close_removes_the_hooks(url):
     assert not {"forward", "prepare_inputs"} & vars(kernel_of(job)).keys()
 
 
-def test_an_optimizer_that_moves_untouched_rows_is_compared(url, caplog):
+def test_an_optimizer_that_moves_untouched_rows_is_scanned_even_under_marks(url):
     job = Job()
     kernel_of(job).optimizer = EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD  # It needs a GPU to run.
-    with job.attach(url) as checkpointer:
+    with job.attach(url, track="marks") as checkpointer:
         checkpointer.save(0)
         kernel_of(job).weights_host.data[: 3 * DIM] *= 0.5
         assert checkpointer.save(1).result().rows == 3
-    assert "EMAINPLACE_ROWWISE_ADAGRAD may move rows" in caplog.text
 
 
 def test_a_sharded_model_inside_another_module_keeps_plain_names(url):
@@ -262,7 +266,6 @@ def test_a_uvm_cache_is_flushed_before_reads_and_reset_after_writes(url):
     with job.attach(url) as checkpointer:
         checkpointer.save(0)
         before, cache[0] = job.state(), torch.ones(DIM)
-        checkpointer.mark_dirty("sparse.embedding_bags.a", [0])
         checkpointer.save(1)
         checkpointer.restore(1)
     assert DeltaStore(url).read("sparse.embedding_bags.a", [0]).columns["weight"].sum() == DIM
@@ -271,7 +274,7 @@ def test_a_uvm_cache_is_flushed_before_reads_and_reset_after_writes(url):
 
 def test_a_bare_tbe_called_through_forward_with_ids_that_it_casts_is_exact(url):
     tbe = plain_tbe([(100, 8)] * 2, [0, 1], torch.float32, embedding_table_index_type=torch.int32)
-    with Checkpointer(tbe, url) as checkpointer:
+    with Checkpointer(tbe, url, track="marks") as checkpointer:
         checkpointer.save(0)
         tbe.forward(torch.tensor([3, 400, 5, 600]), torch.arange(5)).sum().backward()
         assert checkpointer.save(1).result().rows == 4

@@ -62,15 +62,14 @@ def itep_on_cpu(plan, seed):
 
 
 def save_itep(url, plan):
-    warnings, job = collect_warnings(), itep_on_cpu(plan, 0)
-    with job.attach(url) as checkpointer:
+    job = itep_on_cpu(plan, 0)
+    with job.attach(url, track="marks") as checkpointer:
         checkpointer.save(0)
         for shard in job.model.module.sparse._embedding_bag_collection.state_dict()[
             "embedding_bags.c.weight"
         ].local_shards():
-            shard.tensor.data[0] = 0  # As pruning does, with no lookup and no version count.
+            shard.tensor.data[0] = 0  # As pruning does, with no lookup.
         assert 0 < checkpointer.save(1).result().rows <= 2
-    assert "may rewrite rows" in warnings[0]
     state = job.state()
     assert sum("_itp_" in key for key in state) == 6
     return state

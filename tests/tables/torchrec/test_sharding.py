@@ -248,7 +248,6 @@ def rectangles(url, kind):
         checkpointer.save(0)
         for shard in job.model.state_dict()["sparse.embedding_bags.a.weight"].local_shards():
             shard.tensor.data[5] += 1
-        assert checkpointer.audit() == {"sparse.embedding_bags.a": 2}
         assert checkpointer.save(1).result().rows == 2
     assert_same(restored(partial(Job, "row", "adagrad"), url), job.state())
 

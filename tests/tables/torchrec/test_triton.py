@@ -56,7 +56,7 @@ def kernel_of(job):
     return job.model.module.sparse._lookups[0]._emb_modules[0].emb_module
 
 
-def test_its_rows_are_compared_and_restore_into_either_kernel(url, one_rank, use_triton, caplog):
+def test_its_rows_are_compared_and_restore_into_either_kernel(url, one_rank, use_triton):
     job, fresh = Job(), Job(seed=1)
     kernel = kernel_of(job)
     with job.attach(url) as checkpointer:
@@ -64,7 +64,6 @@ def test_its_rows_are_compared_and_restore_into_either_kernel(url, one_rank, use
         kernel.split_embedding_weights()[1].data[[3, 9]] = 1
         kernel.momenta[0].data[5], kernel.learning_rate = 2, 0.5
         assert checkpointer.save(1).result().rows == 3
-    assert "Triton" in caplog.text
     with fresh.attach(url) as checkpointer:
         checkpointer.restore()
     assert_same(fresh.state(), job.state())
