@@ -88,7 +88,7 @@ def _run(columns: Sequence[Array], prints: Ids, ids: Ids | None, out: Sequence[A
     for array in (prints,) if ids is None else (prints, ids):
         if array.itemsize != 8 or array.strides != (8,) or len(array) < rows:
             raise ValueError("Fingerprints and ids must be contiguous int64, one for each row.")
-    shapes, alive = [], []
+    shapes, alive = [], list[Array]()
     arguments = [rows, address(prints), 0 if ids is None else address(ids), room]
     for position, column in enumerate(columns):
         if len(column) != rows or (room and len(out[position]) != room):

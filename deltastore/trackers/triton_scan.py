@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from deltastore.kernels import MULTIPLIERS
-from deltastore.trackers.device_scan import device_keys
+from deltastore.trackers.torch_scan import device_keys
 
 _UNITS = {4: torch.int32, 2: torch.int16, 1: torch.uint8}
 _WORDS_PER_TILE = 4096

@@ -100,7 +100,7 @@ def test_errors_are_one_line_with_their_own_exit_code(url, cli, command):
     assert cli(command, url, "--json", code=3)["error"] == "NoStoreError"
     assert not url.exists()
     small_store(url)
-    (url / "deltastore.json").write_text('{"format": 3}')
+    (url / "deltastore.json").write_text('{"format": 99}')
     assert "Upgrade" in cli(command, url, code=1)
     (url / "deltastore.json").unlink()
     assert "deltastore.json" in cli(command, url, code=4)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from deltastore.devices import to_numpy
 from deltastore.kernels import changed_rows, fingerprints, flagged, gather
-from deltastore.trackers.device_scan import fingerprints_in_torch
+from deltastore.trackers.torch_scan import fingerprints_in_torch
 from tests.support.columns import DTYPES, LAYOUTS, column, fenced, flip_a_bit
 
 WIDTHS = st.sampled_from([1, 2, 3, 8, 16, 17, 33, 130])

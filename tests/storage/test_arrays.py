@@ -39,8 +39,8 @@ def test_stock_readers_read_deltas_and_compacted_layers(
     (delta,) = set(url.glob("layers/2-*")) - {full}
     for layer, start in ((delta, 50), (full, 0)):
         bundle = bundle_with(layer, "t/ids")
-        assert bool(bundle) == (each_format == 2 and chunk_bytes == 2000)
-        assert bool(open_array(layer, "t/ids").shards) == (each_format == 2 and not bundle)
+        assert bool(bundle) == (each_format > 1 and chunk_bytes == 2000)
+        assert bool(open_array(layer, "t/ids").shards) == (each_format > 1 and not bundle)
         group = zarr.open_group(zarr.storage.ZipStore(bundle) if bundle else layer, mode="r")
         assert set(group["t"].array_keys()) == {"ids", *columns}
         for name, values in {"ids": ids, **columns}.items():

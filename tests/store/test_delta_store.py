@@ -181,9 +181,9 @@ def test_a_url_without_a_store_is_refused_and_left_alone(tmp_path):
 def test_an_open_store_is_not_maintained_once_its_format_is_raised(url):
     store, _ = small_store(url)
     store.versions()
-    (url / "deltastore.json").write_text(json.dumps({"format": 3}))
+    (url / "deltastore.json").write_text(json.dumps({"format": 99}))
     for maintain in (store.compact, store.prune):
-        with pytest.raises(UnsupportedError, match="format 3"):
+        with pytest.raises(UnsupportedError, match="format 99"):
             maintain()
 
 

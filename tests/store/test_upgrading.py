@@ -160,7 +160,7 @@ def test_an_upgrade_may_stop_at_any_operation(disk, when):
         assert contents(store) == expected[3]
         store.upgrade()
         store.commit({"user": rows([1])}, step=40)
-        assert json.loads(disk.objects["store/deltastore.json"])["format"] == 2
+        assert json.loads(disk.objects["store/deltastore.json"])["format"] == 3
         assert store.verify().restorable == [1, 2, 3, 4]
         if finished:
             break

@@ -38,7 +38,7 @@ def train(url, *, stop=None, accumulate=1, scaler=False, **loading):
         scaler = torch.amp.GradScaler("cpu", 2.0**100, 2.0**20, 2.0**-20, growth_interval=2)
         state["scaler"] = accelerator.scaler = scaler
     torch.manual_seed(0)
-    model = Net(rows=5000)
+    model = Net(rows=5000, sparse=False)  # Gloo's sparse all-reduce corrupts the heap at times.
     optimizer = torch.optim.Adagrad(model.parameters(), lr=0.1)
     loader = DataLoader(Noisy(), batch_size=4, shuffle=True)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)

@@ -48,7 +48,7 @@ def flip_a_bit(values, row, seed=0):
 
 def check_kernel(kernel, device="cpu"):
     """Holds a kernel for devices to the torch version on the CPU."""
-    from deltastore.trackers.device_scan import fingerprints_in_torch
+    from deltastore.trackers.torch_scan import fingerprints_in_torch
 
     cases = [(torch.float32, 16), (torch.float32, 301), (torch.bfloat16, 5), (torch.uint8, 3)]
     cases += [(torch.int64, 1), (torch.float16, 8), (torch.complex128, 2)]

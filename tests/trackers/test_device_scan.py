@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from deltastore.trackers import device_scan
-from deltastore.trackers.device_scan import fingerprints_in_torch, scan_on_device
+from deltastore.trackers.device_scan import scan_on_device
+from deltastore.trackers.torch_scan import fingerprints_in_torch
 from tests.support.columns import check_kernel, column
 from tests.support.devices import on_each_device
 

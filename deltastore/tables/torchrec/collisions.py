@@ -4,7 +4,6 @@ The raw id in each slot becomes one more column of the table, so both change in 
 """
 
 from collections.abc import Hashable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -105,7 +104,7 @@ class ManagedShard(Shard):
     """
 
     def __init__(self, inner: Shard, collisions: Collisions, evictor: Any, short_name: str) -> None:
-        super().__init__(replace(inner.region, slots=collisions.slots()))
+        super().__init__(inner.region._replace(slots=collisions.slots()))
         self._inner, self._collisions = inner, collisions
         self._evictor, self._short_name = evictor, short_name
         self.cache, self.per_replica = inner.cache, collisions.per_replica

@@ -3,7 +3,6 @@
 Such a kernel is a *table-batched embedding* (TBE): one module with the rows of several tables.
 """
 
-import dataclasses
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -164,7 +163,7 @@ def keyed_if_virtual(region: Region, tbe: Any, index: int) -> Region:
         return region
     size = zch.bucket_sizes[index]
     start, stop = (min(bucket * size, region.table_rows) for bucket in zch.bucket_offsets[index])
-    return dataclasses.replace(region, rows=range(start, stop), keyed=True)
+    return region._replace(rows=range(start, stop), keyed=True)
 
 
 def _region(name: str, config: Any) -> Region:

@@ -1,7 +1,7 @@
 """Tables in FBGEMM's inference TBE, which TorchRec's quantized modules use."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,7 @@ class QuantizedShard(Shard):
         self._row_of = _remapping(tbe, index)
         if len(region.rows) == region.table_rows:  # Pruning leaves the config's size as it was.
             rows = len(parts[0] if self._row_of is None else self._row_of)
-            region = replace(region, table_rows=rows, rows=range(rows))
+            region = region._replace(table_rows=rows, rows=range(rows))
         super().__init__(region)
         self.cache = QuantizedCache(tbe)
         kind = tbe.embedding_specs[index][3].name
