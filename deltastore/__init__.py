@@ -57,13 +57,14 @@ _OUTSIDE_STORE = {
     "Follower": "serving",
     "Publisher": "serving",
     "SharedLock": "serving",
-    "load": "serving",
+    "load": "loading",
 }
 
 if TYPE_CHECKING:
     from deltastore.interop.dcp_reader import DcpReader
     from deltastore.interop.tracker_store import TrackerStore as TrackerStore
-    from deltastore.serving import Follower, Publisher, SharedLock, load
+    from deltastore.loading import load
+    from deltastore.serving import Follower, Publisher, SharedLock
     from deltastore.store import (
         ColumnInfo,
         DeltaStore,

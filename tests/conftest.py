@@ -1,5 +1,7 @@
+import contextlib
 import gc
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -31,6 +33,32 @@ settings.load_profile("seeded")
 os.register_at_fork(after_in_child=gc.freeze)
 
 
+_s3_stack, _s3_running = contextlib.ExitStack(), []
+
+
+def needs_s3(item):
+    """Some tests ask for the server only under the parameter "s3"."""
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return "s3_server" in item.fixturenames or any(str(each) == "s3" for each in parameters)
+
+
+def pytest_configure():
+    # A script starts `make test &` with SIGINT ignored, and our child processes would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in filter(needs_s3, items):
+        item.add_marker(pytest.mark.xdist_group("s3"))
+
+
+def pytest_runtest_teardown(nextitem):
+    if nextitem is None or not needs_s3(nextitem):
+        _s3_running.clear()
+        _s3_stack.close()
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or every full collection walks all that torch and TorchRec have imported.
 
@@ -60,7 +88,7 @@ def each_format(request):
 @pytest.fixture
 def no_gaps(monkeypatch):
     """Stops reads from taking in the small chunks that lie between those that they need."""
-    monkeypatch.setattr("deltastore.store.read.neighbours._GAP_BYTES", 0)
+    monkeypatch.setattr("deltastore.store.read.fetching._GAP_BYTES", 0)
 
 
 @pytest.fixture
@@ -72,13 +100,17 @@ def disk():
         yield disk
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def s3_server(tmp_path_factory):
-    """Not kept for the whole run: SeaweedFS 4.18 can take a whole core once it has been idle."""
+    """One for all the tests that need it, which run in a row.
+
+    It is not kept after them: SeaweedFS 4.18 can take a whole core once it has been idle.
+    """
     from tests.support.s3 import serve
 
-    with serve(tmp_path_factory.mktemp("s3")) as server:
-        yield server
+    if not _s3_running:
+        _s3_running.append(_s3_stack.enter_context(serve(tmp_path_factory.mktemp("s3"))))
+    return _s3_running[0]
 
 
 @pytest.fixture

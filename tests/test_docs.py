@@ -1,53 +1,21 @@
 import ast
-import os
 import re
-import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import deltastore
-from deltastore.cli import main
-from tests.support.needs import has_torchrec
-from tests.support.processes import context
-from tests.support.s3 import free_ports
+from tests.support.manual import examples, run_page
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
-
-
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_the_examples_run_and_run_again_and_so_do_their_commands(page, tmp_path, monkeypatch):
-    for code in blocks(page, "python"):
-        if named := re.match(r"# (\w+\.py)\n", code):
-            (tmp_path / named[1]).write_text(code)
-        elif "TrackerStore" not in code or has_torchrec("1.5"):
-            for _ in range(2):
-                process = context.Process(target=run, args=(code, tmp_path))
-                process.start()
-                process.join()
-                assert process.exitcode == 0, code
-    monkeypatch.chdir(tmp_path)
-    for line in "".join(blocks(page, "sh")).splitlines():
-        if line.startswith("deltastore "):
-            assert main(shlex.split(line)[1:]) == 0, line
-        elif line.startswith("torchrun "):
-            launcher = [sys.executable, "-m", "torch.distributed.run"]
-            on_loopback = ["--master-addr", "127.0.0.1", "--master-port", str(free_ports(1)[0])]
-            subprocess.run([*launcher, *on_loopback, *shlex.split(line)[1:]], check=True)
-    stores = [path.parent for path in tmp_path.rglob("deltastore.json")]
-    assert all(deltastore.DeltaStore(url).verify().ok for url in stores)
-
-
-def run(code, folder):
-    os.chdir(folder)
-    exec(code, {})
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page.read_text())[0]], ids=lambda page: page.name
+)
+def test_the_examples_run_and_run_again_and_so_do_their_commands(page, tmp_path):
+    run_page(page.read_text(), tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

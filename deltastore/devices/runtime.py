@@ -1,10 +1,21 @@
-"""All that deltastore asks of a device's runtime. Tests without a GPU replace these functions."""
+"""All that deltastore asks of a device's runtime, and of the CPU's cores.
+
+Tests without a GPU replace the functions for devices.
+"""
 
 import contextlib
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+
+from deltastore.storage import thread_pool
+
+Task = tuple[int, Callable[[], object]]
+"""How many bytes it handles, and a function that spends its time outside the GIL."""
+
+_WORTH_A_THREAD = 256 << 10  # Smaller tasks would only take turns with the GIL.
 
 
 def wait_for_device(device: torch.device) -> None:
@@ -38,3 +49,30 @@ def free_bytes(device: torch.device) -> int:
     """Does not count torch's cached blocks, which the next training step will want again."""
     free, _ = torch.get_device_module(device).mem_get_info(device)
     return int(free)
+
+
+def run_on_cores(tasks: Sequence[Task]) -> None:
+    """Uses the threads that training would have, the caller's among them. Large tasks go first."""
+    by_size = sorted(tasks, key=lambda task: -task[0])
+    large = deque(run for size, run in by_size if size >= _WORTH_A_THREAD)
+    small = [run for size, run in by_size if size < _WORTH_A_THREAD]
+
+    def work() -> None:
+        while large:
+            run = None
+            with contextlib.suppress(IndexError):  # Another thread has taken the last.
+                run = large.popleft()
+            if run is not None:
+                run()
+
+    count = min(torch.get_num_threads(), len(large)) - 1
+    with thread_pool(threads=max(1, count)) as pool:
+        try:
+            helpers = [pool.submit(work) for _ in range(count)]
+            for run in small:
+                run()
+            work()
+        finally:
+            large.clear()
+        for helper in helpers:
+            helper.result()

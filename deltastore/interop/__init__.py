@@ -14,14 +14,3 @@ from deltastore.interop.formats import (
     read_state_dict,
 )
 from deltastore.interop.state_dict import state_dict_keys
-
-__all__ = [
-    "EXPORT_FORMATS",
-    "IMPORT_FORMATS",
-    "export_changes",
-    "export_version",
-    "format_by_name",
-    "import_checkpoint",
-    "read_state_dict",
-    "state_dict_keys",
-]

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 
 from deltastore.devices import to_numpy
-from deltastore.interop.foreign import Contents
-from deltastore.interop.state_dict import Stream, column_stream, model_streams, other_values
+from deltastore.interop.foreign import Contents, Source
+from deltastore.interop.state_dict import column_source, model_sources, other_values
 from deltastore.storage import Array
 from deltastore.store.format import FUSED_STATE_KEYS, MODEL, WEIGHT, column_key
 from deltastore.store.read import Snapshot
@@ -23,18 +23,18 @@ CONTENTS = "deltastore"
 class Entries:
     """DCP flattens nested dicts. `paths` has the nested keys that each flat one stands for."""
 
-    tensors: dict[str, Stream]
+    tensors: dict[str, Source]
     values: dict[str, Any]
     paths: dict[str, Any]
 
     @staticmethod
     def of(snapshot: Snapshot) -> "Entries":
         dense = snapshot.dense()
-        streams = model_streams(snapshot, dense)
-        others = {key: dense.value(MODEL + key, revive) for key in other_values(dense, streams)}
+        sources = model_sources(snapshot, dense)
+        others = {key: dense.value(MODEL + key, revive) for key in other_values(dense, sources)}
         flat, paths = flatten_state_dict(
             {
-                "model": streams | others,
+                "model": sources | others,
                 "optimizer": {"state": _fused_state(snapshot)},
                 "step": snapshot.record.step,
                 CONTENTS: str(Contents.of(snapshot)),
@@ -43,29 +43,29 @@ class Entries:
         entries = Entries({}, {}, paths)
         for key, value in flat.items():
             if isinstance(value, Tensor) and is_dense_tensor(value):
-                value = Stream.of(to_numpy(value))
-            (entries.tensors if isinstance(value, Stream) else entries.values)[key] = value
+                value = Source.of(to_numpy(value))
+            (entries.tensors if isinstance(value, Source) else entries.values)[key] = value
         return entries
 
 
-def _fused_state(snapshot: Snapshot) -> dict[str, dict[str, Stream]]:
+def _fused_state(snapshot: Snapshot) -> dict[str, dict[str, Source]]:
     """As `fused_optimizer.state_dict()` has it."""
-    state: dict[str, dict[str, Stream]] = {}
+    state: dict[str, dict[str, Source]] = {}
     for table, schema in snapshot.tables.items():
         for name in schema.columns.keys() & FUSED_STATE_KEYS.keys():
-            stream = column_stream(snapshot, table, name)
+            source = column_source(snapshot, table, name)
             if schema.columns[name].splits:
-                size, pieces = stream.shape[0] * stream.shape[1], partial(_end_to_end, stream)
-                stream = Stream(stream.dtype, (size,), partial(pieces, range(size)), pieces)
+                size, pieces = source.shape[0] * source.shape[1], partial(_end_to_end, source)
+                source = Source(source.dtype, (size,), pieces)
             key = f"{table.rpartition('.')[2]}.{FUSED_STATE_KEYS[name]}"
-            state.setdefault(column_key(table, WEIGHT), {})[key] = stream
+            state.setdefault(column_key(table, WEIGHT), {})[key] = source
     return state
 
 
-def _end_to_end(stream: Stream, wanted: range) -> Iterator[Array]:
+def _end_to_end(source: Source, wanted: range) -> Iterator[Array]:
     """Row-wise state has one column shard's values after another's."""
-    rows, shards = stream.shape
+    rows, shards = source.shape
     for shard in range(shards):
         some = range(max(0, wanted.start - shard * rows), min(rows, wanted.stop - shard * rows))
         if some:
-            yield from (piece[:, shard] for piece in stream.pieces_in(some))
+            yield from (piece[:, shard] for piece in source.pieces(some))

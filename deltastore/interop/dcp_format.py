@@ -58,7 +58,7 @@ def export(snapshot: Snapshot, folder: Folder, path: str, progress: Progress | N
 
         for key, stream in streams.items():
             chunks, row = [], 0
-            for piece in stream.pieces():
+            for piece in stream.pieces(stream.rows):
                 offsets = torch.Size([row, *[0] * piece.ndim][: piece.ndim])
                 chunks.append(dcp.ChunkStorageMetadata(offsets, torch.Size(piece.shape)))
                 write(dcp.MetadataIndex(key, offsets), to_torch(np.array(piece)))
@@ -132,7 +132,7 @@ class _Reader:
 
     def source(self, key: str, entry: Any) -> Source:
         dtype = str(entry.properties.dtype).removeprefix("torch.")
-        return Source(dtype, tuple(entry.size), partial(self._rows, key, entry, dtype))
+        return Source.reading(dtype, tuple(entry.size), partial(self._rows, key, entry, dtype))
 
     def _rows(self, key: str, entry: Any, dtype: str, start: int, stop: int) -> Array:
         if not entry.size:

@@ -14,7 +14,7 @@ from torch.futures import Future
 from deltastore.devices import to_torch
 from deltastore.errors import InvalidInputError, MismatchError
 from deltastore.interop.dcp_entries import Entries
-from deltastore.interop.state_dict import Stream
+from deltastore.interop.foreign import Source
 from deltastore.storage import Folder, Url
 from deltastore.store import to_version_or_step
 from deltastore.store.read import History, Snapshot
@@ -90,21 +90,21 @@ class DcpReader(StorageReader):
 def _metadata(entries: Entries) -> dcp.Metadata:
     """Each tensor is one chunk, of which any box can be read."""
     found: dict[str, Any] = {key: dcp.BytesStorageMetadata() for key in entries.values}
-    for key, stream in entries.tensors.items():
-        size = torch.Size(stream.shape)
+    for key, source in entries.tensors.items():
+        size = torch.Size(source.shape)
         chunk = dcp.ChunkStorageMetadata(torch.Size([0] * len(size)), size)
-        properties = dcp.TensorProperties(getattr(torch, stream.dtype))
+        properties = dcp.TensorProperties(getattr(torch, source.dtype))
         found[key] = dcp.TensorStorageMetadata(properties, size, [chunk])
     return dcp.Metadata(found, planner_data=entries.paths, version="1.0.0")
 
 
-def _copy(stream: Stream, item: ReadItem, target: torch.Tensor) -> None:
-    if not stream.shape:
-        target.copy_(to_torch(stream.whole()))
+def _copy(source: Source, item: ReadItem, target: torch.Tensor) -> None:
+    if not source.shape:
+        target.copy_(to_torch(source.whole()))
         return
     box = zip(item.storage_offsets, item.lengths, strict=True)
     rows, *across = (slice(at, at + size) for at, size in box)
     done = 0
-    for piece in stream.pieces_in(range(rows.start, rows.stop)):
+    for piece in source.pieces(range(rows.start, rows.stop)):
         target[done : done + len(piece)].copy_(to_torch(piece[:, *across].copy()))
         done += len(piece)

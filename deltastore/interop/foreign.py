@@ -1,12 +1,14 @@
 """Another tool's checkpoint: tensors under nested keys, read a range of rows at a time."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from deltastore.storage import Array
+from deltastore.storage import Array, numpy_dtype
 from deltastore.store.format import Encoded
 from deltastore.store.read import Snapshot
 
@@ -18,20 +20,47 @@ STEP_KEYS = ("step", "global_step")
 
 @dataclass(frozen=True)
 class Source:
-    """`read(start, stop)` returns those rows, or a scalar itself. Ranges come in rising order."""
+    """A tensor that is not in memory yet.
+
+    `pieces` gives a range of its rows in consecutive runs. A scalar is its own one row. Some files
+    can only be read in rising order.
+    """
 
     dtype: str
     shape: tuple[int, ...]
-    read: Callable[[int, int], Array]
+    pieces: Callable[[range], Iterable[Array]]
+
+    @staticmethod
+    def reading(dtype: str, shape: tuple[int, ...], read: Callable[[int, int], Array]) -> "Source":
+        """For a `read(start, stop)` that returns those rows as one piece."""
+        return Source(dtype, shape, lambda rows: [read(rows.start, rows.stop)])
 
     @staticmethod
     def of(array: Array) -> "Source":
-        return Source(
+        return Source.reading(
             array.dtype.name, array.shape, lambda a, b: array[a:b] if array.ndim else array
         )
 
+    @property
+    def rows(self) -> range:
+        return range(self.shape[0] if self.shape else 1)
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * numpy_dtype(self.dtype).itemsize
+
+    def read(self, rows: range) -> Array:
+        shape = (len(rows), *self.shape[1:]) if self.shape else ()
+        out, at = np.empty(shape, numpy_dtype(self.dtype)), 0
+        for piece in self.pieces(rows):
+            if piece.size == out.size:
+                return piece.reshape(shape)
+            out.reshape(-1)[at : at + piece.size] = piece.reshape(-1)
+            at += piece.size
+        return out
+
     def whole(self) -> Array:
-        return self.read(0, self.shape[0] if self.shape else 1)
+        return self.read(self.rows)
 
 
 class Contents(msgspec.Struct, frozen=True):

@@ -3,7 +3,7 @@
 import fnmatch
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +12,7 @@ from deltastore.errors import InvalidInputError
 from deltastore.interop.foreign import Foreign, Path, Source
 from deltastore.interop.weights import brief, common_start, find_weights
 from deltastore.storage import Array, Ids
-from deltastore.store import Progress, Selection, distinct, to_ids
+from deltastore.store import Progress, Selection, between, distinct, in_batches, to_ids
 from deltastore.store.format import (
     ALIAS,
     FUSED_STATE_KEYS,
@@ -30,11 +30,10 @@ from deltastore.store.format import (
     encode_tagged,
     weight_key,
 )
-from deltastore.store.write import LayerWriter
+from deltastore.store.write import LayerWriter, RowBuffer, TableWriter, window_rows
 
 log = logging.getLogger("deltastore")
 
-_WINDOW_BYTES = 48 << 20
 _TORCHREC_TABLE = re.compile(r"(.*\.)?(embedding_bags|embeddings)\.[^.]+")
 _MANAGED = re.compile(r"(.*)_embedding_module\.\w+\.([^.]+)")
 
@@ -97,16 +96,10 @@ class ImportedModel:
         return {name: table.schema for name, table in self.tables.items()}
 
     def write(self, writer: LayerWriter, progress: Progress | None) -> None:
-        done, total = 0, sum(table.rows * table.schema.row_bytes for table in self.tables.values())
+        total = sum(table.rows * table.schema.row_bytes for table in self.tables.values())
+        out = TableWriter(writer, progress, total)
         for name, table in self.tables.items():
-            plan = writer.draft.plan_part(name, table.rows)
-            chunks = max(1, _WINDOW_BYTES // (plan.chunk_rows * table.schema.row_bytes))
-            for ids, columns in _windows(name, table, chunks * plan.chunk_rows):
-                writer.drain()  # So that at most two windows are in memory.
-                writer.append(plan, ids, columns)
-                done += len(ids) * table.schema.row_bytes
-                if progress:
-                    progress(done, total)
+            _write_table(out, name, table)
         values = {key: Tagged(TENSOR, source.whole()) for key, source in self.dense.items()}
         encoded = {key: encode_tagged(value, key) for key, value in values.items()} | self.others
         writer.add_dense(0, {MODEL + key: value for key, value in encoded.items()})
@@ -190,7 +183,7 @@ def _take_identities(name: str, table: _Table, model: dict[str, Source]) -> dict
     return aliases
 
 
-def _windows(name: str, table: _Table, size: int) -> Iterator[tuple[Selection, dict[str, Array]]]:
+def _write_table(out: TableWriter, name: str, table: _Table) -> None:
     keys, columns = table.keys, table.columns
     if any(source.shape[:1] != (table.rows,) for source in columns.values()) or (
         keys is not None and len(distinct(keys)) != table.rows
@@ -199,7 +192,13 @@ def _windows(name: str, table: _Table, size: int) -> Iterator[tuple[Selection, d
     if keys is not None and (keys[1:] < keys[:-1]).any():  # Only this needs the table in memory.
         order = np.argsort(keys)
         keys, columns = keys[order], {n: Source.of(s.whole()[order]) for n, s in columns.items()}
-    for start in range(0, table.rows, size):
-        stop = min(start + size, table.rows)
-        values = {column: source.read(start, stop) for column, source in columns.items()}
-        yield range(start, stop) if keys is None else keys[start:stop], values
+    ids = range(table.rows) if keys is None else keys
+
+    def read(some: Selection, _: RowBuffer) -> dict[str, Array]:
+        rows = range(table.rows)[between(ids, int(some[0]), int(some[-1]))]
+        return {column: source.read(rows) for column, source in columns.items()}
+
+    plan = out.writer.draft.plan_part(name, table.rows)
+    out.write_table(
+        plan, in_batches(ids, window_rows(plan.chunk_rows, plan.schema.row_bytes)), read
+    )

@@ -14,7 +14,7 @@ import numpy as np
 
 from deltastore.errors import InvalidInputError, UnsupportedError
 from deltastore.interop.foreign import STEP_KEYS, Contents, Foreign, Path, Source
-from deltastore.interop.state_dict import model_streams, other_values, with_progress
+from deltastore.interop.state_dict import model_sources, other_values, with_progress
 from deltastore.storage import Array, Folder, as_bytes, numpy_dtype
 from deltastore.store import Progress
 from deltastore.store.format import MALFORMED, MODEL
@@ -38,7 +38,7 @@ _MAX_HEADER_BYTES = 100_000_000
 
 def export(snapshot: Snapshot, folder: Folder, path: str, progress: Progress | None) -> None:
     dense = snapshot.dense(prefetch=MODEL)
-    streams = with_progress(model_streams(snapshot, dense), progress)
+    streams = with_progress(model_sources(snapshot, dense), progress)
     left_out = other_values(dense, streams)
     if left_out:
         log.warning("safetensors holds only tensors, so %s are left out.", left_out)
@@ -64,7 +64,7 @@ def export(snapshot: Snapshot, folder: Folder, path: str, progress: Progress | N
     with folder.open(path, "wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for key in keys:
-            for piece in streams[key].pieces():
+            for piece in streams[key].pieces(streams[key].rows):
                 file.write(as_bytes(piece).data)
 
 
@@ -88,7 +88,9 @@ def read(folder: Folder, path: str, allow_pickle: bool) -> Iterator[Foreign]:
                 inside_file = size < start and stop <= total
                 if min(shape, default=0) < 0 or stop - start != length or not inside_file:
                     raise ValueError
-                tensors[key,] = Source(dtype, shape, partial(_rows, file, start, dtype, shape))
+                tensors[key,] = Source.reading(
+                    dtype, shape, partial(_rows, file, start, dtype, shape)
+                )
         except (*MALFORMED, AttributeError):
             raise InvalidInputError(f"{path} is truncated, or not a safetensors file.") from None
         steps = [str(about.get(key)) for key in STEP_KEYS]

@@ -12,7 +12,7 @@ import torch
 from deltastore.devices import dtype_name, to_numpy, to_torch
 from deltastore.errors import InvalidInputError, StorageError, UnsupportedError
 from deltastore.interop.foreign import EXTRA_STATE, STEP_KEYS, Contents, Foreign, Path, Source
-from deltastore.interop.state_dict import model_streams, other_values, with_progress
+from deltastore.interop.state_dict import model_sources, other_values, with_progress
 from deltastore.interop.unpickling import Inert, load
 from deltastore.storage import DTYPE_NAMES, Folder
 from deltastore.store import Progress
@@ -25,7 +25,7 @@ _OURS = "@deltastore"  # A key of `_metadata`, where `load_state_dict` looks up 
 
 def state_dict(snapshot: Snapshot, progress: Progress | None = None) -> dict[str, Any]:
     dense = snapshot.dense(prefetch=MODEL)
-    streams = with_progress(model_streams(snapshot, dense), progress)
+    streams = with_progress(model_sources(snapshot, dense), progress)
     state = {key: to_torch(stream.whole()) for key, stream in streams.items()}
     return state | {key: dense.value(MODEL + key, revive) for key in other_values(dense, streams)}
 

@@ -132,7 +132,7 @@ def read(folder: Folder, path: str, allow_pickle: bool) -> Iterator[Foreign]:
         if column in FUSED_STATE_KEYS:
             state = f"{table.rpartition('.')[2]}.{FUSED_STATE_KEYS[column]}"
             key = ("state", column_key(table, WEIGHT), state)
-        tensors[key] = Source(dtype, array.shape, partial(_rows, array, dtype))
+        tensors[key] = Source.reading(dtype, array.shape, partial(_rows, array, dtype))
     yield Foreign(tensors)
 
 

@@ -7,5 +7,3 @@ from deltastore.kernels.fingerprints import (
     fingerprints,
 )
 from deltastore.kernels.rows import flagged, gather
-
-__all__ = ["MULTIPLIERS", "changed_rows", "fingerprint_keys", "fingerprints", "flagged", "gather"]

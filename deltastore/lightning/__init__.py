@@ -4,7 +4,7 @@
 """
 
 try:
-    import lightning.pytorch  # noqa: F401
+    import lightning.pytorch
 except ImportError as error:
     raise ImportError("deltastore.lightning needs Lightning: pip install lightning") from error
 

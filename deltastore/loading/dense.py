@@ -12,14 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from deltastore.loading.options import LoadOptions, by_new_name, renamed
-from deltastore.loading.pairing import Pairing
+from deltastore.loading.options import LoadOptions, Pairing, by_new_name, renamed
+from deltastore.loading.plan import LoadPlan
+from deltastore.loading.rows import Binding
 from deltastore.model import LiveModel
 from deltastore.store.format import MODEL, WEIGHT, Tagged, weight_key
 from deltastore.store.read import DenseState, Snapshot
 from deltastore.tables import (
     Action,
-    copy_pieces,
+    Region,
+    Shard,
     is_a,
     is_dense_tensor,
     is_sharded,
@@ -32,28 +34,41 @@ from deltastore.tables import (
 log = logging.getLogger("deltastore")
 
 
-def plan_state_dict(
-    snapshot: Snapshot, dense: DenseState, model: LiveModel, pairing: Pairing, options: LoadOptions
-) -> Action | None:
+def add_state_dict(
+    plan: LoadPlan, dense: DenseState, pairing: Pairing, options: LoadOptions
+) -> None:
     """Fetches the values, and notes in `pairing` what it used and what does not fit.
 
     Tensors are copied in place, which works under any sharding. Whatever cannot be, such as a
-    module's extra state, goes through the model's own `load_state_dict`. Returns None if no dense
-    state is wanted.
+    module's extra state, goes through the model's own `load_state_dict`.
     """
-    planner = _Planner(snapshot, dense, model, pairing, options)
+    model = plan.model
+    planner = _Planner(plan.snapshot, dense, model, pairing, options)
     for key, live in model.dense.items():
         problem = planner.add(key, live)
         if problem:
             pairing.unfit[key] = problem
-    if planner.copies or planner.values or options.dense == "all":
-        return partial(_load, model, planner.copies, planner.values)
-    return None
+    plan.streamed += planner.columns
+    if planner.copies or planner.values or planner.columns or options.dense == "all":
+        plan.before_rows.append(partial(_load, model, planner.copies, planner.values))
+        plan.after_rows.append(model.tree.run_load_hooks)
+
+
+class _TensorAsShard(Shard):
+    def __init__(self, region: Region, column: str, piece: Tensor) -> None:
+        super().__init__(region)
+        self._tensors = {column: piece}
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self._tensors
 
 
 @dataclass
 class _Planner:
-    """Collects `copies`, which write tensors in place, and `values` for `load_state_dict`."""
+    """Collects `copies`, which write tensors in place, and `values` for `load_state_dict`.
+
+    `columns` are for the tensors that the store has as a table's column.
+    """
 
     snapshot: Snapshot
     dense: DenseState
@@ -62,6 +77,7 @@ class _Planner:
     options: LoadOptions
     copies: list[Action] = field(default_factory=list)
     values: dict[str, Any] = field(default_factory=dict)
+    columns: list[Binding] = field(default_factory=list)
 
     def add(self, key: str, live: Any) -> str | None:
         """Plans one entry of the model's, or returns the reason why it does not fit."""
@@ -111,12 +127,11 @@ class _Planner:
         shape = None if stored is None else (schema.rows, *stored.logical.shape)
         if not is_dense_tensor(live) or shape != tuple(live.size()):
             return f"is not shaped like the store's table of {schema}"
-        whole = self.snapshot.read(table, range(schema.rows or 0), [column]).columns[column]
-        pieces = []
+        rows, dim = (*live.size(), 1)[:2]
         for corner, piece in local_pieces(live, table):
-            box = tuple(slice(at, at + size) for at, size in zip(corner, piece.shape, strict=True))
-            pieces.append((piece, whole[box]))
-        self.copies.append(partial(copy_pieces, pieces))
+            (top, left), (height, width) = (*corner, 0)[:2], (*piece.shape, 1)[:2]
+            region = Region(table, rows, dim, range(top, top + height), (left, left + width))
+            self.columns.append(Binding(_TensorAsShard(region, column, piece), table))
         return None
 
     def _is_resized(self, key: str, live: Tensor, entry: str) -> bool:

@@ -6,19 +6,21 @@ from dataclasses import replace
 from functools import partial
 
 from deltastore.errors import MismatchError
-from deltastore.loading.options import LoadOptions, by_new_name, renamed
-from deltastore.loading.plan import LoadPlan
-from deltastore.loading.table_checks import fitting_columns
-from deltastore.model import (
-    group_orders,
-    is_partitioned,
+from deltastore.loading.optimizer_state import (
     load_empty_groups,
     load_side_state,
     load_whole_state,
     load_wrapper_state,
-    moved_in_order,
-    replace_gradients,
     run_own_loading,
+)
+from deltastore.loading.options import LoadOptions, by_new_name, renamed
+from deltastore.loading.plan import LoadPlan
+from deltastore.loading.table_checks import fitting_columns
+from deltastore.model import (
+    Order,
+    group_orders,
+    is_partitioned,
+    replace_gradients,
     waiting_gradients,
 )
 from deltastore.store.format import (
@@ -215,3 +217,16 @@ def _leave_columns_alone(plan: LoadPlan, states: Mapping[str, StatePlan]) -> Non
             stored = plan.snapshot.schema(binding.table)
             names = fitting_columns(binding.shard, stored, BOOKKEEPING)
             plan.streamed[at] = replace(binding, names=names)
+
+
+def moved_in_order(now: Order, saved: Order, rename: Callable[[str], str]) -> list[str]:
+    """The parameters that stand where another one stood."""
+    before = [rename(name) for group in saved for name in group]
+    after = [name for group in now for name in group]
+    return [new for old, new in zip(before, after, strict=False) if old != new]
+
+
+def moved_between_groups(now: Order, saved: Order, rename: Callable[[str], str]) -> list[str]:
+    """The parameters whose group has another position than it had."""
+    before = {rename(name): at for at, group in enumerate(saved) for name in group}
+    return [name for at, group in enumerate(now) for name in group if before.get(name, at) != at]

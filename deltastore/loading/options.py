@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from deltastore.errors import InvalidInputError
-from deltastore.model import Stateful
+from deltastore.model import LiveModel, Stateful
 from deltastore.store import to_names
-from deltastore.store.format import IDENTITIES
+from deltastore.store.format import IDENTITIES, MODEL
+from deltastore.store.read import DenseState, Snapshot
 
 
 @dataclass(frozen=True)
@@ -93,3 +94,33 @@ def by_new_name(names: Iterable[str], rename: Mapping[str, str]) -> dict[str, st
         elif changed.setdefault(new, name) != name:
             raise InvalidInputError(f"rename gives {changed[new]!r} and {name!r} the same name.")
     return unchanged | changed
+
+
+@dataclass
+class Pairing:
+    """The planner's worksheet: which stored names are still free, and what has found no partner.
+
+    `tables` and `values` map names in the model to the store's tables and `state_dict` keys. The
+    planner takes each out as it uses it, so what is left at the end is unused. `unfit` has what the
+    model has and cannot get, each with the reason.
+    """
+
+    tables: dict[str, str]
+    values: dict[str, str]
+    unfit: dict[str, str]
+
+    @staticmethod
+    def start(
+        snapshot: Snapshot, dense: DenseState, model: LiveModel, options: LoadOptions
+    ) -> "Pairing":
+        tables, keys = list(snapshot.tables), [key.removeprefix(MODEL) for key in dense.keys(MODEL)]
+        unfit = {}
+        for old, new in options.rename.items():
+            if all(renamed(name, {old: new}) is None for name in [*tables, *keys]):
+                unfit[old] = "is in rename=, but starts no name in the store"
+
+        def for_this_rank(names: list[str]) -> dict[str, str]:
+            found = by_new_name(names, options.rename)
+            return {new: old for new, old in found.items() if not model.is_elsewhere(new)}
+
+        return Pairing(for_this_rank(tables), for_this_rank(keys), unfit)

@@ -1,28 +1,15 @@
 """A load that has been checked, and the one place where it is carried out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from deltastore.loading.rows import Binding, stream_rows
+from deltastore.loading.rows import Binding, ShardRows, load_rows
 from deltastore.model import LiveModel
-from deltastore.storage import Array, run_all
-from deltastore.store import Selection
+from deltastore.storage import run_all
 from deltastore.store.read import Snapshot
-from deltastore.tables import Action, Shard, caches_of
+from deltastore.tables import Action, caches_of
 
 _WORTH_A_THREAD = 1 << 20
-
-
-@dataclass(frozen=True)
-class FetchedRows:
-    """Rows that are already in memory, in their shard's own types. `ids` are local to the shard."""
-
-    shard: Shard
-    ids: Selection
-    values: Mapping[str, Array]
-
-    def write(self) -> None:
-        self.shard.write(self.ids, self.values)
 
 
 @dataclass
@@ -41,7 +28,7 @@ class LoadPlan:
     model: LiveModel
     before_rows: list[Action] = field(default_factory=list)
     streamed: list[Binding] = field(default_factory=list)
-    fetched: list[FetchedRows] = field(default_factory=list)
+    fetched: list[ShardRows] = field(default_factory=list)
     after_rows: list[Action] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
 
@@ -64,11 +51,10 @@ class LoadPlan:
     def _write(self, on_rows_loaded: Action | None) -> None:
         for action in self.before_rows:
             action()
-        written = {binding.shard for binding in self.streamed} | {
-            rows.shard for rows in self.fetched
-        }
+        written = {binding.shard for binding in self.streamed}
+        written |= {rows.shard for rows in self.fetched}
         try:
-            stream_rows(self.snapshot, self.streamed)
+            load_rows(self.snapshot, self.streamed)
             _write_fetched(self.fetched)
         finally:  # Caches and other trackers must hear of a partial load too.
             for cache in caches_of(written):
@@ -81,15 +67,15 @@ class LoadPlan:
             action()
 
 
-def _write_fetched(fetched: Sequence[FetchedRows]) -> None:
+def _write_fetched(fetched: Sequence[ShardRows]) -> None:
     """Large pieces of plain memory go on threads, because a server's requests may be waiting."""
-    in_parallel, in_turn = list[FetchedRows](), list[FetchedRows]()
+    in_parallel, in_turn = list[ShardRows](), list[ShardRows]()
     for rows in fetched:
         large = sum(array.nbytes for array in rows.values.values()) > _WORTH_A_THREAD
         if large and rows.shard.view(range(0)) is not None:
             in_parallel.append(rows)
         else:
             in_turn.append(rows)
-    run_all(FetchedRows.write, in_parallel, local=True)
+    run_all(ShardRows.write, in_parallel, local=True)
     for rows in in_turn:
         rows.write()

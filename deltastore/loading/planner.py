@@ -5,12 +5,11 @@ from functools import partial
 
 from deltastore.errors import MismatchError
 from deltastore.loading.buckets import can_move, plan_moves
-from deltastore.loading.dense import plan_state_dict
-from deltastore.loading.options import LoadOptions, renamed
-from deltastore.loading.pairing import Pairing
-from deltastore.loading.plan import FetchedRows, LoadPlan
+from deltastore.loading.dense import add_state_dict
+from deltastore.loading.options import LoadOptions, Pairing, renamed
+from deltastore.loading.plan import LoadPlan
 from deltastore.loading.resume import add_training_state, check_same_names
-from deltastore.loading.rows import Binding
+from deltastore.loading.rows import Binding, ShardRows
 from deltastore.loading.table_checks import fitting_columns, table_problem
 from deltastore.model import LiveModel
 from deltastore.store.format import MODEL, WEIGHT, encode_as, weight_key
@@ -36,11 +35,7 @@ def _plan(snapshot: Snapshot, model: LiveModel, options: LoadOptions) -> LoadPla
         check_same_names(snapshot, pairing, model, options.resume, options.rename)
     for name in _chosen_tables(model, pairing, options):
         _plan_table(plan, name, dense, pairing, options)
-    load_dense = plan_state_dict(snapshot, dense, model, pairing, options)
-    if load_dense is not None:
-        plan.before_rows.append(load_dense)
-        plan.after_rows.append(model.tree.run_load_hooks)
-
+    add_state_dict(plan, dense, pairing, options)
     unused = _unused(dense, pairing, options)
     refused = {} if options.skip_unused else dict(unused)
     if not options.skip_unfit:
@@ -128,7 +123,7 @@ def _plan_from_tensor(
             return f"is a table in the model, but {list(shape)} in the store"
         values = dense.region(key, (region.rows.start, left), (len(region.rows), right - left))
         weights = {WEIGHT: encode_as(values, shard.columns()[WEIGHT])}
-        plan.fetched.append(FetchedRows(shard, range(len(values)), weights))
+        plan.fetched.append(ShardRows(shard, range(len(values)), weights))
     return None
 
 

@@ -2,51 +2,20 @@
 
 import logging
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from functools import partial
 
 from deltastore.errors import MismatchError
-from deltastore.loading.optimizers import add_optimizers, moved_parameters
-from deltastore.loading.options import LoadOptions, Resume, by_new_name
-from deltastore.loading.pairing import Pairing
+from deltastore.loading.optimizers import add_optimizers, moved_between_groups, moved_parameters
+from deltastore.loading.options import LoadOptions, Pairing, Resume, by_new_name
 from deltastore.loading.plan import LoadPlan
-from deltastore.model import (
-    LiveModel,
-    is_partitioned,
-    moved_between_groups,
-    set_generators,
-)
-from deltastore.store.format import (
-    BOOKKEEPING,
-    FROZEN,
-    FUSED_STATE_KEYS,
-    GROUPS,
-    RANDOM,
-    STATE,
-)
+from deltastore.model import LiveModel, is_partitioned, set_generators
+from deltastore.store.format import FROZEN, GROUPS, RANDOM, STATE
 from deltastore.store.read import DenseState, Snapshot
 from deltastore.tables import needs_resplit, revive
 
 log = logging.getLogger("deltastore")
 
-_ADVICE = "Build the model as it was saved, or pass rename= or strict=False."
-
-
-def options_to_resume(
-    snapshot: Snapshot, resume: Resume, rename: Mapping[str, str], *, strict: bool
-) -> LoadOptions:
-    """An imported version has no training state to resume, so it gives what it has."""
-    options = LoadOptions(_ADVICE, rename=rename, skip_unfit=not strict, skip_unused=not strict)
-    if RANDOM in snapshot.dense():
-        return replace(options, resume=resume)
-    stored = {name for table in snapshot.tables.values() for name in table.columns}
-    log.warning(
-        "Version %d was imported. It restores the model and, where that fits, the row state %s. "
-        "Other optimizer state, state= and the random generators start fresh.",
-        snapshot.record.number,
-        sorted(stored & FUSED_STATE_KEYS.keys()),
-    )
-    return replace(options, columns=[*BOOKKEEPING, *FUSED_STATE_KEYS])
+RESTORE_ADVICE = "Build the model as it was saved, or pass rename= or strict=False."
 
 
 def check_same_names(
@@ -60,14 +29,14 @@ def check_same_names(
     if own != stored:
         raise MismatchError(
             f"Only the model has the tables {sorted(own - stored)}, and only "
-            f"version {snapshot.record.number} has {sorted(stored - own)}. {_ADVICE}"
+            f"version {snapshot.record.number} has {sorted(stored - own)}. {RESTORE_ADVICE}"
         )
     stored = set(pairing.values)
     own = {key for key in model.dense if key in stored or key not in model.optional}
     if own != stored:
         raise MismatchError(
             f"Only the model has {sorted(own - stored)[:5]}, and only the store "
-            f"has {sorted(stored - own)[:5]}. {_ADVICE}"
+            f"has {sorted(stored - own)[:5]}. {RESTORE_ADVICE}"
         )
 
 
@@ -125,8 +94,9 @@ def _warn_of_frozen(model: LiveModel, dense: DenseState, rename: Mapping[str, st
     if FROZEN not in dense:
         return
     frozen = by_new_name(dense.value(FROZEN), rename)
-    for now in (False, True):
-        names = [n for n, flag in model.requires_grad.items() if flag == now == (n in frozen)]
+    newly_frozen = [n for n, flag in model.requires_grad.items() if not flag and n not in frozen]
+    newly_trainable = [n for n, flag in model.requires_grad.items() if flag and n in frozen]
+    for names, now in ((newly_frozen, False), (newly_trainable, True)):
         if names:
             log.warning(
                 "The parameters %s have requires_grad=%s, and had requires_grad=%s when they were "

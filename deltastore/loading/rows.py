@@ -1,14 +1,19 @@
-"""Reads stored rows for a shard, whatever the sharding and the precision that wrote them."""
+"""Reads stored rows for shards, whatever the sharding and the precision that wrote them.
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+`read_rows` is the one reader. A load writes what it yields, a follower collects it, and an audit
+compares it with the model.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from deltastore.loading.buckets import Moves
 from deltastore.storage import Array, Ids, rows_differ
-from deltastore.store import Selection, as_ids, shift
+from deltastore.store import Selection, as_ids, in_batches, shift
 from deltastore.store.format import Column, Span, byte_span, dequantize, empty_rows, encode_as
 from deltastore.store.read import RowRequest, Snapshot
 from deltastore.tables import Region, Shard, needs_resplit, stored_span
@@ -16,7 +21,7 @@ from deltastore.tables import Region, Shard, needs_resplit, stored_span
 WINDOW_BYTES = 64 << 20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Binding:
     """Says that a shard's columns with these `names` come from the stored `table`.
 
@@ -24,6 +29,7 @@ class Binding:
     that, because it gives a shard its optimizer's columns only as the plan is applied.
 
     With `moves`, rows go to other ids than they had. `absent_as_zeros` is for a keyed `table`.
+    `ids` are local to the shard. Without them, it gets all rows that the store has.
     """
 
     shard: Shard
@@ -31,6 +37,7 @@ class Binding:
     names: Collection[str] | None = None
     moves: Moves | None = None
     absent_as_zeros: bool = False
+    ids: Selection | None = None
 
     @cached_property
     def columns(self) -> dict[str, Column]:
@@ -41,44 +48,87 @@ class Binding:
     def row_bytes(self) -> int:
         return sum(column.row_bytes for column in self.columns.values())
 
-    @property
-    def window_rows(self) -> int:
-        """How many rows to read at a time. They may pass through floats on their way."""
-        return max(1, WINDOW_BYTES // sum(c.logical.row_bytes for c in self.columns.values()))
+    @cached_property
+    def float_row_bytes(self) -> int:
+        """A quantized row may pass through floats on its way."""
+        return sum(column.logical.row_bytes for column in self.columns.values())
 
     def windows(self, snapshot: Snapshot) -> Iterator[Selection]:
-        """The shard's ids that the store has, a window at a time."""
-        rows, size = self.shard.region.rows, self.window_rows
-        everything = (rows[start : start + size] for start in range(0, len(rows), size))
-        for ids in everything if self.absent_as_zeros else snapshot.batches(self.table, size, rows):
-            yield shift(ids, -rows.start)
+        rows, size = self.shard.region.rows, max(1, WINDOW_BYTES // self.float_row_bytes)
+        if self.ids is not None:
+            return in_batches(self.ids, size)
+        if self.absent_as_zeros:
+            return in_batches(range(len(rows)), size)
+        return (shift(ids, -rows.start) for ids in snapshot.batches(self.table, size, rows))
 
 
-def stream_rows(snapshot: Snapshot, bindings: Sequence[Binding]) -> None:
-    """Overwrites the rows that the store has. It decodes straight into CPU memory where it can."""
-    direct = []
+class ShardRows(NamedTuple):
+    """Rows in memory, in their shard's own types and shapes. `ids` are local to the shard."""
+
+    shard: Shard
+    ids: Selection
+    values: Mapping[str, Array]
+
+    def write(self) -> None:
+        self.shard.write(self.ids, self.values)
+
+
+def read_rows(snapshot: Snapshot, bindings: Iterable[Binding]) -> Iterator[ShardRows]:
+    """It reads a window's bytes at a time: part of a large table, or many small ones together."""
+    together, size = list[tuple[Binding, Selection]](), 0
     for binding in bindings:
-        shard, table = binding.shard, snapshot.schema(binding.table)
-        live = None
-        as_stored = binding.moves is None and _stored_forms(snapshot, binding) == binding.columns
-        if table.rows is not None and as_stored:
-            rows = shard.region.rows  # If the table has grown, the store has only some of them.
-            ids = range(max(0, min(rows.stop, table.rows) - rows.start))
-            live = shard.view(ids)
-        if live is not None:
-            out = {name: live[name] for name in binding.columns}
-            direct.append(_request(snapshot, binding, shift(ids, rows.start), out))
-        else:
-            for window in binding.windows(snapshot):
-                (values,) = stored_rows(snapshot, [(binding, window)])
-                shard.write(window, values)
-    snapshot.fill(direct)
+        for ids in binding.windows(snapshot):
+            more = len(ids) * binding.float_row_bytes
+            if together and size + more > WINDOW_BYTES:
+                yield from _read_together(snapshot, together)
+                together, size = [], 0
+            together.append((binding, ids))
+            size += more
+    yield from _read_together(snapshot, together)
 
 
-def stored_rows(
+def load_rows(snapshot: Snapshot, bindings: Sequence[Binding]) -> None:
+    """Overwrites the rows that the store has. It decodes straight into CPU memory where it can."""
+    in_place = {binding: _request_in_place(snapshot, binding) for binding in bindings}
+    for rows in read_rows(snapshot, (each for each in bindings if in_place[each] is None)):
+        rows.write()
+    snapshot.fill(filter(None, in_place.values()))
+
+
+def differing_rows(snapshot: Snapshot, shard: Shard) -> Ids:
+    """The rows of a shard that the store lacks, or holds with other bits."""
+    region, found = shard.region, [np.empty(0, np.int64)]
+    binding = Binding(shard, region.table, ids=shard.existing())
+    for _, ids, stored in read_rows(snapshot, [binding]):
+        live = shard.view(ids)
+        if live is None:
+            live = empty_rows(binding.columns, len(ids))
+            shard.read(ids, live)
+        differs = np.zeros(len(ids), np.bool_)
+        for name in stored.keys() - shard.self_changing:
+            differs |= rows_differ(stored[name], live[name])
+        if region.keyed:
+            keys = as_ids(shift(ids, region.rows.start))
+            differs |= ~np.isin(keys, snapshot.existing(region.table, keys))
+        found.append(as_ids(ids)[differs])
+    return np.concatenate(found)
+
+
+def _request_in_place(snapshot: Snapshot, binding: Binding) -> RowRequest | None:
+    stored, rows = snapshot.schema(binding.table).rows, binding.shard.region.rows
+    if stored is None or binding.moves or _stored_forms(snapshot, binding) != binding.columns:
+        return None
+    ids = range(max(0, min(rows.stop, stored) - rows.start))  # The table may have grown.
+    live = binding.shard.view(ids)
+    if live is None:
+        return None
+    out = {name: live[name] for name in binding.columns}
+    return _request(snapshot, binding, shift(ids, rows.start), out)
+
+
+def _read_together(
     snapshot: Snapshot, wanted: Sequence[tuple[Binding, Selection]]
-) -> list[dict[str, Array]]:
-    """For each binding, those rows as the store has them, in the shard's own types and shapes."""
+) -> list[ShardRows]:
     forms = [_stored_forms(snapshot, binding) for binding, _ in wanted]
     in_table = [shift(ids, binding.shard.region.rows.start) for binding, ids in wanted]
     found, requests = [], []
@@ -97,28 +147,7 @@ def stored_rows(
         for name, local in binding.columns.items():
             if form[name] != local:
                 values[name] = _convert(values[name], form[name], local, binding.shard.region)
-    return found
-
-
-def differing_rows(snapshot: Snapshot, shard: Shard) -> Ids:
-    """The rows of a shard that the store lacks, or holds with other bits."""
-    region, found = shard.region, [np.empty(0, np.int64)]
-    binding, existing = Binding(shard, region.table), shard.existing()
-    for start in range(0, len(existing), binding.window_rows):
-        ids = existing[start : start + binding.window_rows]
-        live = shard.view(ids)
-        if live is None:
-            live = empty_rows(binding.columns, len(ids))
-            shard.read(ids, live)
-        (stored,) = stored_rows(snapshot, [(binding, ids)])
-        differs = np.zeros(len(ids), np.bool_)
-        for name in stored.keys() - shard.self_changing:
-            differs |= rows_differ(stored[name], live[name])
-        if region.keyed:
-            keys = as_ids(shift(ids, region.rows.start))
-            differs |= ~np.isin(keys, snapshot.existing(region.table, keys))
-        found.append(as_ids(ids)[differs])
-    return np.concatenate(found)
+    return [ShardRows(b.shard, ids, rows) for (b, ids), rows in zip(wanted, found, strict=True)]
 
 
 def _stored_forms(snapshot: Snapshot, binding: Binding) -> dict[str, Column]:

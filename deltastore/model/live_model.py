@@ -1,8 +1,7 @@
 """Finds everything in a model that a version holds."""
 
 import itertools
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,43 +13,53 @@ from deltastore.errors import InvalidInputError
 from deltastore.model.module_tree import ModuleTree
 from deltastore.model.optimizers import Optimizers, find_optimizers, stepped_tensors
 from deltastore.model.parameter_state import ParameterState
-from deltastore.store.format import ALIAS, OPTIMIZER, WEIGHT, Tagged, name_in_model, weight_key
+from deltastore.store.format import OPTIMIZER, WEIGHT, name_in_model, weight_key
 from deltastore.tables import Inventory, OptimizerState, Shard, caches_of, is_a
 
 
-@dataclass(frozen=True)
-class LiveModel:
+class LiveModel(Inventory):
     """A model as it is right now. It refers to the live tensors, and copies none.
 
+    Making one walks the model. That is cheap enough to repeat at each save, to notice what was
+    rebuilt. It has all that the kinds put into an `Inventory`, and these:
+
     Attributes:
-        tables: The names of the tables, also of those that have no shard on this rank.
-        shards: This rank's shards.
-        dense: The rest of the `state_dict`. A key whose values are in a table holds a `Tagged`
-            that says where.
         optimizer_states: By parameter name, the optimizer state that is not in a table.
         stepped: By name, each tensor that a torch optimizer steps.
         outside: The names of those that are not the model's, and that no state of
             `optimizer_states` has either, such as the fp32 copies of a mixed-precision wrapper.
         requires_grad: By name, that flag of each parameter that a torch optimizer could step.
-        optional, local_modules, beside_table, fixed_split, own_layout: As in `Inventory`.
-        reusable: Objects that the next walk uses again, because they hold hooks or copies.
     """
 
-    tree: ModuleTree
-    optimizers: Optimizers
-    tables: list[str]
-    shards: list[Shard]
-    dense: dict[str, Any]
-    optimizer_states: dict[str, OptimizerState]
-    stepped: dict[str, Tensor]
-    outside: list[str]
-    requires_grad: Mapping[str, bool]
-    optional: Collection[str]
-    local_modules: Mapping[str, tuple[str, ...]]
-    beside_table: Collection[str]
-    fixed_split: Collection[str]
-    own_layout: Collection[str]
-    reusable: Mapping[Hashable, Any]
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Any] = (),
+        previous: "LiveModel | None" = None,
+        *,
+        as_first_release: bool = False,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise InvalidInputError(f"model must be an nn.Module, not a {type(model).__name__}.")
+        self._model, self._given = model, optimizers
+        self.tree = ModuleTree(model)
+        dense = self.tree.with_plain_model(_state_dict)  # First: it makes FSDP2 put shards back.
+        parameters = _named_parameters(self.tree)
+        tensors = (parameter for parameter, _ in parameters.values())
+        self.optimizers = find_optimizers(optimizers, tensors, as_first_release=as_first_release)
+        super().__init__(dense, parameters, self.optimizers.holders)
+        self.collect(self.tree.sites, previous)
+        self.requires_grad = {
+            name: parameter.requires_grad
+            for key, (parameter, name) in parameters.items()
+            if key not in self.fused and isinstance(parameter, Tensor)
+        }
+        self.stepped, self.outside = _stepped_tensors(self.optimizers, self)
+        self.optimizer_states = self.states | _parameter_states(self.optimizers, self, self.stepped)
+
+    def walked_again(self, *, as_first_release: bool = False) -> "LiveModel":
+        """`as_first_release` is as in `find_optimizers`."""
+        return LiveModel(self._model, self._given, self, as_first_release=as_first_release)
 
     def flush(self) -> None:
         """Makes reads from the calling thread see all of training so far."""
@@ -100,55 +109,6 @@ class LiveModel:
             key == OPTIMIZER + weight_key(table) and self.shards_by_table.get(table) == []
         )
         return has_no_shard or self.is_elsewhere(name)
-
-
-def discover(
-    model: nn.Module,
-    optimizers: Sequence[Any] = (),
-    previous: LiveModel | None = None,
-    *,
-    as_first_release: bool = False,
-) -> LiveModel:
-    """Walks a model. That is cheap enough to repeat at each save, to notice what was rebuilt."""
-    if not isinstance(model, nn.Module):
-        raise InvalidInputError(f"model must be an nn.Module, not a {type(model).__name__}.")
-    tree = ModuleTree(model)
-    dense = tree.with_plain_model(_state_dict)  # First, because it makes FSDP2 put its shards back.
-    parameters = _named_parameters(tree)
-    tensors = (parameter for parameter, _ in parameters.values())
-    stepping = find_optimizers(optimizers, tensors, as_first_release=as_first_release)
-    found = Inventory(dense, parameters, stepping.holders, previous.reusable if previous else {})
-    with_kind = [(site, kind) for site, kind in tree.sites if kind is not None]
-    for site, kind in with_kind:
-        kind.add_tables(site, found)
-    for site, kind in with_kind:
-        kind.amend_tables(site, found)
-    for key, value in dense.items():
-        if id(value) in found.table_of:  # A tied weight is stored once, as a table.
-            dense[key] = Tagged(ALIAS, [found.table_of[id(value)], WEIGHT])
-    requires_grad = {
-        name: parameter.requires_grad
-        for key, (parameter, name) in parameters.items()
-        if key not in found.fused and isinstance(parameter, Tensor)
-    }
-    stepped, outside = _stepped_tensors(stepping, found)
-    return LiveModel(
-        tree=tree,
-        optimizers=stepping,
-        tables=found.tables,
-        shards=found.shards,
-        dense=dense,
-        optimizer_states=found.states | _parameter_states(stepping, found, stepped),
-        stepped=stepped,
-        outside=outside,
-        requires_grad=requires_grad,
-        optional=found.optional,
-        local_modules=found.local_modules,
-        beside_table=found.beside_table,
-        fixed_split=found.fixed_split,
-        own_layout=found.own_layout,
-        reusable=found.reusable,
-    )
 
 
 def _state_dict(model: nn.Module) -> dict[str, Any]:

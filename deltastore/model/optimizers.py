@@ -71,7 +71,7 @@ def find_optimizers(
                 _add_numbered(found.wrappers, OPTIMIZER_WRAPPER, optimizer)
             for each in inner:
                 visit(each)
-        elif optimizer.state is not optimizer.state:  # It is made anew each time: a mere view.
+        elif _state_is_computed(optimizer):
             _add_numbered(found.opaque, OPTIMIZER_WHOLE, optimizer)
         else:
             _add_numbered(found.plain, "", optimizer)
@@ -131,6 +131,11 @@ def _check_optimizer(optimizer: Any) -> None:
         raise UnsupportedError(
             "The state of a ZeroRedundancyOptimizer is out of reach with overlap_with_ddp=True."
         )
+
+
+def _state_is_computed(optimizer: Any) -> bool:
+    """Whether `state` is a property that makes a new dict each time. Writing to that is no use."""
+    return optimizer.state is not optimizer.state
 
 
 def _has_own_loading(optimizer: Any) -> bool:

@@ -13,10 +13,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from deltastore.errors import MismatchError
-from deltastore.store.format import FUSED_STATE_KEYS, OPTIMIZER, OPTIMIZER_TENSOR, Column
+from deltastore.store.format import FUSED_STATE_KEYS, OPTIMIZER, OPTIMIZER_TENSOR, Column, Encoded
 from deltastore.store.read import DenseState
 from deltastore.tables import (
-    Captured,
     Holder,
     StatePlan,
     encode_tensor,
@@ -58,7 +57,7 @@ class ParameterState:
     def kind(self) -> str:
         return type(self.holder.optimizer).__name__.lower()
 
-    def capture(self, name: str) -> dict[str, Captured]:
+    def capture(self, name: str) -> dict[str, Encoded]:
         state, shape = dict(self.holder.state), self.holder.parameter.shape
         keys, columns = list(state), {}
         if self.is_table:

@@ -7,10 +7,9 @@ from collections.abc import Mapping
 
 from deltastore.model.generators import training_generators
 from deltastore.model.gradients import waiting_gradients
-from deltastore.model.groups import capture_groups
 from deltastore.model.live_model import LiveModel
-from deltastore.model.optimizer_loading import side_state, whole_state, wrapper_state
 from deltastore.model.user_state import Stateful, as_object
+from deltastore.model.whole_optimizers import capture_groups, side_state, whole_state, wrapper_state
 from deltastore.store.format import (
     FROZEN,
     GRADIENT,
@@ -19,17 +18,18 @@ from deltastore.store.format import (
     OUTSIDE,
     RANDOM,
     STATE,
+    Encoded,
     side_key,
 )
-from deltastore.tables import Captured, encode_tensor, encode_value
+from deltastore.tables import encode_tensor, encode_value
 
 
-def capture_model(model: LiveModel) -> dict[str, Captured]:
+def capture_model(model: LiveModel) -> dict[str, Encoded]:
     """The `state_dict`, less its tables."""
     return {MODEL + key: encode_tensor(value, repr(key)) for key, value in model.dense.items()}
 
 
-def capture_training_state(model: LiveModel, state: Mapping[str, Stateful]) -> dict[str, Captured]:
+def capture_training_state(model: LiveModel, state: Mapping[str, Stateful]) -> dict[str, Encoded]:
     """The same, and the optimizers, the user's `state=` and the random generators."""
     entries = capture_model(model)
     for name, gradient in waiting_gradients(model.stepped).items():

@@ -22,6 +22,7 @@ _unfinished: set["Background[Any]"] = set()
 class Background(Generic[T]):
     """Runs `work` once, on a thread of its own. An interrupt at any line leaves it usable.
 
+    An executor would not do: an interrupt can leave its locks held, and at exit it refuses work.
     The work ends first. Then the thread resolves `future`, which runs the user's callbacks.
     """
 
@@ -81,7 +82,7 @@ class Background(Generic[T]):
 
 
 class _Flag:
-    """Like `threading.Event`, but a waiter holds no lock that an interrupt could leave held."""
+    """Like `threading.Event`, whose waiter takes a lock that an interrupt could leave held."""
 
     def __init__(self) -> None:
         self.is_set = False

@@ -5,83 +5,29 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from deltastore.devices import Download, HeldDownload, Values, dtype_name, to_numpy
+from deltastore.saving.checks import check_rows_are_finite
 from deltastore.saving.dense_changes import EntryToSave
-from deltastore.saving.finite import check_rows_are_finite
 from deltastore.saving.selection import ChangedRows
-from deltastore.saving.staging import Staging, aligned, staged_size
+from deltastore.saving.staging import Staging
 from deltastore.storage import Array, Ids, numpy_dtype
-from deltastore.store import Selection, shift
+from deltastore.store import Selection, in_batches, shift
 from deltastore.store.format import Column, encode_as
-from deltastore.store.write import LayerWriter
-from deltastore.tables import Shard, stored_span
-from deltastore.trackers import Tracker
-
-_WINDOW_BYTES = 128 << 20
+from deltastore.store.write import (
+    LayerWriter,
+    RowBuffer,
+    RowValues,
+    TableWriter,
+    aligned,
+    window_rows,
+)
+from deltastore.tables import stored_span
 
 _Batch = Mapping[str, Array]
-
-
-class PartToSave(NamedTuple):
-    """Rows of one shard that a save must write. `ids` are local to the shard.
-
-    `columns` are the shard's. `batches` has the rows, once they are copied.
-    """
-
-    shard: Shard
-    tracker: Tracker
-    ids: Selection
-    columns: dict[str, Column]
-    batches: Sequence[_Batch] | None
-
-    @staticmethod
-    def of(change: ChangedRows, ids: Selection, columns: dict[str, Column]) -> "PartToSave":
-        """`ids` are those chosen of the changed rows."""
-        shard, batches = change.shard, change.gathered if ids is change.ids else None
-        if len(ids) == len(shard.region.rows):
-            ids = shard.existing() if shard.region.keyed else range(len(ids))
-        return PartToSave(shard, change.tracker, ids, columns, batches)
-
-    @property
-    def size(self) -> int:
-        return staged_size(self.columns, len(self.ids))
-
-    @property
-    def on_device(self) -> bool:
-        return self.shard.device.type != "cpu"
-
-
-class RowWriter:
-    """Hands one part's rows to the layer's writer, a block at a time."""
-
-    def __init__(self, part: PartToSave, writer: LayerWriter, *, check_finite: bool) -> None:
-        region, draft = part.shard.region, writer.draft
-        self._stored = part.shard.as_stored(part.columns)
-        whole = draft.tables[region.table].columns
-        spans = {name: stored_span(region, own, whole[name]) for name, own in self._stored.items()}
-        self.plan = draft.plan_part(region.table, len(part.ids), group=region.group, spans=spans)
-        self._part, self._writer, self._check_finite = part, writer, check_finite
-
-    def write(self, ids: Selection, batches: Sequence[_Batch], *, live: bool = False) -> None:
-        """`live` batches are the model's own memory."""
-        region = self._part.shard.region
-        sizes = (len(next(iter(batch.values()))) for batch in batches)
-        edges = [0, *itertools.accumulate(sizes)]
-
-        def read(rows: slice) -> _Batch:
-            values = _rows_of(batches, edges, rows, copy=live)
-            self._part.tracker.note(ids[rows], values)
-            values = {name: encode_as(values[name], c) for name, c in self._stored.items()}
-            if self._check_finite:
-                check_rows_are_finite(region.table, shift(ids[rows], region.rows.start), values)
-            return values
-
-        self._writer.append_from(self.plan, shift(ids, region.rows.start), read)
 
 
 @dataclass(frozen=True)
@@ -91,14 +37,14 @@ class Copy:
     The arrays lack what came from a device until `download` has delivered it.
     """
 
-    parts: list[PartToSave]
+    changes: list[ChangedRows]
     dense: dict[str, EntryToSave]
     borrows_model: bool
     download: HeldDownload
 
 
 def copy_for_save(
-    parts: Sequence[PartToSave],
+    changes: Sequence[ChangedRows],
     dense: Mapping[str, EntryToSave],
     staging: Staging,
     writer: LayerWriter,
@@ -110,39 +56,90 @@ def copy_for_save(
     Copying only some would hardly shorten the wait: filling fresh memory is nearly as slow.
     """
     dense_size = sum(aligned(size) for entry in dense.values() for size in entry.sizes)
-    left, download = [part for part in parts if part.batches is None], HeldDownload()
-    on_device = any(part.on_device for part in left) or any(
+    left, download = [change for change in changes if change.batches is None], HeldDownload()
+    on_device = any(change.shard.device.type != "cpu" for change in left) or any(
         isinstance(array, Tensor) for entry in dense.values() for array in entry.arrays
     )
     # Torch never gives pinned memory back, and a full save's buffer is needed only once.
     pinned = on_device and not writer.draft.full
-    if not staging.has_room(dense_size + sum(part.size for part in left), pinned=pinned):
-        parts = [part._replace(batches=None) for part in parts]  # Theirs is the old buffer.
-        rows_size = sum(part.size for part in parts)
+    if not staging.has_room(dense_size + sum(change.size for change in left), pinned=pinned):
+        changes = [change._replace(batches=None) for change in changes]  # Theirs is the old buffer.
+        rows_size = sum(change.size for change in changes)
         if not staging.fits(dense_size + rows_size):
-            for part in parts:
-                _write_now(part, staging, writer, check_finite)
+            budget = staging.budget
+            staging.release()
+            write_rows(changes, writer, check_finite=check_finite, budget=budget)
             writer.drain()
-            staging.release()  # A window may be larger than the budget.
-            parts, rows_size = [], 0
+            changes, rows_size = [], 0
         if not staging.fits(dense_size):
             borrowed = {key: entry.copied(borrow) for key, entry in dense.items()}
             return Copy([], borrowed, borrows_model=True, download=download)
         staging.reserve(dense_size + rows_size, pinned=pinned)
-
     copied = []
     try:
-        for part in parts:
-            if part.batches is None:
-                values = staging.rows(part.columns, len(part.ids))
-                part.shard.start_read(part.ids, values, download)
-                part = part._replace(batches=[values])
-            copied.append(part)
+        for change in changes:
+            if change.batches is None:
+                values = staging.rows(change.columns, len(change.ids))
+                change.shard.start_read(change.ids, values, download)
+                change = change._replace(batches=[values])
+            copied.append(change)
         stage = partial(_stage, staging, download)
         copies = {key: entry.copied(stage) for key, entry in dense.items()}
     finally:  # Training may go on to write from any stream, as TorchRec's pipelines do.
         download.wait()
     return Copy(copied, copies, borrows_model=False, download=download)
+
+
+def write_rows(
+    changes: Sequence[ChangedRows], writer: LayerWriter, *, check_finite: bool, budget: int = 0
+) -> None:
+    """Rows that are not copied yet come from the model, within a `budget` of memory."""
+    out, draft = TableWriter(writer), writer.draft
+    # The largest first, so that no encoding thread is left with a long tail.
+    for change in sorted(changes, key=lambda change: -change.size):
+        region, stored = change.shard.region, change.shard.as_stored(change.columns)
+        whole = draft.tables[region.table].columns
+        spans = {name: stored_span(region, own, whole[name]) for name, own in stored.items()}
+        plan = draft.plan_part(region.table, len(change.ids), group=region.group, spans=spans)
+        ids = shift(change.ids, region.rows.start)
+        read = partial(_read_window, change, stored, check_finite)
+        if change.batches is not None:
+            writer.append(plan, ids, read(ids, RowBuffer()))
+        else:
+            row_bytes = sum(column.row_bytes for column in change.columns.values())
+            size = window_rows(plan.chunk_rows, row_bytes, budget // 2)
+            in_place = change.shard.view(change.ids) is not None
+            out.write_table(plan, [ids] if in_place else in_batches(ids, size), read)
+
+
+def _read_window(
+    change: ChangedRows,
+    stored: Mapping[str, Column],
+    check_finite: bool,
+    ids: Selection,
+    buffer: RowBuffer,
+) -> RowValues:
+    """`ids` are those of the whole table. All that can wait is left to the threads that encode."""
+    region, batches = change.shard.region, change.batches
+    local = shift(ids, -region.rows.start)
+    live = change.shard.view(local) if batches is None else None
+    if live is not None:
+        batches = [live]
+    elif batches is None:
+        batches = [buffer.window(change.columns, len(ids))]
+        change.shard.read(local, batches[0])
+    edges = [0, *itertools.accumulate(len(next(iter(batch.values()))) for batch in batches)]
+
+    def read_block(rows: slice) -> _Batch:
+        # A fingerprint must be of the very bytes that are written, which the model's may not stay.
+        values = _rows_of(batches, edges, rows, copy=live is not None)
+        change.tracker.note(local[rows], values)
+        values = {name: encode_as(values[name], column) for name, column in stored.items()}
+        if check_finite:
+            check_rows_are_finite(region.table, ids[rows], values)
+        return values
+
+    return read_block
 
 
 def _rows_of(batches: Sequence[_Batch], edges: Sequence[int], rows: slice, copy: bool) -> _Batch:
@@ -174,21 +171,3 @@ def _stage(staging: Staging, download: Download, values: Values, ids: Ids | None
         rows, target = (values, out) if out.ndim else (values[None], out[None])
         download.add_rows(rows, range(len(rows)) if ids is None else ids, target)
     return out
-
-
-def _write_now(part: PartToSave, staging: Staging, writer: LayerWriter, check_finite: bool) -> None:
-    """Straight from the model's memory where that is possible, and else a window at a time."""
-    rows, live = RowWriter(part, writer, check_finite=check_finite), part.shard.view(part.ids)
-    if live is not None:
-        rows.write(part.ids, [live], live=True)
-        return
-    chunk_size = staged_size(part.columns, rows.plan.chunk_rows)
-    chunks = max(1, min(staging.budget, _WINDOW_BYTES) // chunk_size)
-    step = chunks * rows.plan.chunk_rows
-    for start in range(0, len(part.ids), step):
-        writer.drain()  # The buffer is about to be used again.
-        staging.reserve(chunks * chunk_size, pinned=part.on_device)
-        ids = part.ids[start : start + step]
-        values = staging.rows(part.columns, len(ids))
-        part.shard.read(ids, values)
-        rows.write(ids, [values])

@@ -19,16 +19,22 @@ from torch import Tensor
 from deltastore.devices import Values, dtype_name
 from deltastore.kernels import fingerprints
 from deltastore.storage import Array, Ids, as_bytes, ceil_div, numpy_dtype
-from deltastore.store.format import SHARDED, ArrayType, Encoded, Patch, Patched, tag_of
-from deltastore.store.read import DenseState
-from deltastore.tables import Captured
+from deltastore.store.format import (
+    SHARDED,
+    ArrayType,
+    Encoded,
+    Patch,
+    Patched,
+    entry_digest,
+    tag_of,
+)
+from deltastore.store.read import Snapshot
 from deltastore.trackers import Found, Scan
 
 _WORTH_COMPARING = 8 << 10  # Below that, writing again costs less than finding the old bytes.
 _BLOCK_BYTES = 1024
-_ROW_AS_BLOCK = range(
-    16, 4097
-)  # Of a second embedding table, as in an average, single rows change.
+# Of a second embedding table, as in an average, single rows change.
+_ROW_AS_BLOCK = range(16, 4097)
 _MOST_PATCHES = 256  # A restore opens a pack for each.
 
 
@@ -54,13 +60,6 @@ class SavedEntry:
         cut = list(map(_cut, arrays))
         prints = [np.empty(0, np.int64) if b is None else fingerprints([b]) for b, _ in cut]
         return SavedEntry(_types(arrays), prints, [_hash(rest) for _, rest in cut], since)
-
-    def digest(self, node: Any) -> bytes:
-        """Lets ranks find out whether their entries are equal without sending them."""
-        hasher = hashlib.sha256(json.dumps([node, self.types]).encode())
-        for prints, rest in zip(self.prints, self.rests, strict=True):
-            hasher.update(prints.tobytes() + rest)
-        return hasher.digest()
 
 
 class EntryToSave(NamedTuple):
@@ -92,9 +91,13 @@ class DenseScan:
     """Adds the large entries to a scan. Once that has run, `changes` says what to copy."""
 
     def __init__(
-        self, scan: Scan, entries: Mapping[str, Captured], before: Mapping[str, SavedEntry]
+        self,
+        scan: Scan,
+        entries: Mapping[str, Encoded],
+        before: Mapping[str, SavedEntry],
+        format: int,
     ) -> None:
-        self._entries, self._before = entries, before
+        self._entries, self._before, self._format = entries, before, format
         self._scanned: dict[str, list[tuple[Any, Values, Found | None]]] = {}
         for key in entries.keys() & before.keys():
             arrays, old = entries[key].arrays, before[key]
@@ -104,14 +107,14 @@ class DenseScan:
                     for (blocks, rest), prints in zip(map(_cut, arrays), old.prints, strict=True)
                 ]
 
-    def changes(self, format: int) -> dict[str, EntryToSave]:
+    def changes(self) -> dict[str, EntryToSave]:
         return {
-            key: (key in self._scanned and self._changed_blocks(key, format))
+            key: (key in self._scanned and self._changed_blocks(key))
             or EntryToSave(entry.node, entry.arrays)
             for key, entry in self._entries.items()
         }
 
-    def _changed_blocks(self, key: str, format: int) -> EntryToSave | None:
+    def _changed_blocks(self, key: str) -> EntryToSave | None:
         """None if it is time to write it whole, so that a restore reads at most twice its size."""
         node, old, scanned = self._entries[key].node, self._before[key], self._scanned[key]
         changed = {
@@ -124,7 +127,7 @@ class DenseScan:
         too_large = old.patched_bytes + (new_bytes if changed else 0) >= _size(old.types)
         if too_large or len(old.patched_in) >= _MOST_PATCHES:
             return None
-        return entry if _can_patch(node, old, changed, format) else None
+        return entry if _can_patch(node, old, changed, self._format) else None
 
 
 @dataclass(frozen=True)
@@ -158,6 +161,16 @@ class SettledEntry:
         saved = SavedEntry(old.types, prints, rests, old.since, patched_in, size)
         return SettledEntry(entry.node, saved, None, patches)
 
+    @property
+    def digest(self) -> bytes:
+        """Lets ranks find out whether their entries are equal without sending them."""
+        if self.saved is None:
+            return entry_digest(Encoded(self.node, self.whole or ()))
+        hasher = hashlib.sha256(json.dumps([self.node, self.saved.types]).encode())
+        for prints, rest in zip(self.saved.prints, self.saved.rests, strict=True):
+            hasher.update(prints.tobytes() + rest)
+        return hasher.digest()
+
     def left_to_rank_0(self) -> SavedEntry | None:
         return self.saved and replace(self.saved, since=None, patched_in=(), patched_bytes=0)
 
@@ -181,11 +194,10 @@ class SettledEntry:
         return Encoded(self.node, list(arrays)), saved
 
 
-def saved_entries(
-    dense: DenseState, version: int, rank: int, *, with_pieces: bool
-) -> dict[str, SavedEntry]:
-    """What a rank knows once it has restored that version. `with_pieces` of sharded tensors."""
-    found = {}
+def saved_entries(snapshot: Snapshot, rank: int, world_size: int) -> dict[str, SavedEntry]:
+    """What a rank knows once it has restored that version. It goes by the stored bytes."""
+    found, version, with_pieces = {}, snapshot.record.number, world_size == snapshot.ranks
+    dense = snapshot.dense(rank if with_pieces else 0)
     for key in dense.keys():  # noqa: SIM118 (it is no dict)
         pack = dense.pack_of(key)
         entry = pack.entries[key]

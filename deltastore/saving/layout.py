@@ -1,7 +1,7 @@
 """Puts the ranks' shards together into tables, and picks who writes each."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from deltastore.errors import MismatchError
@@ -44,6 +44,20 @@ def merge_layouts(layouts: Sequence[LocalLayout]) -> Layout:
         {name: _table(name, shards[name]) for name in names},
         {region: ranks[0] for region, ranks in holders.items() if len(ranks) > 1},
     )
+
+
+def check_replicas(digests: Sequence[Mapping[Region, bytes]]) -> None:
+    """Takes each rank's digests of the shards that other ranks hold too."""
+    first: dict[Region, tuple[int, bytes]] = {}
+    for rank, by_region in enumerate(digests):
+        for region, own in by_region.items():
+            other, expected = first.setdefault(region, (rank, own))
+            if own != expected:
+                raise MismatchError(
+                    f"Ranks {other} and {rank} hold different copies of table "
+                    f"{region.table!r}. Bring them in sync before saving: under 2D sharding, "
+                    "call sync(), and otherwise wrap the model in DistributedDataParallel."
+                )
 
 
 def _table(name: str, shards: dict[Region, dict[str, Column]]) -> Table:

@@ -1,11 +1,11 @@
 """Saves a tracked model again and again, each time relative to the last version."""
 
+import dataclasses
 import logging
 import os
 import socket
-import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -13,36 +13,33 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from deltastore.errors import (
-    DeltaStoreError,
-    MismatchError,
-    noting,
-)
+from deltastore.errors import DeltaStoreError, noting
+from deltastore.loading import LoadPlan
 from deltastore.model import LiveModel
-from deltastore.saving.auditing import count_missed_rows, mark_missed_rows
-from deltastore.saving.decision import decide
-from deltastore.saving.job import Intent, SaveJob
-from deltastore.saving.maintenance import BackgroundMaintenance
-from deltastore.saving.ranks import InterruptedEverywhereError, Ranks
-from deltastore.saving.restoring import RestoreRequest, prepare_restore
-from deltastore.saving.selection import ChangedRows, Choice, Selector, select_all
-from deltastore.saving.staging import Staging
-from deltastore.saving.state import Call, Phase, State
-from deltastore.saving.store_checks import (
+from deltastore.ranks import InterruptedEverywhereError, Ranks
+from deltastore.saving.checks import (
     check_first_save,
+    check_same_step,
     check_same_url,
     check_store_is_shared,
     warn_if_another_model,
 )
+from deltastore.saving.decision import Baseline, SaveRequest, decide
+from deltastore.saving.dense_changes import saved_entries
+from deltastore.saving.job import SaveJob
+from deltastore.saving.maintenance import BackgroundMaintenance
+from deltastore.saving.selection import Selector, select_all
+from deltastore.saving.staging import Staging
+from deltastore.saving.state import Call, Phase, State
 from deltastore.saving.tracked_model import TrackedModel
-from deltastore.saving.turns import Turns
 from deltastore.storage import Encoding, Folder
-from deltastore.store import Version, to_flag, to_integer, to_tag
-from deltastore.store.format import Kind, encode_extra
+from deltastore.store import Version
+from deltastore.store.format import RANDOM, Encoded, Kind
 from deltastore.store.maintenance import Retention, check_can_tag
 from deltastore.store.read import History, Snapshot
 from deltastore.store.write import Committer, Draft, LostStoreError
-from deltastore.tables import Captured, Shard
+from deltastore.tables import Shard
+from deltastore.turns import Turns
 
 log = logging.getLogger("deltastore")
 
@@ -53,7 +50,8 @@ T = TypeVar("T")
 class SaverOptions:
     """With `may_append`, versions in the store are no obstacle to a first save.
 
-    `view` turns each shard into what is saved of it.
+    `capture` gives the dense state, and `view` turns each shard into what is saved of it.
+    `on_saved` runs, at least once, after each save that has succeeded and before the next.
     """
 
     folder: Folder
@@ -63,17 +61,9 @@ class SaverOptions:
     retention: Retention
     track: str
     may_append: bool
+    capture: Callable[[LiveModel], dict[str, Encoded]]
     view: Callable[[Shard], Shard] | None = None
-    check_finite: bool = False
-
-
-@dataclass(frozen=True)
-class _Request:
-    step: int
-    extra: Any
-    full: bool
-    tag: str | None
-    reshaped: bool
+    on_saved: Callable[[], None] | None = None
 
 
 class Saver:
@@ -87,7 +77,7 @@ class Saver:
         self, model: nn.Module, optimizer: Any, ranks: Ranks, options: SaverOptions
     ) -> None:
         self._ranks, self._options, self._folder = ranks, options, options.folder
-        self._model = TrackedModel(model, optimizer, ranks, options.view, options.track)
+        self.model = TrackedModel(model, optimizer, ranks, options.view, options.track)
         self._staging = Staging(options.staging_bytes)
         self._maintenance = BackgroundMaintenance(options.folder, options.retention)
         self._committer = Committer(options.folder, options.kind)
@@ -97,96 +87,129 @@ class Saver:
         self._store_is_shared = ranks.size == 1
 
     def attach(self, check_shard: Callable[[Shard], None] | None = None) -> None:
-        """Hooks the model. `check_shard` may refuse one by raising."""
+        """Gives each shard a tracker. `check_shard` may refuse one by raising."""
         try:
             self._ranks.agree(partial(str, self._folder), partial(check_same_url, self._folder))
             hosts = self._ranks.agree(socket.gethostname, Counter[str])
             self._staging.ranks_on_host = hosts[socket.gethostname()]
-            self._model.refresh()
+            self.model.refresh()
             with self._ranks.all_or_none():
                 if check_shard is not None:
-                    for shard, _ in self._model.shards:
+                    for shard, _ in self.model.shards:
                         check_shard(shard)
         except BaseException:
             self.close()
             raise
 
-    def save(
-        self,
-        step: int,
-        extra: Any,
-        capture: Callable[[LiveModel], dict[str, Captured]],
-        *,
-        full: bool = False,
-        tag: str | None = None,
-        select: Selector | None = None,
-    ) -> Future[Version]:
-        """`capture` gives the dense state, and `select` picks among the changed rows."""
-        started = time.perf_counter()
+    def save(self, request: SaveRequest, select: Selector | None = None) -> Future[Version]:
+        """`select` picks among the changed rows. The default takes all."""
+        select = select or partial(select_all, self._open_baseline)
+        return self.in_turn("save", partial(self._save, request, select))
 
-        def save() -> Future[Version]:
-            with self._ranks.hang_up_if_interrupted():
-                if not self._store_is_shared:
-                    check_store_is_shared(self._folder, self._ranks)
-                    self._store_is_shared = True
-                intent, dense = self._decide(step, extra, full, tag, capture)  # Step 1.
-                job = SaveJob(
-                    intent,
-                    self._state.baseline,
-                    self._folder,
-                    self._ranks,
-                    self._committer,
-                    self._maintenance,
-                    started,
-                )
-                self._state = State(Phase.SAVING, self._state.baseline, job)
-            try:
-                job.copy(self._model, select or self._select_all, dense, self._staging)  # Step 2.
-            finally:  # The other ranks are waiting to hear from this one, whatever has happened.
-                job.write_and_commit()  # Steps 3 and 4, in the background.
-            return job.background.future
+    def _save(self, request: SaveRequest, select: Selector) -> Future[Version]:
+        baseline = self._state.baseline
+        with self._ranks.hang_up_if_interrupted():
+            request, draft, dense = self._decide(request)
+            job = SaveJob(
+                request,
+                draft,
+                baseline,
+                self.model,
+                self._staging,
+                self._ranks,
+                self._committer,
+                self._maintenance.after_save,
+            )
+            self._state = State(Phase.SAVING, baseline, job)
+        try:
+            job.copy(select, dense)
+        finally:  # The other ranks are waiting to hear from this one, whatever has happened.
+            job.start()
+        return job.background.future
 
-        return self._call("save", save)
+    def _decide(self, request: SaveRequest) -> tuple[SaveRequest, Draft, dict[str, Encoded]]:
+        """Every rank walks its model and checks its arguments, and the leader drafts the version.
 
-    def restore(self, make_request: Callable[[], RestoreRequest]) -> Version | None:
-        """Loads a version, and makes it the baseline. Returns None if the store has none."""
+        That is one exchange, unless some rank's tables have changed shape.
+        """
+        dense: dict[str, Encoded] = {}
 
-        @self._ranks.hang_up_if_interrupted()
-        def restore() -> Version | None:
-            with self._ranks.all_or_none():
-                request = make_request()
-            own, kind = str(request.folder) == str(self._folder), self._options.kind
-            # The saver takes this committer over only if the restore succeeds.
-            committer = Committer(request.folder, kind)
-            ready = prepare_restore(request, committer, self._model, self._ranks, own=own)
-            if ready is None:
-                return None
-            self._state = State(Phase.PARTLY_LOADED, self._state.baseline)
-            note = "The model is partly loaded: restore a sound version."
-            with noting(note), self._ranks.all_or_none():
-                ready.plan.apply(on_rows_loaded=self._model.reset, flushed=True)
-            self._committer = committer if own else Committer(self._folder, kind)
-            self._state = State(Phase.IN_STEP, ready.baseline) if own else State()
-            return ready.version
+        def walk() -> SaveRequest | None:
+            reshaped, checked = self.model.walk(), request.checked()
+            dense.update(self._options.capture(self.model.live))
+            return None if reshaped else checked
 
-        return self._call("restore", restore)
+        def draft_unless_reshaped(requests: list[Any]) -> tuple[SaveRequest, Draft] | None:
+            return self._draft(requests) if all(requests) else None
+
+        try:
+            if not self._store_is_shared:
+                check_store_is_shared(self._folder, self._ranks)
+                self._store_is_shared = True
+            decided = self._ranks.agree(walk, draft_unless_reshaped)
+            if decided is None:
+                self.model.merge_layouts()
+                decided = self._ranks.agree(request.checked, self._draft)
+        except LostStoreError as error:
+            self._state = self._state.after_failure(error)
+            raise
+        leaders, draft = decided
+        return dataclasses.replace(leaders, started=request.started), draft, dense
+
+    def _draft(self, requests: list[SaveRequest]) -> tuple[SaveRequest, Draft]:
+        """Runs on the leader, whose request all ranks go by."""
+        committer, baseline, tables = (
+            self._committer,
+            self._state.baseline,
+            self.model.layout.tables,
+        )
+        published = self._options.kind == "published"
+        check_same_step([request.step for request in requests])
+        if baseline is None and not committer.has_begun:
+            check_first_save(committer, self._options.may_append)
+            if published:
+                warn_if_another_model(committer, tables)
+        path, encoding = committer.next_layer_path(), self._options.encoding
+        if requests[0].tag is not None:
+            check_can_tag(committer.history)
+        full = Draft.of_full_layer(path, committer.format, encoding, tables, self._ranks.size)
+        forced = any(request.full for request in requests)
+        draft = decide(
+            full, baseline, committer.parent, force_full=forced, continues_stream=published
+        )
+        return requests[0], draft
+
+    def go_on_from(self, plan: LoadPlan, committer: Committer | None, *, renamed: bool) -> None:
+        """Applies a restore, inside its turn, and makes that version the baseline.
+
+        `committer` has found the version. It is None if that is in another store.
+        """
+        snapshot, ranks, baseline = plan.snapshot, self._ranks, None
+        if committer is not None:
+            with ranks.all_or_none():
+                was_trained = RANDOM in snapshot.dense()  # And not imported.
+                equal = was_trained and not plan.skipped and not renamed
+                read = partial(saved_entries, snapshot, ranks.rank, ranks.size)
+                dense = snapshot.retrying(read) if was_trained else {}
+                baseline = Baseline(snapshot.record, snapshot.tables if equal else {}, dense)
+        self._state = State(Phase.PARTLY_LOADED, self._state.baseline)
+        with noting("The model is partly loaded: restore a sound version."), ranks.all_or_none():
+            plan.apply(on_rows_loaded=self.model.reset, flushed=True)
+        self._committer = committer or Committer(self._folder, self._options.kind)
+        self._state = State(Phase.IN_STEP if baseline else Phase.NEW, baseline)
 
     def audit(self) -> dict[str, int]:
         """Compares the model with the baseline, and marks the rows that tracking has missed."""
 
-        @self._ranks.hang_up_if_interrupted()
         def audit() -> dict[str, int]:
-            if self._state.baseline is None:
-                return {}
-            self._model.refresh()
-            find = partial(mark_missed_rows, self._model, self._open_baseline)
-            return self._ranks.agree(find, count_missed_rows)
+            with self._ranks.hang_up_if_interrupted():
+                return self.model.audit(self._open_baseline) if self._state.baseline else {}
 
-        return self._call("audit", audit)
+        return self.in_turn("audit", audit)
 
     def mark_dirty(self, table: str, ids: Any) -> None:
         self.check("mark_dirty")
-        self._model.mark_dirty(table, ids)
+        self.model.mark_dirty(table, ids)
 
     def check(self, call: Call) -> None:
         self._state.check(call)
@@ -194,7 +217,8 @@ class Saver:
     def wait(self) -> None:
         """Waits for the pending save, and raises its error if it has one."""
         if self._process == os.getpid():
-            self._in_turn(self._finish_pending)
+            self._join_pending()
+            self._turns.take(self._finish_pending)
 
     def close(self, *, cancel_compaction: bool = False) -> None:
         """Like `wait`, it does nothing in a forked child: the pending save is the parent's."""
@@ -206,30 +230,26 @@ class Saver:
                 self._finish_pending()
             finally:
                 self._state = State(Phase.CLOSED)
-                self._model.close()
+                self.model.close()
                 self._staging.release()
                 self._ranks.close()
                 self._maintenance.finish(cancel_compaction=cancel_compaction)
 
         if self._process == os.getpid():
-            self._in_turn(close)
+            self._join_pending()
+            self._turns.take(close)
 
-    def _call(self, call: Call, action: Callable[[], T]) -> T:
-        """Runs an action once the pending save has ended, if the state allows it."""
-
-        def run() -> T:
-            self._finish_pending()
-            self._state.check(call)
-            self._ranks.begin_call(call)
-            try:
-                return action()
-            except LostStoreError as error:
-                self._state = self._state.after_failure(error)
-                raise
-
+    def in_turn(self, call: Call, action: Callable[[], T]) -> T:
+        """Runs an action once the pending save has ended, if the state allows that call."""
         if self._process != os.getpid():
             self._take_over_in_child()
-        return self._in_turn(run)
+        self._join_pending()
+        return self._turns.take(action, first=partial(self._begin, call))
+
+    def _begin(self, call: Call) -> None:
+        self._finish_pending()
+        self._state.check(call)
+        self._ranks.begin_call(call)
 
     def _take_over_in_child(self) -> None:
         """A forked child may carry on in its parent's place, if nothing was left half done."""
@@ -243,12 +263,11 @@ class Saver:
         self._maintenance = BackgroundMaintenance(self._folder, self._options.retention)
         self._process = os.getpid()
 
-    def _in_turn(self, action: Callable[[], T]) -> T:
-        """Waits for the pending save first, because the callbacks of its future may need a turn."""
+    def _join_pending(self) -> None:
+        """Comes before a turn, because the callbacks of the save's future may need one too."""
         job = self._state.job
         if job is not None:
             job.background.join()
-        return self._turns.take(action)
 
     def _finish_pending(self) -> None:
         """Leaves the phase SAVING. Each step can be repeated, in case of an interrupt."""
@@ -256,80 +275,16 @@ class Saver:
         if job is None:
             return
         error = job.background.outcome()
-        if job.is_committed:  # Its tag may still have failed.
-            self._model.mark_saved()
-            job.mark_saved()
-            self._state = State(Phase.IN_STEP, job.result_as_baseline())
+        if job.result is not None:  # Its tag may still have failed.
+            self.model.mark_saved()
+            if self._options.on_saved is not None:
+                self._options.on_saved()
+            self._state = State(Phase.IN_STEP, job.result)
         elif error is not None:
             self._state = self._state.after_failure(error)
         # Every caller has seen an interrupt.
         if error is not None and not isinstance(error, InterruptedEverywhereError):
             raise error
-
-    def _decide(
-        self,
-        step: int,
-        extra: Any,
-        full: bool,
-        tag: str | None,
-        capture: Callable[[LiveModel], dict[str, Captured]],
-    ) -> tuple[Intent, dict[str, Captured]]:
-        """Every rank walks its model and checks its arguments, and the leader decides.
-
-        That is one exchange, unless some rank's tables have changed shape.
-        """
-        dense: dict[str, Captured] = {}
-
-        def request(reshaped: bool) -> _Request:
-            checked = to_integer(step, "step"), encode_extra(extra), to_flag(full, "full")
-            return _Request(*checked, None if tag is None else to_tag(tag, "tag"), reshaped)
-
-        def walk_and_request() -> _Request:
-            reshaped = self._model.walk()
-            dense.update(capture(self._model.live))
-            return request(reshaped)
-
-        intent = self._ranks.agree(walk_and_request, self._decide_unless_reshaped)
-        if intent is None:
-            self._model.merge_layouts()
-            intent = self._ranks.agree(partial(request, False), self._decide_as_leader)
-        return intent, dense
-
-    def _decide_unless_reshaped(self, requests: list[_Request]) -> Intent | None:
-        return None if any(r.reshaped for r in requests) else self._decide_as_leader(requests)
-
-    def _decide_as_leader(self, requests: list[_Request]) -> Intent:
-        first, committer, baseline = requests[0], self._committer, self._state.baseline
-        for rank, request in enumerate(requests):
-            if request.step != first.step:
-                raise MismatchError(
-                    f"Rank 0 is saving step {first.step}, and rank {rank} step {request.step}. "
-                    "Save at the same step on every rank."
-                )
-        tables, published = self._model.layout.tables, self._options.kind == "published"
-        if baseline is None and not committer.has_begun:
-            check_first_save(committer, self._folder, self._options.may_append)
-            if published:
-                warn_if_another_model(committer, self._folder, tables)
-        path = committer.next_layer_path()
-        if first.tag is not None:
-            check_can_tag(committer.history)
-        decision = decide(
-            baseline,
-            committer.parent,
-            tables,
-            force_full=any(request.full for request in requests),
-            continues_stream=published,
-        )
-        encoding, ranks = self._options.encoding, self._ranks.size
-        draft = Draft(
-            path, committer.format, encoding, tables, decision.whole, decision.full, ranks
-        )
-        finite = self._options.check_finite
-        return Intent(draft, first.step, first.extra, decision.restored_from, first.tag, finite)
-
-    def _select_all(self, changes: Sequence[ChangedRows]) -> Choice:
-        return select_all(changes, self._open_baseline)
 
     def _open_baseline(self) -> Snapshot:
         assert self._state.baseline is not None

@@ -2,15 +2,16 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from deltastore.errors import DeltaStoreError, UnsupportedError
 from deltastore.loading import differing_rows
 from deltastore.storage import Array
 from deltastore.store import Selection
+from deltastore.store.format import Column
 from deltastore.store.read import Snapshot
+from deltastore.store.write import size_in_buffer
 from deltastore.tables import Shard
 from deltastore.trackers import Scan, Tracker
 
@@ -18,33 +19,40 @@ from deltastore.trackers import Scan, Tracker
 class ChangedRows(NamedTuple):
     """The rows of a shard that differ from the baseline, as far as its tracker knows.
 
-    If its table is saved `whole`, or the shard was `never_saved`, that is all of them.
-    `gathered` has their columns in batches, if the scan has copied them.
+    `ids` are local to the shard, and `columns` are its own. If its table is saved `whole`, or the
+    shard was `never_saved`, all rows count. `batches` has their values, once they are copied.
     """
 
     shard: Shard
     tracker: Tracker
+    columns: dict[str, Column]
     ids: Selection
     whole: bool
     never_saved: bool
-    gathered: list[dict[str, Array]] | None
+    batches: Sequence[Mapping[str, Array]] | None
+
+    def only(self, ids: Selection) -> "ChangedRows":
+        """With those that were chosen for a save."""
+        shard, batches = self.shard, self.batches if ids is self.ids else None
+        if len(ids) == len(shard.region.rows):
+            ids = shard.existing() if shard.region.keyed else range(len(ids))
+        return self._replace(ids=ids, batches=batches)
+
+    @property
+    def size(self) -> int:
+        return size_in_buffer(self.columns, len(self.ids))
 
 
-@dataclass(frozen=True)
-class Choice:
-    """The ids to write, for each shard. `mark_saved` runs, at least once, if the save succeeds.
+Selector = Callable[[Sequence[ChangedRows]], list[Selection]]
+"""Chooses the ids to write, for each shard.
 
-    Whoever leaves a changed row out must have its tracker note it, before looking at its values.
-    """
-
-    ids: list[Selection]
-    mark_saved: Callable[[], None] | None = None
+Whoever leaves a changed row out must have its tracker note it, before looking at its values.
+"""
 
 
-Selector = Callable[[Sequence[ChangedRows]], Choice]
-
-
-def select_all(changes: Sequence[ChangedRows], open_baseline: Callable[[], Snapshot]) -> Choice:
+def select_all(
+    open_baseline: Callable[[], Snapshot], changes: Sequence[ChangedRows]
+) -> list[Selection]:
     """Chooses every changed row.
 
     A shard that was rebuilt, as by a reshard, has trained unseen. It is compared with the store.
@@ -61,4 +69,4 @@ def select_all(changes: Sequence[ChangedRows], open_baseline: Callable[[], Snaps
             with contextlib.suppress(DeltaStoreError):  # Then all of it is saved.
                 ids = differing_rows(baseline(), change.shard)
         chosen.append(ids)
-    return Choice(chosen)
+    return chosen

@@ -1,41 +1,36 @@
 """The memory that holds a save's copy of the model while training goes on."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
+import psutil
 
 from deltastore.devices import pinned_bytes
-from deltastore.errors import InvalidInputError
-from deltastore.saving.free_memory import free_memory
-from deltastore.storage import Array, numpy_dtype
-from deltastore.store import to_integer
-from deltastore.store.format import Column
+from deltastore.storage import Array
+from deltastore.store import to_count
+from deltastore.store.write import RowBuffer, aligned
 
-_ALIGNMENT = 64
-
-
-def aligned(size: int) -> int:
-    return size + -size % _ALIGNMENT
-
-
-def staged_size(columns: Mapping[str, Column], rows: int) -> int:
-    return sum(aligned(rows * column.row_bytes) for column in columns.values())
+_OWN_GROUPS = Path("/proc/self/cgroup")
+_ROOT = Path("/sys/fs/cgroup")
+# By controller, which version 2 leaves empty: the limit, the use, and what of that can be dropped.
+_NAMES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
 
 
-class Staging:
-    """One buffer, kept from save to save: fresh pages are several times slower to fill.
+class Staging(RowBuffer):
+    """One buffer, kept from save to save.
 
     Without a `limit`, the ranks on a host share half of the memory that is free.
     """
 
     def __init__(self, limit: int | None) -> None:
-        self._limit = None if limit is None else to_integer(limit, "staging_bytes")
-        if self._limit is not None and self._limit < 0:
-            raise InvalidInputError(f"staging_bytes cannot be negative, but is {limit}.")
+        super().__init__()
+        self._limit = None if limit is None else to_count(limit, "staging_bytes")
         self.ranks_on_host = 1
-        self._buffer: Array = np.empty(0, np.uint8)
-        self._used, self._pinned = 0, False
+        self._pinned = False
 
     @property
     def budget(self) -> int:
@@ -46,10 +41,6 @@ class Staging:
 
     def fits(self, size: int) -> bool:
         return (self._limit is None and size <= len(self._buffer)) or size <= self.budget
-
-    def start(self) -> None:
-        """Ends the life of every array handed out before."""
-        self._used = 0
 
     def has_room(self, size: int, *, pinned: bool) -> bool:
         """Beside what has been handed out since `start`, and in a buffer that is worth keeping."""
@@ -82,13 +73,26 @@ class Staging:
             self._buffer = pinned_bytes(size).numpy() if pinned else np.empty(size, np.uint8)
             self._pinned = pinned
 
-    def array(self, dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> Array:
-        start, size = self._used, math.prod(shape) * dtype.itemsize
-        self._used += aligned(size)
-        return self._buffer[start : start + size].view(dtype).reshape(shape)
-
-    def rows(self, columns: Mapping[str, Column], rows: int) -> dict[str, Array]:
-        return {n: self.array(numpy_dtype(c.dtype), (rows, *c.shape)) for n, c in columns.items()}
-
     def release(self) -> None:
         self._buffer = np.empty(0, np.uint8)
+
+
+def free_memory() -> int:
+    """How much more memory this process could take."""
+    return max(0, min([psutil.virtual_memory().available, *_room_in_control_groups()]))
+
+
+def _room_in_control_groups() -> Iterator[int]:
+    """A container's limit, or a Slurm job's, may be on the process's group or on any above it."""
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if controller not in _NAMES:
+            continue
+        own, (limit, used, cache) = Path(path.lstrip("/")), _NAMES[controller]
+        for group in (_ROOT / controller / each for each in (own, *own.parents)):
+            try:
+                room = int((group / limit).read_text()) - int((group / used).read_text())
+                counts = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+            except (OSError, ValueError):  # It is not mounted here, or its limit is "max".
+                continue
+            yield room + int(counts.get(cache, 0))

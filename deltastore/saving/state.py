@@ -29,7 +29,7 @@ class Phase(enum.Enum):
     SAVING = "A save has begun, and nobody has waited for its end yet."
     PARTLY_LOADED = "A restore failed after it had begun to write."
     LOST_STORE = "Another writer has committed to the store."
-    CLOSED = "The hooks are gone."
+    CLOSED = "The trackers are gone."
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,35 @@
 """A model with a tracker on each shard, kept current as the model is rebuilt."""
 
+import itertools
 from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import partial
 from typing import Any, Literal, get_args
 
+import numpy as np
 from torch import Tensor, nn
 
 from deltastore.errors import InvalidInputError, NotFoundError, UnsupportedError
-from deltastore.model import LiveModel, discover
+from deltastore.loading import differing_rows
+from deltastore.model import LiveModel
+from deltastore.ranks import Ranks
 from deltastore.saving.cost_warnings import CostWarnings
 from deltastore.saving.layout import Layout, LocalLayout, merge_layouts
-from deltastore.saving.ranks import Ranks
 from deltastore.saving.selection import ChangedRows
-from deltastore.store import Selection, between, check_name, distinct, to_choice, to_ids
-from deltastore.store.format import FROZEN, WEIGHT, Column
+from deltastore.storage import Ids
+from deltastore.store import (
+    Selection,
+    as_ids,
+    between,
+    check_name,
+    distinct,
+    merge_sorted,
+    to_choice,
+    to_ids,
+)
+from deltastore.store.format import WEIGHT, Column
 from deltastore.store.read import Snapshot
 from deltastore.tables import Region, Shard
-from deltastore.trackers import Scan, Tracker
+from deltastore.trackers import Scan, Tracker, digest_of_rows
 
 Track = Literal["auto", "compare", "marks"]
 
@@ -38,8 +52,8 @@ class TrackedModel:
     ) -> None:
         self._track = to_choice(track, "track", get_args(Track))
         given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-        self._optimizers = [each for each in given if each is not None]
-        self._model, self._ranks, self._view = model, ranks, view
+        self._walk = partial(LiveModel, model, [each for each in given if each is not None])
+        self._ranks, self._view = ranks, view
         self._trackers: dict[tuple[Region, Hashable], Tracker] = {}
         self._closing: list[Tracker] = []
         self._local = LocalLayout([], frozenset(), {})
@@ -56,7 +70,7 @@ class TrackedModel:
 
     def walk(self) -> bool:
         """If it returns True on any rank, tables have changed shape: all call `merge_layouts`."""
-        live = self.live = discover(self._model, self._optimizers, getattr(self, "live", None))
+        live = self.live = self._walk(getattr(self, "live", None))
         live.flush()
         shards = list(map(self._view, live.shards)) if self._view else live.shards
         tables = live.tables if live.local_modules else ()
@@ -74,12 +88,6 @@ class TrackedModel:
             if shard.region in self.layout.writers:
                 _check_in_memory(shard, "several ranks train copies of it")
         self._merged = self._local
-
-    def to_restore_into(self, snapshot: Snapshot) -> LiveModel:
-        """The model, with its optimizers sorted as the release that saved the version did."""
-        if FROZEN in snapshot.dense():
-            return self.live
-        return discover(self._model, self._optimizers, self.live, as_first_release=True)
 
     def writes(self, shard: Shard) -> bool:
         """Of the ranks that hold a shard, one writes it."""
@@ -115,22 +123,29 @@ class TrackedModel:
         """Call it once the scan has run. The tables in `whole` count as changed throughout."""
         changes = []
         for shard, tracker in self._written():
-            (ids, gathered), region = tracker.take(), shard.region
+            (ids, batches), region = tracker.take(), shard.region
             is_whole = region.table in whole
             if is_whole:
-                ids, gathered = range(len(region.rows)), None
-            changes.append(
-                ChangedRows(shard, tracker, ids, is_whole, tracker.never_saved, gathered)
-            )
+                ids, batches = range(len(region.rows)), None
+            columns, is_new = self.columns[region], tracker.never_saved
+            changes.append(ChangedRows(shard, tracker, columns, ids, is_whole, is_new, batches))
         self._warnings.note(changes)
         return changes
 
-    def known_changes(self) -> list[tuple[Shard, Tracker, Selection]]:
-        """For each shard that this rank writes, the rows that a save would take now."""
-        scan = Scan()
-        self.start_scan(scan)
-        scan.run()
-        return [(shard, tracker, tracker.take()[0]) for shard, tracker in self._written()]
+    def replica_digests(self) -> dict[Region, bytes]:
+        """Of the shards that other ranks hold too."""
+        return {
+            shard.region: digest_of_rows(
+                [column for n, column in shard.in_memory().items() if n not in shard.per_replica]
+            )
+            for shard, _ in self.shards
+            if shard.region in self.layout.writers
+        }
+
+    def audit(self, open_baseline: Callable[[], Snapshot]) -> dict[str, int]:
+        """Marks the rows that changed unnoticed, and counts them by table. All ranks call it."""
+        self.refresh()
+        return self._ranks.agree(lambda: self._mark_missed(open_baseline()), _count_by_table)
 
     def mark_saved(self) -> None:
         for _, tracker in self.shards:
@@ -142,11 +157,31 @@ class TrackedModel:
         for shard, tracker in self._written():
             tracker.note_all(scan, shard.in_memory())
         scan.run()
-        self.known_changes()  # This empties the hooks' masks and logs. It scans no row again.
+        self._known_changes()  # This empties the hooks' masks and logs. It scans no row again.
         self.mark_saved()
 
     def close(self) -> None:
         self._attach([])
+
+    def _mark_missed(self, baseline: Snapshot) -> list[tuple[str, Ids]]:
+        """Returns each shard's table, with the ids in the whole table."""
+        missed = []
+        for shard, tracker, known in self._known_changes():
+            region = shard.region
+            reshaped = baseline.tables.get(region.table) != self.layout.tables[region.table]
+            if reshaped or len(known) == len(region.rows):
+                continue  # The next save has the whole shard anyway.
+            ids = np.setdiff1d(differing_rows(baseline, shard), as_ids(known), assume_unique=True)
+            tracker.mark(ids)
+            missed.append((region.table, ids + region.rows.start))
+        return missed
+
+    def _known_changes(self) -> list[tuple[Shard, Tracker, Selection]]:
+        """For each shard that this rank writes, the rows that a save would take now."""
+        scan = Scan()
+        self.start_scan(scan)
+        scan.run()
+        return [(shard, tracker, tracker.take()[0]) for shard, tracker in self._written()]
 
     def _written(self) -> list[tuple[Shard, Tracker]]:
         return [(shard, tracker) for shard, tracker in self.shards if self.writes(shard)]
@@ -168,6 +203,15 @@ class TrackedModel:
                 self._trackers[key] = shard.track(marks=marks)
             attached.append((shard, self._trackers[key]))
         self.shards = attached
+
+
+def _count_by_table(reports: list[list[tuple[str, Ids]]]) -> dict[str, int]:
+    """A row that several ranks report, as column shards do, counts once."""
+    by_table: dict[str, list[Ids]] = {}
+    for table, ids in itertools.chain(*reports):
+        if len(ids):
+            by_table.setdefault(table, []).append(ids)
+    return {table: len(merge_sorted(ids)) for table, ids in by_table.items()}
 
 
 def _check_in_memory(shard: Shard, why: str) -> None:

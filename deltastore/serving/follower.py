@@ -10,15 +10,14 @@ from typing import Any, Self
 from torch import nn
 
 from deltastore.errors import ConflictError, DeltaStoreError, InvalidInputError, noting
-from deltastore.loading import LoadOptions, LoadPlan, to_rename
-from deltastore.model import discover
-from deltastore.saving import Turns
+from deltastore.loading import LoadOptions, LoadPlan, plan_update, to_rename
+from deltastore.model import LiveModel
 from deltastore.serving.shared_lock import SharedLock
-from deltastore.serving.update import plan_update
 from deltastore.storage import Folder, Url
-from deltastore.store import Version, to_flag, to_integer, to_number, to_version_or_step
+from deltastore.store import Version, to_count, to_flag, to_number, to_version_or_step
 from deltastore.store.format import Record
 from deltastore.store.read import History
+from deltastore.turns import Turns
 
 log = logging.getLogger("deltastore")
 
@@ -64,9 +63,9 @@ class Follower:
     ) -> None:
         if interval is not None and not 0 < to_number(interval, "interval") < 1e9:
             raise InvalidInputError(f"interval must be a positive number, not {interval!r}.")
-        budget = None if staging_bytes is None else to_integer(staging_bytes, "staging_bytes")
+        budget = None if staging_bytes is None else to_count(staging_bytes, "staging_bytes")
         self._folder = Folder(url, storage_options)
-        self._model, self._live, self._budget = model, discover(model), budget
+        self._live, self._budget = LiveModel(model), budget
         self._options = LoadOptions(
             advice="Pass tables=, rename= or dense=False.",
             tables=tables,
@@ -152,7 +151,7 @@ class Follower:
         return target.version()
 
     def _rediscover(self) -> None:
-        self._live = discover(self._model, previous=self._live)
+        self._live = self._live.walked_again()
 
     def _apply(self, plan: LoadPlan, target: Record) -> None:
         self._current = None

@@ -10,14 +10,14 @@ from torch import nn
 
 from deltastore.errors import InvalidInputError
 from deltastore.model import LiveModel, capture_model
-from deltastore.saving import TIMEOUT, Ranks, Saver, SaverOptions, Track
+from deltastore.ranks import TIMEOUT, Ranks
+from deltastore.saving import Saver, SaveRequest, SaverOptions, Track
 from deltastore.serving.published import PRECISIONS, PublishedShard
 from deltastore.serving.ranking import RANKINGS, Ranking
 from deltastore.storage import Codec, Encoding, Folder, Url
 from deltastore.store import Version, to_choice, to_flag, to_number
-from deltastore.store.format import IDENTITIES, MODEL, WEIGHT, Tagged
+from deltastore.store.format import IDENTITIES, MODEL, WEIGHT, Encoded, Tagged
 from deltastore.store.maintenance import Retention
-from deltastore.tables import Captured
 
 
 class Publisher:
@@ -65,7 +65,9 @@ class Publisher:
                 Retention(keep_last),
                 track,
                 may_append=True,
+                capture=_capture,
                 view=partial(PublishedShard, precision),
+                on_saved=self._ranking.mark_saved if self._ranking else None,
             )
             self._saver = Saver(model, optimizer, ranks, options)
         self._saver.attach(self._ranking.check if self._ranking else None)
@@ -80,7 +82,7 @@ class Publisher:
         """Like `Checkpointer.save`. `flush` sends every row that is waiting."""
         flush = to_flag(flush, "flush")
         select = partial(self._ranking.select, flush=flush) if self._ranking else None
-        return self._saver.save(step, extra, _capture, select=select)
+        return self._saver.save(SaveRequest(step, extra), select)
 
     def mark_dirty(self, table: str, ids: Any = None) -> None:
         """Says that rows, by default all, were written in a way that tracking cannot see."""
@@ -103,7 +105,7 @@ def _check_options(precision: str, fraction: float, rank_by: str | None) -> None
         raise InvalidInputError(f"fraction must be above 0 and at most 1, not {fraction!r}.")
 
 
-def _capture(model: LiveModel) -> dict[str, Captured]:
+def _capture(model: LiveModel) -> dict[str, Encoded]:
     """The model's dense state, less the keys that point to a column which is not published."""
     entries = capture_model(model)
     for key, value in model.dense.items():

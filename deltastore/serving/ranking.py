@@ -1,7 +1,7 @@
 """Chooses the rows that matter most to followers, and remembers those that must wait."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import cast
@@ -9,10 +9,10 @@ from typing import cast
 import numpy as np
 
 from deltastore.errors import UnsupportedError
-from deltastore.saving import ChangedRows, Choice
+from deltastore.saving import ChangedRows
 from deltastore.serving.published import PublishedShard
 from deltastore.storage import Array, Ids, rows_differ
-from deltastore.store import Selection, as_ids, merge_sorted
+from deltastore.store import Selection, as_ids, in_batches, merge_sorted
 from deltastore.store.format import IDENTITIES, WEIGHT, Column, dequantize, empty_rows, encode_as
 from deltastore.tables import Region, Shard
 
@@ -78,6 +78,7 @@ class Ranking:
         self._backlogs: dict[Region, _Backlog] = {}
         self._credit: dict[Region, float] = {}
         self._publishes = 0
+        self._selected: tuple[dict[Region, _Outcome], int] | None = None
 
     def check(self, shard: Shard) -> None:
         """Refuses a shard that cannot be ranked. The default ranking gives way instead."""
@@ -93,7 +94,7 @@ class Ranking:
             )
         self._rank_by = "weight_change"
 
-    def select(self, changes: Sequence[ChangedRows], *, flush: bool) -> Choice:
+    def select(self, changes: Sequence[ChangedRows], *, flush: bool) -> list[Selection]:
         """With `flush`, every row that waits is sent."""
         outcomes: dict[Region, _Outcome] = {}
         # Shards compete for one budget. Column shards would take each other's, so each goes alone.
@@ -109,17 +110,21 @@ class Ranking:
                 rivals.setdefault(region if region.split else None, []).append(change)
         for group in rivals.values():
             outcomes |= self._select_among(group, flush)
-        ids = [outcomes[change.shard.region].ids for change in changes]
-        return Choice(ids, partial(self._mark_saved, outcomes, self._publishes + 1))
+        self._selected = outcomes, self._publishes + 1
+        return [outcomes[change.shard.region].ids for change in changes]
 
-    def _mark_saved(self, outcomes: Mapping[Region, _Outcome], publishes: int) -> None:
+    def mark_saved(self) -> None:
+        """Says that the rows selected last are durable. Calling it again changes nothing."""
+        if self._selected is None:
+            return
+        outcomes, publishes = self._selected
         for outcome in outcomes.values():
             for name, values in outcome.values.items():
                 outcome.backlog.sent[name][outcome.ids] = values
             if outcome.note_touches is not None:
                 outcome.note_touches()
         self._backlogs = {region: outcome.backlog for region, outcome in outcomes.items()}
-        self._publishes = publishes
+        self._publishes, self._selected = publishes, None
 
     def _select_among(self, changes: Sequence[ChangedRows], flush: bool) -> dict[Region, _Outcome]:
         for change in changes:  # A row that waits is in the backlog, and counts as touched no more.
@@ -236,8 +241,7 @@ def _windows(
     shard: Shard, ids: Selection, names: Collection[str]
 ) -> Iterator[tuple[Selection, dict[str, Array]]]:
     columns = {name: column for name, column in shard.columns().items() if name in names}
-    for start in range(0, len(ids) if columns else 0, _ROWS_AT_ONCE):
-        some = ids[start : start + _ROWS_AT_ONCE]
+    for some in in_batches(ids, _ROWS_AT_ONCE) if columns else ():
         values = empty_rows(columns, len(some))
         shard.read(some, values)
         yield some, values

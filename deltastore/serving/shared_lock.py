@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from deltastore.errors import InvalidInputError
-from deltastore.saving import RunningCall
+from deltastore.turns import Turns
 
 
 class SharedLock:
@@ -21,7 +21,7 @@ class SharedLock:
     def __init__(self) -> None:
         self._mutex = threading.Lock()  # Among requests.
         self._holders: Counter[int] = Counter()  # By thread.
-        self._update: RunningCall[None] | None = None
+        self._updates = Turns()
         self._left = queue.SimpleQueue[None]()  # Wakes the update.
         self._ended = queue.SimpleQueue[None]()  # Wakes the requests.
         _locks.add(self)
@@ -33,7 +33,7 @@ class SharedLock:
             with self._mutex:
                 self._holders[thread] += 1
                 nested = self._holders[thread] > 1
-            if nested or not self._is_updating():
+            if nested or not self._updates.is_taken:
                 return
             self.__exit__()
             self._wait_for_update()
@@ -47,7 +47,7 @@ class SharedLock:
             self._holders[thread] -= 1
             if not self._holders[thread]:
                 del self._holders[thread]
-        if self._is_updating():
+        if self._updates.is_taken:
             self._left.put(None)
 
     def _check_not_held(self) -> None:
@@ -63,18 +63,14 @@ class SharedLock:
             action()
 
         self._left, self._ended = queue.SimpleQueue(), queue.SimpleQueue()
-        self._update = RunningCall(update)
         try:
-            self._update.run()
+            self._updates.take(update)
         finally:
             self._ended.put(None)
 
-    def _is_updating(self) -> bool:
-        return self._update is not None and self._update.is_running
-
     def _wait_for_update(self) -> None:
         ended = self._ended
-        if self._is_updating() and _wait_briefly(ended):
+        if self._updates.is_taken and _wait_briefly(ended):
             ended.put(None)  # For the next request that waits.
 
 

@@ -11,6 +11,7 @@ from deltastore.storage.arrays import (
     ZarrArray,
     checked_chunk,
     group_metadata,
+    path_segment,
 )
 from deltastore.storage.backend import TEMPORARY, target_of, temporary_name
 from deltastore.storage.codecs import Codec
@@ -29,7 +30,6 @@ from deltastore.storage.dtypes import (
 )
 from deltastore.storage.failures import OutOfSpaceError
 from deltastore.storage.folder import Folder, Url
-from deltastore.storage.names import path_segment
 from deltastore.storage.parallel import (
     in_order,
     is_exiting,
@@ -39,41 +39,3 @@ from deltastore.storage.parallel import (
     thread_pool,
 )
 from deltastore.storage.places import Place, Stamp, check_object, stamp_of
-
-__all__ = [
-    "DTYPE_NAMES",
-    "MAX_CHUNK_BYTES",
-    "MOST_CHUNKS_PER_OBJECT",
-    "TEMPORARY",
-    "Array",
-    "Codec",
-    "Encoding",
-    "Folder",
-    "Ids",
-    "OutOfSpaceError",
-    "Place",
-    "Stamp",
-    "Url",
-    "ZarrArray",
-    "as_bytes",
-    "ceil_div",
-    "check_object",
-    "checked_chunk",
-    "group_metadata",
-    "in_native_order",
-    "in_order",
-    "is_exiting",
-    "is_float",
-    "map_in_threads",
-    "numpy_dtype",
-    "path_segment",
-    "release_of",
-    "rows_differ",
-    "run_all",
-    "run_in_stages",
-    "stamp_of",
-    "stored_name",
-    "target_of",
-    "temporary_name",
-    "thread_pool",
-]

@@ -3,12 +3,15 @@
 zarr-python needs five times the requests for small arrays, and reads a missing chunk as zeros.
 """
 
+import functools
+import hashlib
 import itertools
 import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
+from urllib.parse import quote
 
 import google_crc32c
 import numpy as np
@@ -25,6 +28,8 @@ MOST_CHUNKS_PER_OBJECT = 16
 _OBJECT_BYTES = 64 << 20
 # The CRC-32C of any bytes that end in their own CRC-32C. Comparing with it saves a copy.
 _RESIDUE = 0x48674BC7
+
+_LONGEST_SEGMENT = 200
 
 
 @dataclass(frozen=True)
@@ -172,3 +177,14 @@ def checked_chunk(folder: Folder, place: Place, stored: bytes) -> memoryview:
 
 def group_metadata(attributes: bytes = b"{}") -> bytes:
     return b'{"zarr_format":3,"node_type":"group","attributes":%b}' % attributes
+
+
+@functools.lru_cache(maxsize=4096)
+def path_segment(name: str) -> str:
+    """Any name as one safe segment. They are distinct, and none starts with `@`, `.` or `__`."""
+    text = quote(name, safe="")
+    if text.startswith((".", "__")) or text == "zarr.json":
+        text = f"%{ord(text[0]):02X}{text[1:]}"
+    if len(text) > _LONGEST_SEGMENT:
+        text = f"{text[:128]}@{hashlib.sha256(name.encode()).hexdigest()}"
+    return text or "%"

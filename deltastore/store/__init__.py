@@ -8,6 +8,7 @@ from deltastore.store.arguments import (
     check_name,
     is_number,
     to_choice,
+    to_count,
     to_flag,
     to_ids,
     to_integer,
@@ -16,12 +17,10 @@ from deltastore.store.arguments import (
     to_tag,
     to_version_or_step,
 )
-from deltastore.store.arrow import import_pyarrow
 from deltastore.store.delta_store import DeltaStore, folder_of
 from deltastore.store.maintenance import Problem, Pruned, Report
-from deltastore.store.progress import Progress
-from deltastore.store.read import ColumnInfo, TableInfo, Turnover
-from deltastore.store.rows import Rows
+from deltastore.store.results import ColumnInfo, Progress, TableInfo, Turnover, Version
+from deltastore.store.rows import Rows, import_pyarrow
 from deltastore.store.selection import (
     Selection,
     as_ids,
@@ -29,42 +28,8 @@ from deltastore.store.selection import (
     between,
     common_ids,
     distinct,
+    in_batches,
     merge_sorted,
     shift,
     union,
 )
-from deltastore.store.version import Version
-
-__all__ = [
-    "ColumnInfo",
-    "DeltaStore",
-    "Problem",
-    "Progress",
-    "Pruned",
-    "Report",
-    "Rows",
-    "Selection",
-    "TableInfo",
-    "Turnover",
-    "Version",
-    "as_ids",
-    "assign",
-    "between",
-    "check_name",
-    "common_ids",
-    "distinct",
-    "folder_of",
-    "import_pyarrow",
-    "is_number",
-    "merge_sorted",
-    "shift",
-    "to_choice",
-    "to_flag",
-    "to_ids",
-    "to_integer",
-    "to_names",
-    "to_number",
-    "to_tag",
-    "to_version_or_step",
-    "union",
-]

@@ -1,7 +1,6 @@
 """Checks what users hand in, and names the argument that is wrong."""
 
 import contextlib
-import logging
 import math
 import numbers
 import operator
@@ -15,8 +14,6 @@ from numpy.typing import ArrayLike
 from deltastore.errors import InvalidInputError
 from deltastore.storage import Array, Ids
 
-log = logging.getLogger("deltastore")
-
 
 def to_integer(value: Any, what: str) -> int:
     with contextlib.suppress(TypeError):
@@ -26,21 +23,30 @@ def to_integer(value: Any, what: str) -> int:
     raise InvalidInputError(f"{what} must be a 64-bit integer, not {value!r}.")
 
 
+def to_count(value: Any, what: str) -> int:
+    count = to_integer(value, what)
+    if count < 0:
+        raise InvalidInputError(f"{what} cannot be negative, but is {count}.")
+    return count
+
+
 def to_number(value: Any, what: str) -> float:
     with contextlib.suppress(OverflowError):
-        if isinstance(value, numbers.Real) and not math.isnan(value):
+        if (
+            isinstance(value, numbers.Real)
+            and not isinstance(value, bool)
+            and not math.isnan(value)
+        ):
             return float(value)
     raise InvalidInputError(f"{what} must be a number, not {value!r:.60}.")
 
 
 def to_flag(value: Any, what: str) -> bool:
-    """Any single value will do. Text draws a warning, because "false" counts as true."""
-    if isinstance(value, str) and value:
-        log.warning("%s=%r is text, and counts as True. Pass True or False.", what, value)
-    try:
-        return bool(value)
-    except (ValueError, RuntimeError):
-        raise InvalidInputError(f"{what} must be True or False, not {value!r}.") from None
+    """A comparison of NumPy's or torch's scalars gives a scalar of theirs."""
+    flag = value.item() if getattr(value, "ndim", None) == 0 else value
+    if not isinstance(flag, bool):
+        raise InvalidInputError(f"{what} must be True or False, not {value!r:.60}.")
+    return flag
 
 
 def to_choice(value: Any, what: str, choices: Sequence[str]) -> str:

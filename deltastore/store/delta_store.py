@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from datetime import timedelta
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
@@ -12,6 +12,7 @@ from deltastore.errors import InvalidInputError
 from deltastore.storage import Codec, Encoding, Folder, Url, run_all
 from deltastore.store.arguments import (
     check_callable,
+    to_count,
     to_flag,
     to_ids,
     to_integer,
@@ -29,15 +30,11 @@ from deltastore.store.maintenance import (
     roll_back,
     tag_if_it_opens,
     untag_version,
-    upgrade_store,
     verify_store,
 )
-from deltastore.store.progress import Progress
 from deltastore.store.read import (
     History,
     Snapshot,
-    TableInfo,
-    Turnover,
     describe,
     describe_table,
     net_changes,
@@ -45,24 +42,12 @@ from deltastore.store.read import (
     tables_of,
     turnover,
 )
+from deltastore.store.results import Progress, TableInfo, Turnover, Version
 from deltastore.store.rows import Rows
 from deltastore.store.selection import distinct
-from deltastore.store.version import Version
-from deltastore.store.write import Committer, commit_copy, commit_rows
+from deltastore.store.write import Committer, commit_copy, commit_rows, upgrade_store
 
 _BATCH_BYTES = 64 << 20
-
-
-class _DefaultCodec(str):
-    """Tells a `codec` that was left out from the same value given on purpose."""
-
-
-class _DefaultSize(int):
-    """The same for `chunk_bytes`."""
-
-
-_CODEC = cast(Codec, _DefaultCodec(Encoding.codec))
-_CHUNK_BYTES = _DefaultSize(Encoding.chunk_bytes)
 
 
 class DeltaStore:
@@ -78,15 +63,14 @@ class DeltaStore:
         url: Url,
         *,
         storage_options: Mapping[str, Any] | None = None,
-        codec: Codec = _CODEC,
-        chunk_bytes: int = _CHUNK_BYTES,
+        codec: Codec | None = None,
+        chunk_bytes: int | None = None,
     ) -> None:
         self._folder = Folder(url, storage_options)
-        self._codec = None if codec is _CODEC else codec
-        self._chunk_bytes = None if chunk_bytes is _CHUNK_BYTES else chunk_bytes
+        self._codec, self._chunk_bytes = codec, chunk_bytes
         self._encoding = Encoding(
-            Encoding.codec if codec is _CODEC else codec,
-            Encoding.chunk_bytes if chunk_bytes is _CHUNK_BYTES else chunk_bytes,
+            Encoding.codec if codec is None else codec,
+            Encoding.chunk_bytes if chunk_bytes is None else chunk_bytes,
         )
         self._history: History | None = None
         self._committer: Committer | None = None
@@ -177,8 +161,7 @@ class DeltaStore:
         With `top`, only that many rows per table: those whose weights moved furthest. With
         `tables` or `columns`, it reads, compares and returns only those.
         """
-        if top is not None and to_integer(top, "top") < 0:
-            raise InvalidInputError(f"top cannot be negative, but is {top}.")
+        top = None if top is None else to_count(top, "top")
         tables = None if tables is None else to_names(tables, "tables")
         columns = None if columns is None else to_names(columns, "columns")
         return net_changes(*self._two_snapshots(since, until), top, tables, columns)

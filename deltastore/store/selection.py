@@ -1,6 +1,6 @@
 """Sets of row ids: a range, or a sorted array without repeats."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -24,6 +24,10 @@ def shift(rows: Selection, by: int) -> Selection:
     if by == 1 << 63:  # No int64, but it wraps around to the same sum.
         by = -by
     return rows + by if by else rows
+
+
+def in_batches(rows: Selection, size: int) -> Iterator[Selection]:
+    return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
 def union(first: Selection, second: Selection) -> Selection:

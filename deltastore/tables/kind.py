@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from torch import nn
 
 from deltastore.store import check_name
-from deltastore.store.format import weight_key
+from deltastore.store.format import ALIAS, WEIGHT, Tagged, weight_key
 from deltastore.tables.optimizer_state import Holder, OptimizerState
 from deltastore.tables.shard import Shard
 
@@ -65,7 +65,9 @@ class Inventory:
     """What the kinds have found in a model so far.
 
     Attributes:
-        dense: The `state_dict`. Tables are taken out of it as they are found.
+        dense: The `state_dict`. Tables are taken out of it as they are found. A key whose values
+            are in a table holds a `Tagged` that says where.
+        shards: This rank's shards.
         parameters: By `id`, each parameter and its name.
         tables: Every table that this rank knows of, also those with no shard here.
         table_of: By a weight's `id`, its table's name.
@@ -84,7 +86,6 @@ class Inventory:
         dense: dict[str, Any],
         parameters: dict[int, tuple[Any, str]],
         holders: Mapping[int, Sequence[Holder]],
-        previous: Mapping[Hashable, Any],
     ) -> None:
         self.dense, self.parameters = dense, parameters
         self.tables: list[str] = []
@@ -97,8 +98,24 @@ class Inventory:
         self.beside_table: set[str] = set()
         self.fixed_split: set[str] = set()
         self.own_layout: set[str] = set()
-        self.reusable: dict[Hashable, Any] = {}
-        self._holders, self._previous = holders, previous
+        self._holders = holders
+        self._kept: dict[Hashable, Any] = {}
+        self._kept_before: dict[Hashable, Any] = {}
+
+    def collect(
+        self, sites: Sequence[tuple[Site, TableKind | None]], previous: "Inventory | None"
+    ) -> None:
+        """Asks each module's kind for its tables. `previous` is the last walk of the model."""
+        self._kept_before = previous._kept if previous else {}
+        with_kind = [(site, kind) for site, kind in sites if kind is not None]
+        for site, kind in with_kind:
+            kind.add_tables(site, self)
+        for site, kind in with_kind:
+            kind.amend_tables(site, self)
+        for key, value in self.dense.items():
+            if id(value) in self.table_of:  # A tied weight is stored once, as a table.
+                self.dense[key] = Tagged(ALIAS, [self.table_of[id(value)], WEIGHT])
+        self._kept_before = {}
 
     def add_table(self, name: str, weight: Any) -> bool:
         """Returns False if the weight is tied to a table that already has another name."""
@@ -116,6 +133,6 @@ class Inventory:
 
     def keep(self, key: Hashable, make: Callable[[], T]) -> T:
         """Makes an object once, and finds it again in later walks, as one with hooks needs."""
-        if key not in self.reusable:
-            self.reusable[key] = self._previous[key] if key in self._previous else make()
-        return cast(T, self.reusable[key])
+        if key not in self._kept:
+            self._kept[key] = self._kept_before[key] if key in self._kept_before else make()
+        return cast(T, self._kept[key])

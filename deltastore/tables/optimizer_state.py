@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from deltastore.errors import MismatchError
-from deltastore.store.format import DELETED, IDS, OPTIMIZER, WEIGHT, Column
+from deltastore.store.format import DELETED, IDS, OPTIMIZER, WEIGHT, Column, Encoded
 from deltastore.store.read import DenseState
-from deltastore.tables.tensors import Action, Captured, is_dense_tensor, revive
+from deltastore.tables.tensors import Action, is_dense_tensor, revive
 
 # The column for each key of a torch optimizer's state. Any other key is its own column's name.
 _COLUMNS = {
@@ -71,7 +71,7 @@ class StatePlan:
 class OptimizerState(Protocol):
     """State that is saved under a name, beside the `state_dict`."""
 
-    def capture(self, name: str) -> dict[str, Captured]:
+    def capture(self, name: str) -> dict[str, Encoded]:
         """Everything but the table's columns, as dense entries."""
 
     def plan(self, name: str, dense: DenseState, columns: Mapping[str, Column]) -> StatePlan:

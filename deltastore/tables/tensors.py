@@ -1,29 +1,44 @@
 """Between torch tensors, sharded or not, and what a store holds."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from deltastore.devices import Values, dtype_name, reachable, to_torch
+from deltastore.devices import dtype_name, reachable, to_torch
 from deltastore.errors import MismatchError, UnsupportedError
 from deltastore.storage import DTYPE_NAMES, Array, is_float
-from deltastore.store.format import TENSOR, FutureArray, Tagged, encode_pieces, encode_tagged
+from deltastore.store.format import (
+    TENSOR,
+    Encoded,
+    FutureArray,
+    Tagged,
+    encode_pieces,
+    encode_tagged,
+)
 from deltastore.store.read import DenseState
-from deltastore.tables.classes import is_a
+
+_LIBRARIES = ("torch", "torchrec", "fbgemm_gpu")
 
 Action = Callable[[], object]
 """A write to a model that has been checked and fetched, and waits to be carried out."""
 
 
-class Captured(NamedTuple):
-    """An `Encoded` value that is still the model's memory. What is on a device is a tensor."""
+def is_a(value: object, *names: str) -> bool:
+    """Like `isinstance`, for classes of torch, TorchRec and FBGEMM by name. It imports none."""
+    return _is_a(cast(Any, type(value)), names)
 
-    node: Any
-    arrays: Sequence[Values]
+
+@functools.lru_cache(maxsize=4096)
+def _is_a(kind: type, names: tuple[str, ...]) -> bool:
+    return any(
+        base.__name__ in names and base.__module__.partition(".")[0] in _LIBRARIES
+        for base in kind.__mro__
+    )
 
 
 def is_sharded(value: Any) -> bool:
@@ -75,10 +90,9 @@ def check_readable(tensor: Tensor, name: str) -> None:
         raise UnsupportedError(f"The memory of {name} is stashed away. Bring it back first.")
 
 
-def encode_value(value: Any, where: str, other: Callable[[Any], Any] | None = None) -> Captured:
+def encode_value(value: Any, where: str, other: Callable[[Any], Any] | None = None) -> Encoded:
     """It copies nothing, and does not wait for a device. `other` may convert what is unknown."""
-    encoded = encode_tagged(value, where, partial(_convert, where, other))
-    return Captured(encoded.node, encoded.arrays)
+    return encode_tagged(value, where, partial(_convert, where, other))
 
 
 def _convert(where: str, other: Callable[[Any], Any] | None, value: Any) -> Any:
@@ -100,14 +114,13 @@ def _convert(where: str, other: Callable[[Any], Any] | None, value: Any) -> Any:
     return Tagged(TENSOR, FutureArray(reachable(value)), {"order": order} if order else {})
 
 
-def encode_tensor(value: Any, where: str) -> Captured:
+def encode_tensor(value: Any, where: str) -> Encoded:
     """Like `encode_value`, but takes a sharded tensor too. Only its first replica has pieces."""
     if not is_sharded(value):
         return encode_value(value, where)
     pieces = [(offsets, reachable(piece)) for offsets, piece in local_pieces(value, where)]
     own = [] if _is_later_replica(value) else pieces
-    encoded = encode_pieces(dtype_name(value), value.size(), own)
-    return Captured(encoded.node, encoded.arrays)
+    return encode_pieces(dtype_name(value), value.size(), own)
 
 
 def _is_later_replica(tensor: Any) -> bool:

@@ -5,20 +5,6 @@ scanned, or that the user has asked not to be, need `listen` and `Hook`.
 """
 
 from deltastore.trackers.change_log import ChangeLog, LogTracker
-from deltastore.trackers.hook import Hook, listen
-from deltastore.trackers.marks import MarkTracker, Mask
+from deltastore.trackers.hooks import Hook, MarkTracker, Mask, listen
 from deltastore.trackers.scan import Found, Scan, digest_of_rows
 from deltastore.trackers.tracker import Tracker
-
-__all__ = [
-    "ChangeLog",
-    "Found",
-    "Hook",
-    "LogTracker",
-    "MarkTracker",
-    "Mask",
-    "Scan",
-    "Tracker",
-    "digest_of_rows",
-    "listen",
-]

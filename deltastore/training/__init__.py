@@ -2,5 +2,3 @@
 
 from deltastore.training.batches import Batches
 from deltastore.training.checkpointer import Checkpointer
-
-__all__ = ["Batches", "Checkpointer"]

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import itertools
 import logging
-import math
 import numbers
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,7 +19,7 @@ from deltastore.model import (
     get_generators,
     set_generators,
 )
-from deltastore.store import to_integer
+from deltastore.store import to_count
 from deltastore.training.loaders import (
     batch_digest,
     describe_loader,
@@ -63,7 +62,7 @@ class Batches(Generic[T]):
         if not iterable or isinstance(loader, type) or getattr(loader, "ndim", None) == 0:
             raise InvalidInputError(f"loader must be iterable, and not a {type(loader).__name__}.")
         self._loader: Any = loader
-        self._epochs = _to_epochs(epochs)
+        self._epochs = None if epochs is None else to_count(epochs, "epochs")
         self._stateful = keeps_its_position(loader)
         self._iterator: Iterator[T] | None = None
         self._own: dict[str, Stateful] = {}
@@ -297,15 +296,9 @@ def _difference(state: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _to_epochs(epochs: Any) -> int | None:
-    if epochs is None or (isinstance(epochs, float) and epochs == math.inf):
-        return None
-    whole = isinstance(epochs, bool) or (isinstance(epochs, float) and epochs.is_integer())
-    return max(0, to_integer(int(epochs) if whole else epochs, "epochs"))
-
-
 def _to_seed(seed: Any) -> int:
-    if not isinstance(seed, numbers.Integral) or seed < 0:
+    """It may be larger than an int64, as `torch.initial_seed()` often is."""
+    if not isinstance(seed, numbers.Integral) or isinstance(seed, bool) or seed < 0:
         raise InvalidInputError(f"seed must be an integer from 0 up, not {seed!r}.")
     return int(seed)
 

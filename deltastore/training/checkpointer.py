@@ -1,7 +1,8 @@
 """Exact incremental checkpoints of a model in training."""
 
+import dataclasses
 import signal
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Literal, Self
@@ -10,15 +11,16 @@ import torch.distributed as dist
 from torch import nn
 
 from deltastore.errors import InvalidInputError
-from deltastore.loading import to_rename
+from deltastore.loading import RestoreRequest, find_version, plan_restore, to_rename
 from deltastore.model import capture_training_state, checked_state
-from deltastore.saving import TIMEOUT, Ranks, RestoreRequest, Saver, SaverOptions, Track
+from deltastore.ranks import TIMEOUT, Ranks
+from deltastore.saving import Saver, SaveRequest, SaverOptions, Track
 from deltastore.storage import Codec, Encoding, Folder, Url
 from deltastore.store import DeltaStore, Version, folder_of, to_flag, to_names, to_version_or_step
 from deltastore.store.maintenance import Retention
+from deltastore.store.write import Committer
 from deltastore.training.batches import warn_of_shared_generators
-from deltastore.training.preemption import Preemption, to_signals
-from deltastore.training.timer import Timer
+from deltastore.training.triggers import Preemption, Timer, to_signals
 
 
 class Checkpointer:
@@ -73,11 +75,12 @@ class Checkpointer:
     ) -> None:
         self._preemption: Preemption | None = None
         self._stopping = False
-        ranks = Ranks(timeout, process_group)
+        ranks = self._ranks = Ranks(timeout, process_group)
         with ranks.all_or_none():
             self._state = checked_state(state)
             warn_of_shared_generators(state or {})
             signals = to_signals(handle_signals)
+            self._check_finite = to_flag(check_finite, "check_finite")
             self._folder = Folder(url, storage_options)
             options = SaverOptions(
                 self._folder,
@@ -87,7 +90,7 @@ class Checkpointer:
                 Retention(keep_last, keep_best=keep_best, best_by=best_by, best_mode=best_mode),
                 track,
                 may_append=to_flag(start_over, "start_over"),
-                check_finite=to_flag(check_finite, "check_finite"),
+                capture=partial(capture_training_state, state=self._state),
             )
             self._saver = Saver(model, optimizer, ranks, options)
         ranks.agree(partial(bool, signals), _check_all_handle_signals)
@@ -113,8 +116,7 @@ class Checkpointer:
         The future resolves once the version is durable. If it fails, its rows go into the next
         save, and the next `save`, `wait` or `close` raises the error once instead of saving.
         """
-        capture = partial(capture_training_state, state=self._state)
-        future = self._saver.save(step, extra, capture, full=full, tag=tag)
+        future = self._saver.save(SaveRequest(step, extra, full, tag, self._check_finite))
         self._timer.restart()
         return future
 
@@ -154,6 +156,7 @@ class Checkpointer:
                 )
             return RestoreRequest(
                 folder,
+                str(folder) == str(self._folder),
                 *to_version_or_step(version, step),
                 strict=to_flag(strict, "strict"),
                 rename=to_rename(rename),
@@ -161,7 +164,23 @@ class Checkpointer:
                 whole_state=state is None,
             )
 
-        return self._saver.restore(request)
+        return self._saver.in_turn("restore", partial(self._restore, request))
+
+    def _restore(self, checked_request: Callable[[], RestoreRequest]) -> Version | None:
+        ranks, model = self._ranks, self._saver.model
+        with ranks.hang_up_if_interrupted():
+            with ranks.all_or_none():
+                request = checked_request()
+            committer = Committer(request.folder, "checkpoints")
+            found = find_version(request, committer, ranks)
+            if found is None:
+                return None
+            record, version = found
+            model.refresh()
+            plan = plan_restore(request, record, model.live, model.layout.tables, ranks)
+            own = committer if request.is_own else None
+            self._saver.go_on_from(plan, own, renamed=bool(request.rename))
+        return dataclasses.replace(version, skipped=plan.skipped)
 
     def mark_dirty(self, table: str, ids: Any = None) -> None:
         """Says that rows, by default all, were written in a way that tracking cannot see.

@@ -47,9 +47,8 @@ def seed_epoch(loader: Any, seed: int, epoch: int, rank: int) -> None:
         if isinstance(generator, torch.Generator):
             generator.manual_seed(on_all_ranks)  # Ranks may slice one permutation between them.
     if getattr(loader, "persistent_workers", False):
-        _unprepared(
-            loader
-        )._iterator = None  # Their generators would carry one epoch into the next.
+        # Their generators would carry one epoch into the next.
+        _unprepared(loader)._iterator = None
 
 
 def _samplers(owner: Any, depth: int) -> Iterator[Any]:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from deltastore import Checkpointer, DeltaStore, load
-from deltastore.devices import HeldDownload, runtime, to_device, to_host
+from deltastore.devices import HeldDownload, copies, runtime
 from tests.support import kernel_job, plain, recommender, zch
 from tests.support.devices import on_each_device
 from tests.support.plain import assert_resumes_exactly, restored
@@ -113,7 +113,7 @@ def test_a_save_waits_four_times_and_a_step_never(rig, url, tables, track):
 @on_each_device
 def test_training_on_other_streams_goes_on_beside_the_copy_to_the_host(rig, url, room):
     job, trained, deliver = kernel_job.Job(rig), threading.Event(), HeldDownload.deliver
-    held, rows = [], to_host._rows
+    held, rows = [], copies._rows
 
     def deliver_late(download):
         held.append(sum(r.nbytes for each in download._held.values() for r, _ in each))
@@ -121,7 +121,7 @@ def test_training_on_other_streams_goes_on_beside_the_copy_to_the_host(rig, url,
         deliver(download)
 
     def out_of_memory_unless_small(tensor, ids):
-        if room == "a lie" and len(ids) * tensor[0].nbytes > to_device.PIECE_BYTES:
+        if room == "a lie" and len(ids) * tensor[0].nbytes > copies.PIECE_BYTES:
             raise torch.OutOfMemoryError
         return rows(tensor, ids)
 
@@ -129,8 +129,8 @@ def test_training_on_other_streams_goes_on_beside_the_copy_to_the_host(rig, url,
     with (
         mock.patch.object(HeldDownload, "deliver", deliver_late),
         mock.patch.object(runtime, "free_bytes", lambda _: free),
-        mock.patch.object(to_device, "PIECE_BYTES", 100),
-        mock.patch.object(to_host, "_rows", out_of_memory_unless_small),
+        mock.patch.object(copies, "PIECE_BYTES", 100),
+        mock.patch.object(copies, "_rows", out_of_memory_unless_small),
         job.attach(url) as checkpointer,
     ):
         twin, states = kernel_job.Job(rig), []

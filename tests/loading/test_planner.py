@@ -3,9 +3,10 @@
 import pytest
 
 from deltastore import MismatchError
-from deltastore.loading import LoadOptions, Resume, plan_load
-from deltastore.loading.options import by_new_name, renamed
-from deltastore.model import discover
+from deltastore.loading import LoadOptions
+from deltastore.loading.options import Resume, by_new_name, renamed
+from deltastore.loading.planner import plan_load
+from deltastore.model import LiveModel
 from deltastore.storage import Folder
 from deltastore.store.read import History, Snapshot
 from tests.support.plain import ROWS, Job, Net, trained_and_saved
@@ -45,7 +46,7 @@ def test_the_options_choose_tables_and_columns_and_planning_changes_nothing(
     job = Job(seed=1)
     before = job.state()
     disk.log.clear()
-    plan = plan_load(snapshot, discover(job.model, job.optimizers), LoadOptions("", **options))
+    plan = plan_load(snapshot, LiveModel(job.model, job.optimizers), LoadOptions("", **options))
     assert sources(plan) == expected
     assert all("@dense" in path for path in disk.fetched())
     assert_same(job.state(), before)
@@ -56,17 +57,20 @@ def test_what_only_one_side_has_is_refused_or_skipped_side_by_side(snapshot):
     del model.bags
     for options, refused in [({"skip_unfit": True}, "bags"), ({"skip_unused": True}, "items")]:
         with pytest.raises(MismatchError, match=rf"store: '{refused}' [^;]*\. Try this\.$"):
-            plan_load(snapshot, discover(model), LoadOptions("Try this.", **options))
-    plan = plan_load(snapshot, discover(model), LoadOptions("", skip_unfit=True, skip_unused=True))
+            plan_load(snapshot, LiveModel(model), LoadOptions("Try this.", **options))
+    plan = plan_load(snapshot, LiveModel(model), LoadOptions("", skip_unfit=True, skip_unused=True))
     assert (set(plan.skipped), plan.streamed) == ({"items", "bags"}, [])
 
 
 def test_a_table_that_grew_fits_a_load_and_no_restore(snapshot):
     model = Net(rows=ROWS + 1)
-    assert list(sources(plan_load(snapshot, discover(model), LoadOptions("")))) == ["items", "bags"]
+    assert list(sources(plan_load(snapshot, LiveModel(model), LoadOptions("")))) == [
+        "items",
+        "bags",
+    ]
     exact = LoadOptions("", resume=Resume({}, ["items", "bags"], 0, 1))
     with pytest.raises(MismatchError, match="501 x 8"):
-        plan_load(snapshot, discover(model), exact)
+        plan_load(snapshot, LiveModel(model), exact)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 import pytest
 
-from deltastore.saving.decision import Baseline, Decision, decide
+from deltastore.saving.decision import Baseline, decide
+from deltastore.storage import Encoding
 from deltastore.store.format import Column, Table
+from deltastore.store.write import Draft
 from tests.support.records import record
 
 WEIGHT = {"weight": Column("float32", (4,))}
@@ -11,11 +13,11 @@ AT_THREE = Baseline(record(3), TABLES)
 
 
 def full(restored_from=None):
-    return Decision(True, frozenset("ab"), restored_from)
+    return True, frozenset("ab"), restored_from
 
 
 def delta(*whole):
-    return Decision(False, frozenset(whole), None)
+    return False, frozenset(whole), None
 
 
 CASES = {
@@ -35,4 +37,5 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_the_kind_of_the_next_version(case):
     baseline, newest, tables, options, expected = CASES[case]
-    assert decide(baseline, newest, tables, **options) == expected
+    draft = decide(Draft.of_full_layer("", 3, Encoding(), tables), baseline, newest, **options)
+    assert (draft.full, draft.whole, draft.restored_from) == expected

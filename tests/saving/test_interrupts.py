@@ -33,7 +33,7 @@ from tests.support.ssd_native import plain_tbe
 from tests.support.states import assert_same, whole
 
 EVERY_LINE = bool(os.environ.get("DELTASTORE_EVERY_LINE"))
-WITH_STATE = ("saver", "job", "background", "turns", "tracker", "marks", "follower", "shared_lock")
+WITH_STATE = ("saver", "job", "background", "turns", "tracker", "hooks", "follower", "shared_lock")
 
 
 class Model(nn.Module):

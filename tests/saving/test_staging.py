@@ -5,7 +5,8 @@ import pytest
 from torch import nn
 
 from deltastore import Checkpointer
-from deltastore.saving import Ranks, free_memory, staging
+from deltastore.ranks import Ranks
+from deltastore.saving import staging
 from tests.support.plain import Job
 from tests.support.processes import on_ranks
 
@@ -31,9 +32,9 @@ def test_free_memory_honours_a_containers_limit(tmp_path, monkeypatch, line, fil
             "inactive_file 500\ntotal_inactive_file 500\n"
         )
     (tmp_path / "own").write_text(f"3:cpu:/job\n{line}\n")
-    monkeypatch.setattr(free_memory, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(free_memory, "_ROOT", tmp_path)
-    assert free_memory.free_memory() == 4096 - 3000 + 500
+    monkeypatch.setattr(staging, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(staging, "_ROOT", tmp_path)
+    assert staging.free_memory() == 4096 - 3000 + 500
 
 
 def budget(url):

@@ -14,8 +14,6 @@ from tests.support.plain import Job, Net, assert_resumes_exactly
 from tests.support.states import assert_same
 from tests.support.stores import contents, rows, small_store
 
-pytestmark = pytest.mark.xdist_group("s3")
-
 
 @pytest.fixture(scope="module")
 def sftp_server(tmp_path_factory):

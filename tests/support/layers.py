@@ -7,11 +7,12 @@ from unittest import mock
 
 import zarr
 
+from deltastore.store.format import Identity
 from deltastore.store.write import committer
 
 
 def new_stores_in(format):
-    return mock.patch.object(committer, "FORMAT", format)
+    return mock.patch.object(committer, "Identity", lambda _, *rest: Identity(format, *rest))
 
 
 def members(data):

@@ -2,7 +2,11 @@
 
 import gc
 import multiprocessing
+import os
 import pickle
+import runpy
+import subprocess
+import sys
 import tempfile
 import traceback
 from datetime import timedelta
@@ -37,6 +41,29 @@ def on_ranks(size, function, *arguments, may_die=(), backend="gloo", fresh=False
     assert not failures, "\n".join(failures)
     assert all(result or rank in may_die for rank, result in enumerate(results)), "a rank died"
     return [result and result[1] for result in results]
+
+
+def run_script(path, *arguments):
+    """Like `subprocess.run` of Python with captured output, less the seconds that imports take."""
+    command = [str(path), *map(str, arguments)]
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [Path(folder, name) for name in ("stdout", "stderr")]
+        process = context.Process(target=_run_script, args=(command, outputs))
+        try:
+            process.start()
+            process.join()
+        finally:
+            process.kill()
+        texts = [output.read_text() for output in outputs]
+    return subprocess.CompletedProcess(command, process.exitcode, *texts)
+
+
+def _run_script(command, outputs):
+    gc.freeze()
+    for descriptor, output in enumerate(outputs, 1):
+        os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT), descriptor)
+    sys.argv, sys.path[0] = command, str(Path(command[0]).parent)
+    runpy.run_path(command[0], run_name="__main__")
 
 
 def _run(rank, size, folder, call, backend):

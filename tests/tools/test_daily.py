@@ -1,15 +1,16 @@
 import re
-import subprocess
-import sys
 from pathlib import Path
+
+from tests.support.processes import run_script
 
 TOOLS = Path(__file__).parents[2] / "tools"
 
 
 def test_days_grow_a_bad_one_is_rolled_back_and_optimizer_state_helps(real_data):
     data = real_data / "movietweetings/ratings_100k.csv.gz"
-    command = [sys.executable, TOOLS / "daily.py", data, "--days", "8"]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    done = run_script(TOOLS / "daily.py", data, "--days", "8")
+    assert done.returncode == 0, done.stderr
+    printed = done.stdout
     lines = printed[printed.index("day   users") :].splitlines()  # Gloo may have printed first.
     days = [line.split(maxsplit=5) for line in lines[1:10]]
     users = [int(day[1].replace(",", "")) for day in days]

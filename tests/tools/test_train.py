@@ -8,6 +8,7 @@ import examples
 import pytest
 
 from deltastore import DeltaStore, DeltaStoreError
+from tests.support.processes import run_script
 from tests.support.s3 import free_ports
 from tests.support.samples import RATINGS
 
@@ -77,7 +78,7 @@ def test_under_torchrun_sigterm_saves_and_one_process_goes_on(url, tmp_path):
             job.send_signal(signal.SIGTERM)
     last = steps_in(url)[-1]
     assert f"Stopping at step {last}, on SIGTERM" in (tmp_path / "log").read_text()
-    subprocess.run([sys.executable, *train, "--steps", str(last + 1)], check=True)
+    run_script(*train, "--steps", last + 1).check_returncode()
     assert steps_in(url)[-2:] == [last, last + 1]
 
 
@@ -85,7 +86,7 @@ def test_a_store_refuses_a_file_that_numbers_its_ids_otherwise(url, tmp_path):
     def train(text):
         (tmp_path / "ratings.csv").write_text(text)
         command = [TOOLS / "train.py", url, "--data", tmp_path / "ratings.csv", "--steps", "1"]
-        return subprocess.run([sys.executable, *command], capture_output=True, text=True)
+        return run_script(*command)
 
     assert train(RATINGS).returncode == 0
     assert "trained on other ids" in train(RATINGS.replace("7,", "8,")).stderr

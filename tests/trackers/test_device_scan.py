@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from deltastore.trackers import device_scan
-from deltastore.trackers.device_scan import scan_on_device
+from deltastore.trackers import scan as scanning
+from deltastore.trackers.scan import scan_on_device
 from deltastore.trackers.torch_scan import fingerprints_in_torch
 from tests.support.columns import check_kernel, column
 from tests.support.devices import on_each_device
@@ -43,7 +43,7 @@ def test_the_triton_kernel_compiles_for_a_gpu(tmp_path, monkeypatch, flags):
 
 @pytest.mark.cuda
 def test_the_triton_kernel_agrees_with_torch_on_a_gpu():
-    kernel = device_scan._kernel_for(torch.device("cuda", 0))
+    kernel = scanning._kernel_for(torch.device("cuda", 0))
     assert kernel.__name__ == "scan_in_triton"
     check_kernel(kernel, "cuda")
 
@@ -52,6 +52,6 @@ def test_the_triton_kernel_agrees_with_torch_on_a_gpu():
 def test_columns_may_be_transposed_or_on_the_cpu(rig):
     columns = [column(50, 6, layout="transposed"), column(50, 3)]
     prints = torch.zeros(50, dtype=torch.int64).to(rig.device)
-    with mock.patch.object(device_scan, "_PIECE_BYTES", 300):
+    with mock.patch.object(scanning, "_PIECE_BYTES", 300):
         scan_on_device([columns[0].to(rig.device), columns[1]], prints, None)
     assert torch.equal(prints.cpu(), fingerprints_in_torch(columns))

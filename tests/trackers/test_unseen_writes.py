@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from deltastore import Checkpointer, DeltaStore, Publisher, load
-from deltastore.saving import copying
+from deltastore.saving.selection import ChangedRows
 from deltastore.trackers import scan
 from tests.support import plain, recommender
 from tests.support.plain import restored
@@ -84,15 +84,15 @@ def test_rows_that_the_scan_copies_are_right_as_their_number_rises_and_falls(
 ):
     monkeypatch.setattr(scan, "_PIECE_BYTES", 300_000)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    job, random, gathered, of = Job(), np.random.default_rng(0), [], copying.PartToSave.of
+    job, random, gathered, of = Job(), np.random.default_rng(0), [], ChangedRows.only
 
     def note(change, *arguments):
-        gathered.append(change.gathered is not None)
+        gathered.append(change.batches is not None)
         return of(change, *arguments)
 
     with job.attach(url, chunk_bytes=1000) as checkpointer:
         checkpointer.save(0)
-        monkeypatch.setattr(copying.PartToSave, "of", note)
+        monkeypatch.setattr(ChangedRows, "only", note)
         for count in (500, 520, 3, 4000, 4000, ROWS, ROWS, 1):
             job.model.items.weight.data[random.choice(ROWS, count, replace=False)] += 1
             assert checkpointer.save(1).result().rows == count
@@ -106,13 +106,13 @@ def test_a_row_that_changes_after_the_scan_and_then_changes_back_is_not_lost(
     url, monkeypatch, staging_bytes
 ):
     """As when another thread swaps averaged weights in and out."""
-    job, of = Job(), copying.PartToSave.of
+    job, of = Job(), ChangedRows.only
     row = job.model.items.weight.data[5]
     with job.attach(url, staging_bytes=staging_bytes) as checkpointer:
         checkpointer.save(0)
         row.fill_(1)
         with monkeypatch.context() as patch:
-            patch.setattr(copying.PartToSave, "of", lambda *a: (row.fill_(2), of(*a))[1])
+            patch.setattr(ChangedRows, "only", lambda *a: (row.fill_(2), of(*a))[1])
             checkpointer.save(1).result()
         row.fill_(1)
         checkpointer.save(2)

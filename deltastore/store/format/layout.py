@@ -1,10 +1,13 @@
-"""The Zarr arrays and groups that a manifest describes, and where their bytes lie."""
+"""The Zarr arrays and groups of a layer, where their bytes lie, and its root with the manifest."""
 
 from collections.abc import Iterable, Sequence
 
-from deltastore.storage import Codec, Place, Stamp, ZarrArray, group_metadata, path_segment
-from deltastore.store.format.manifest import Pack, Part
-from deltastore.store.format.paths import bundle_path
+import msgspec
+from msgspec import Raw, Struct
+
+from deltastore.storage import Codec, Folder, Place, Stamp, ZarrArray, group_metadata, path_segment
+from deltastore.store.format.manifest import Manifest, Pack, Part, RankIndex
+from deltastore.store.format.records import bundle_path, parse_document, prepare_parsing
 from deltastore.store.format.schema import DELETED, IDS, Table
 
 DENSE = "@dense"
@@ -85,3 +88,27 @@ def _in_object(array: ZarrArray, index: int, stamps: Sequence[Stamp]) -> Place:
     if not array.chunks_per_object:
         return Place(array.chunk_path(index), own)
     return Place(array.chunk_path(index), own, sum(size for size, _ in before), f"chunk {index}")
+
+
+class _Group(Struct):
+    attributes: Raw
+
+
+class _Wrapped(Struct):
+    """Format 2's attributes. A running reader of format 1 must fail on them, not miss rows."""
+
+    manifest: Manifest | None = None
+
+
+prepare_parsing(_Group, _Wrapped, RankIndex)
+
+
+def root_document(manifest: Manifest, format: int) -> bytes:
+    return group_metadata(msgspec.json.encode(manifest if format == 1 else _Wrapped(manifest)))
+
+
+def parse_root(folder: Folder, path: str, data: bytes) -> Manifest:
+    """An upgraded store has layers of both formats."""
+    attributes = bytes(parse_document(folder, path, data, _Group).attributes)
+    wrapped = parse_document(folder, path, attributes, _Wrapped)
+    return wrapped.manifest or parse_document(folder, path, attributes, Manifest)

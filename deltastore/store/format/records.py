@@ -1,6 +1,7 @@
 """The small JSON documents that name a store's versions. Each carries its own checksum."""
 
 import hashlib
+import secrets
 from datetime import datetime
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -10,9 +11,21 @@ from msgspec import Meta, Struct
 
 from deltastore.errors import InvalidInputError, UnsupportedError
 from deltastore.storage import Folder
-from deltastore.store.format.paths import LAYER_NAME
 from deltastore.store.format.tagged_json import MALFORMED, decode_tagged, encode_tagged
-from deltastore.store.version import Version
+from deltastore.store.results import Version
+
+IDENTITY = "deltastore.json"
+HEAD = "head.json"
+VERSIONS = "versions"
+FULL = "full"
+EXPIRED = "expired"
+LAYERS = "layers"
+TAGS = "tags"
+TAGS_HEAD = f"{TAGS}/{HEAD}"
+COPYING = "copying.json"
+
+LAYER_NAME = r"\A(\d{1,12})-(full-)?[0-9a-f]{16}\Z"
+"""Its groups are the version's number, and `full-` if a compaction wrote the layer."""
 
 FORMAT = 3
 """That of new stores, and the newest that this release reads."""
@@ -25,6 +38,29 @@ Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Number = Annotated[int, Meta(ge=0, lt=10**12)]
 
 D = TypeVar("D", bound=Struct)
+
+
+def numbered(folder: str, number: int) -> str:
+    """The path of a document in VERSIONS, FULL or TAGS."""
+    return f"{folder}/{number:012d}.json"
+
+
+def number_of_layer(path: str) -> int:
+    """The number of a layer's version, from its name or its path."""
+    return int(path.rpartition("/")[2].partition("-")[0])
+
+
+def bundle_path(layer: str, name: str) -> str:
+    return f"{layer}/{name}.zip"
+
+
+def index_path(layer: str, rank: int) -> str:
+    return f"{layer}/{rank}.json"
+
+
+def new_layer_path(number: int, *, compacted: bool = False) -> str:
+    """The random part keeps two attempts at the same version apart."""
+    return f"{LAYERS}/{number}-{'full-' if compacted else ''}{secrets.token_hex(8)}"
 
 
 class Identity(Struct, frozen=True):

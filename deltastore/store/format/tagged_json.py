@@ -9,12 +9,12 @@ import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from deltastore.errors import UnsupportedError
-from deltastore.storage import DTYPE_NAMES, Array, in_native_order
+from deltastore.storage import DTYPE_NAMES, in_native_order
 
 _TAG = "$"
 _DEEPEST = 64
@@ -47,12 +47,14 @@ Revive = Callable[[str, Any, Mapping[str, Any]], Any]
 """Rebuilds a value from the three fields of its `Tagged`."""
 
 
-@dataclass(frozen=True)
-class Encoded:
-    """`node` is strict JSON, and refers to `arrays` by position. They are not copies."""
+class Encoded(NamedTuple):
+    """`node` is strict JSON, and refers to `arrays` by position.
+
+    They are not copies. Until a save has copied them, those on a device are torch's tensors.
+    """
 
     node: Any
-    arrays: list[Array]
+    arrays: Sequence[Any]
 
 
 def encode_tagged(value: Any, where: str, convert: Callable[[Any], Any] | None = None) -> Encoded:

@@ -12,25 +12,4 @@ from deltastore.store.maintenance.tagging import (
     tag_version,
     untag_version,
 )
-from deltastore.store.maintenance.upgrading import upgrade_store
 from deltastore.store.maintenance.verification import Problem, Report, verify_store
-
-__all__ = [
-    "Problem",
-    "Pruned",
-    "Report",
-    "Retention",
-    "check_can_tag",
-    "compact_and_prune",
-    "compact_if_due",
-    "compact_version",
-    "compaction_is_due",
-    "mirror_store",
-    "prune_store",
-    "roll_back",
-    "tag_if_it_opens",
-    "tag_version",
-    "untag_version",
-    "upgrade_store",
-    "verify_store",
-]

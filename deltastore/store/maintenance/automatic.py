@@ -9,8 +9,8 @@ from deltastore.store.format import FULL, Record
 from deltastore.store.maintenance.compaction import compact_version, compaction_is_due
 from deltastore.store.maintenance.pruning import prune_store
 from deltastore.store.maintenance.retention import Retention, chain_starts
-from deltastore.store.progress import Progress
 from deltastore.store.read import History
+from deltastore.store.results import Progress
 
 _WORTH_REWRITING = 0.1  # The share of a full layer that a compaction must free.
 

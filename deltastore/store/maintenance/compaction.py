@@ -6,8 +6,8 @@ from concurrent.futures import Executor
 from deltastore.errors import StorageError
 from deltastore.storage import Codec, Encoding
 from deltastore.store.format import LayerRef, Record, new_layer_path
-from deltastore.store.progress import Progress
 from deltastore.store.read import History, Snapshot
+from deltastore.store.results import Progress
 from deltastore.store.write import Transaction, copy_version, draft_of_copy
 
 _REQUEST_BYTES = 32 << 10  # What could be read in the time that one more object costs.

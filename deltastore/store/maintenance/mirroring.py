@@ -4,10 +4,12 @@ A mirror has its source's identity, numbers and bytes. Layers go first, which no
 come the documents, of which the first new record goes last: with it, all new versions appear.
 """
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from deltastore.errors import ConflictError, DamagedStoreError, NotFoundError
-from deltastore.storage import Folder, run_all
+from deltastore.storage import Folder, map_in_threads, run_all, target_of
 from deltastore.store.format import (
     COPYING,
     FULL,
@@ -26,11 +28,10 @@ from deltastore.store.format import (
     numbered,
     with_checksum,
 )
-from deltastore.store.maintenance.layer_copy import copy_layer
 from deltastore.store.maintenance.pruning import gaps, prune_store, record_expiry
 from deltastore.store.maintenance.retention import Retention, chain_starts, needed_numbers
-from deltastore.store.progress import Progress
-from deltastore.store.read import History
+from deltastore.store.read import History, StoredObject, list_layer
+from deltastore.store.results import Progress
 
 _TRIES = 10
 
@@ -133,7 +134,7 @@ def _copy_layers(
     ]
     done, total = 0, sum(ref.bytes for ref in missing)
     for ref in missing:
-        for size in copy_layer(source.folder, mirror.folder, ref):
+        for size in _copy_layer(source.folder, mirror.folder, ref):
             done += size
             if progress:
                 progress(done, total)
@@ -174,3 +175,40 @@ def _copy_documents(source: History, mirror: History, wanted: _Contents) -> None
         record_expiry(folder, Expiry(store, dropped, sorted(anchors)), files.paths)
     folder.remove(COPYING)
     folder.sync([COPYING])
+
+
+def _copy_layer(source: Folder, destination: Folder, ref: LayerRef) -> Iterator[int]:
+    """Copies byte for byte, checks what has arrived, and yields each object's size.
+
+    Those that an earlier try has left sound are not sent again.
+    Each object is written atomically, so one that is there is durable.
+    """
+    layer = list_layer(source, ref)
+    present = destination.sizes(layer.path)
+    for path, size in layer.indexes.items():
+        destination.replace(path, source.require(path, size))
+        yield size
+
+    def copy(pair: tuple[StoredObject, StoredObject]) -> StoredObject:
+        original, twin = pair
+        if present.get(twin.path) == twin.size:
+            with contextlib.suppress(DamagedStoreError):
+                twin.check()
+                return twin
+        destination.replace(twin.path, source.require(twin.path, twin.size))
+        try:
+            twin.check()
+        except DamagedStoreError:
+            original.check()  # If the damage is the source's, say so.
+            raise
+        return twin
+
+    paths = list(layer.indexes)
+    pairs = zip(layer.objects, list_layer(destination, ref).objects, strict=True)
+    for copied in map_in_threads(copy, pairs):
+        paths.append(copied.path)
+        yield copied.size
+    for path in present:
+        if target_of(path.rpartition("/")[2]) is not None:
+            destination.remove(path)
+    destination.sync(paths)

@@ -4,8 +4,8 @@ import contextlib
 
 from deltastore.errors import ConflictError, NotFoundError, StorageError
 from deltastore.store.format import Record
-from deltastore.store.progress import Progress
 from deltastore.store.read import History, Snapshot
+from deltastore.store.results import Progress
 from deltastore.store.write import (
     Committer,
     Draft,

@@ -20,8 +20,8 @@ from deltastore.store.format import (
     numbered,
 )
 from deltastore.store.maintenance.retention import needed_numbers
-from deltastore.store.progress import Progress
 from deltastore.store.read import History, StoredObject, list_layer
+from deltastore.store.results import Progress
 
 T = TypeVar("T")
 

@@ -6,37 +6,16 @@ Layers, parts and chunks stay inside: other packages ask a `Snapshot` about tabl
 from deltastore.store.read.blocks import RowRequest
 from deltastore.store.read.deltas import Deltas
 from deltastore.store.read.dense import DenseState
+from deltastore.store.read.describing import (
+    Summary,
+    describe,
+    describe_table,
+    not_abandoned,
+    summarize,
+)
 from deltastore.store.read.differences import changed_rows, difference, net_changes
 from deltastore.store.read.history import History
 from deltastore.store.read.layer import tables_of
 from deltastore.store.read.objects import StoredObject, list_layer
-from deltastore.store.read.raw_ids import Turnover, raw_ids_in, read_raw, turnover
+from deltastore.store.read.raw_ids import raw_ids_in, read_raw, turnover
 from deltastore.store.read.snapshot import Snapshot
-from deltastore.store.read.standing import describe, not_abandoned
-from deltastore.store.read.summary import Summary, summarize
-from deltastore.store.read.table_info import ColumnInfo, TableInfo, describe_table
-
-__all__ = [
-    "ColumnInfo",
-    "Deltas",
-    "DenseState",
-    "History",
-    "RowRequest",
-    "Snapshot",
-    "StoredObject",
-    "Summary",
-    "TableInfo",
-    "Turnover",
-    "changed_rows",
-    "describe",
-    "describe_table",
-    "difference",
-    "list_layer",
-    "net_changes",
-    "not_abandoned",
-    "raw_ids_in",
-    "read_raw",
-    "summarize",
-    "tables_of",
-    "turnover",
-]

@@ -7,9 +7,8 @@ from functools import partial
 
 from deltastore.storage import Array, Place
 from deltastore.store.format import DELETED, IDS, Part, Span, place_in_part
-from deltastore.store.read.chunk_cache import ChunkCache
+from deltastore.store.read.fetching import ChunkCache, Neighbours
 from deltastore.store.read.layer import Layer
-from deltastore.store.read.neighbours import Neighbours
 from deltastore.store.selection import Positions, Selection, assign, common_ids
 
 

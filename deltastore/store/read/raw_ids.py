@@ -1,7 +1,6 @@
 """Tables behind managed collisions, by the ids that users know."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,19 +8,12 @@ from deltastore.errors import InvalidInputError
 from deltastore.storage import Array, Ids
 from deltastore.store.format import IDENTITIES, Slots
 from deltastore.store.read.snapshot import Snapshot
+from deltastore.store.results import Turnover
 from deltastore.store.rows import Rows
 from deltastore.store.selection import distinct
 
 SLOT = "slot"
 _SLOTS_AT_ONCE = 1 << 22
-
-
-@dataclass(frozen=True)
-class Turnover:
-    """The sorted raw ids that gained a row, and that lost theirs, between two versions."""
-
-    admitted: Ids
-    evicted: Ids
 
 
 def read_raw(snapshot: Snapshot, table: str, raw_ids: Ids, columns: Iterable[str] | None) -> Rows:

@@ -17,14 +17,14 @@ from deltastore.store.read.blocks import (
     fetched_together,
     load_block,
 )
-from deltastore.store.read.chunk_cache import ChunkCache
 from deltastore.store.read.dense import DenseState
+from deltastore.store.read.fetching import ChunkCache
 from deltastore.store.read.history import History
 from deltastore.store.read.keys import id_ranges, last_events
 from deltastore.store.read.layer import Layer
 from deltastore.store.read.pack import PackReader, Packs
 from deltastore.store.rows import Rows
-from deltastore.store.selection import Selection, as_ids, between
+from deltastore.store.selection import Selection, as_ids, between, in_batches
 
 T = TypeVar("T")
 
@@ -172,7 +172,7 @@ class Snapshot:
             ids = range(rows)
             if within is not None:
                 ids = range(max(within.start, 0), min(within.stop, rows))
-            yield from (ids[start : start + size] for start in range(0, len(ids), size))
+            yield from in_batches(ids, size)
             return
         held = np.empty(0, np.int64)
         for keys in self._keys(table, within):

@@ -1,9 +1,11 @@
-"""Appends records to a store, one at a time. A `Transaction` calls it to commit."""
+"""Creates and upgrades a store, and appends its records. A `Transaction` calls it to commit."""
 
 import logging
 import secrets
 from datetime import UTC, datetime
 from typing import Any
+
+from msgspec.structs import replace
 
 from deltastore.errors import ConflictError, DeltaStoreError
 from deltastore.storage import Folder
@@ -41,7 +43,7 @@ class Committer:
     """
 
     def __init__(self, folder: Folder, kind: Kind) -> None:
-        self._folder, self._kind = folder, kind
+        self.folder, self._kind = folder, kind
         self._history: History | None = None
         self._in_doubt: set[str] = set()
         self._stopped = False
@@ -60,7 +62,7 @@ class Committer:
     def sync(self) -> History | None:
         """Makes the store's newest version the parent of the next. Returns None without a store."""
         self._check_running()
-        self._history = History.find(self._folder)
+        self._history = History.find(self.folder)
         if self._history is not None:
             self._check_kind(self._history)
         self.parent = self._history.newest() if self._history else None
@@ -125,7 +127,7 @@ class Committer:
         """Commits. After a ConflictError the record is not in the store, and never will be."""
         assert self._history is not None
         self._in_doubt.add(record.id)
-        if not self._folder.create(numbered(VERSIONS, record.number), with_checksum(record)):
+        if not self.folder.create(numbered(VERSIONS, record.number), with_checksum(record)):
             self._in_doubt.remove(record.id)
             if self._history.record(record.number).id in self._in_doubt:
                 raise ConflictError(
@@ -135,7 +137,7 @@ class Committer:
             raise self._stop()
         self.parent, self._in_doubt = record, set()
         try:
-            self._folder.replace(HEAD, with_checksum(Head(record.store, record.number)))
+            self.folder.replace(HEAD, with_checksum(Head(record.store, record.number)))
         except DeltaStoreError as error:  # The version is durable, and readers look past the head.
             log.warning("Version %d is saved, but: %s", record.number, error)
 
@@ -149,20 +151,20 @@ class Committer:
         return self.parent.number + 1 if self.parent else 1
 
     def _create(self) -> History:
-        history = History.find(self._folder)
+        history = History.find(self.folder)
         if history is None:
-            self._folder.create(
+            self.folder.create(
                 IDENTITY, with_checksum(Identity(FORMAT, secrets.token_hex(16), self._kind))
             )
-            history = History.open(self._folder)
+            history = History.open(self.folder)
         self._check_kind(history)
-        self._folder.create(HEAD, with_checksum(Head(history.identity.id, 0)))
+        self.folder.create(HEAD, with_checksum(Head(history.identity.id, 0)))
         return history
 
     def _check_kind(self, history: History) -> None:
         if history.identity.kind != self._kind:
             raise ConflictError(
-                f"{self._folder} is a store of kind {history.identity.kind!r}, and this needs one "
+                f"{self.folder} is a store of kind {history.identity.kind!r}, and this needs one "
                 f"of kind {self._kind!r}. {_NOTES.get(history.identity.kind, '')}"
                 "A store keeps its kind for life, so use another URL."
             )
@@ -174,7 +176,19 @@ class Committer:
     def _stop(self) -> "LostStoreError":
         self._stopped = True
         return LostStoreError(
-            f"Another writer committed to {self._folder} first, so this one is stopped. "
+            f"Another writer committed to {self.folder} first, so this one is stopped. "
             "Give each job its own URL. After a rollback, or once the other job has ended, start "
             "this one again."
         )
+
+
+def upgrade_store(history: History) -> bool:
+    """One atomic write. A format only adds to the one before, so the layers stay as they are."""
+    history.check_identity()
+    if history.identity.format == FORMAT:
+        return False
+    upgraded = replace(history.identity, format=FORMAT)
+    history.folder.replace(IDENTITY, with_checksum(upgraded))
+    history.folder.sync([IDENTITY])  # Before any layer of the new format can be committed.
+    history.identity = upgraded
+    return True

@@ -1,10 +1,14 @@
 """What a new layer will be, settled before any of it is written."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from deltastore.storage import Encoding
-from deltastore.store.format import DELETED, IDS, Part, Span, Table, row_sizes, widest_row
+from deltastore.store.format import DELETED, IDS, Block, Part, Span, Table, row_sizes, widest_row
+from deltastore.store.write.output import Bundle
 
 
 @dataclass(frozen=True)
@@ -13,6 +17,7 @@ class Draft:
 
     `tables` lists every table of the version, changed or not. The layer holds all rows of those in
     `whole`. A `full` layer holds all tables whole, and starts a new chain. `format` is the store's.
+    `restored_from` is for the record, as in `Version`.
     """
 
     path: str
@@ -22,6 +27,7 @@ class Draft:
     whole: frozenset[str]
     full: bool
     ranks: int = 1
+    restored_from: int | None = None
 
     @staticmethod
     def of_full_layer(
@@ -68,18 +74,32 @@ class Draft:
         return PartPlan(table, schema, part, size)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class PartPlan:
-    """A part before its rows are written. `part` has no blocks, and `size` is in raw bytes.
+    """A part while it is being written.
 
-    That and its `rows` are upper bounds.
+    `part` is its layout, with no blocks. Its `rows`, and `size` in raw bytes, are upper bounds. The
+    writer fills in the other fields as rows come.
     """
 
     table: str
     schema: Table
     part: Part
     size: int
+    bundle: Bundle | None = None
+    rows: int = 0
+    blocks: list[Block | Future[Block]] = field(default_factory=list)
 
     @property
     def chunk_rows(self) -> int:
         return self.part.chunk_rows
+
+    def unwritten(self) -> "PartPlan":
+        """A copy for another writer."""
+        return PartPlan(self.table, self.schema, self.part, self.size)
+
+    def written(self) -> Part:
+        """Waits for its blocks."""
+        blocks = [block if isinstance(block, Block) else block.result() for block in self.blocks]
+        bundle = self.bundle.name if self.bundle else ""
+        return replace(self.part, rows=self.rows, blocks=blocks, bundle=bundle)

@@ -3,8 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import msgspec
@@ -31,14 +30,16 @@ from deltastore.store.format import (
     part_documents,
 )
 from deltastore.store.selection import Selection, as_ids
-from deltastore.store.write.bundle import Bundle
 from deltastore.store.write.draft import Draft, PartPlan
-from deltastore.store.write.output import Output
+from deltastore.store.write.output import Bundle, Output
 from deltastore.store.write.pack_layout import PackLayout, pack_of
 
 T = TypeVar("T")
-ReadRows = Callable[[slice], Mapping[str, Array]]
-"""Given positions among the ids that are being written, returns those rows' columns."""
+RowValues = Mapping[str, Array] | Callable[[slice], Mapping[str, Array]]
+"""The columns of some ids, or a function that gives those at a range of positions among the ids.
+
+The function is called for each block, on the thread that encodes it.
+"""
 
 
 @dataclass
@@ -57,13 +58,6 @@ class Share:
     objects: int
 
 
-@dataclass
-class _OpenPart:
-    bundle: Bundle | None
-    rows: int = 0
-    blocks: list[Block | Future[Block]] = field(default_factory=list)
-
-
 class LayerWriter:
     """Encodes and writes on threads of its own. Call it from one thread at a time.
 
@@ -76,7 +70,7 @@ class LayerWriter:
         self._encoders = thread_pool(local=folder.is_local)
         self._encoding: list[Future[Any]] = []
         self._output = Output(folder)
-        self._parts: dict[PartPlan, _OpenPart] = {}
+        self._parts: list[PartPlan] = []
         self._packs: list[tuple[Pack, list[Future[tuple[Stamp, int]]]]] = []
         self._open_bundles: list[Bundle] = []
         self._bundle_stamps: dict[str, Future[Stamp]] = {}
@@ -84,27 +78,20 @@ class LayerWriter:
         self.varying: list[str] = []
         """The dense entries that are not the same on all ranks. The caller adds to it."""
 
-    def append(
-        self, plan: PartPlan, ids: Selection, columns: Mapping[str, Array], *, after: int = 0
-    ) -> None:
+    def append(self, plan: PartPlan, ids: Selection, values: RowValues, *, after: int = 0) -> None:
         """Adds rows to a part, in order of id. Every call but the last must bring whole chunks.
 
         `after` counts the part's earlier rows that other processes are writing.
         """
-        self.append_from(plan, ids, lambda rows: {n: c[rows] for n, c in columns.items()}, after)
-
-    def append_from(self, plan: PartPlan, ids: Selection, read: ReadRows, after: int = 0) -> None:
-        """Like `append`. Each block's columns come from `read`, on the thread that encodes them."""
-        if len(ids) and plan not in self._parts:
-            self._parts[plan] = _OpenPart(self._bundle_for(plan.size))
+        if len(ids) and not plan.rows:
+            plan.bundle = self._bundle_for(plan.size)
+            self._parts.append(plan)
         for start in range(0, len(ids), plan.chunk_rows):
-            part, rows = self._parts[plan], slice(start, start + plan.chunk_rows)
-            index, unaligned = divmod(after + part.rows, plan.chunk_rows)
-            assert not unaligned and after + part.rows + len(ids[rows]) <= plan.part.rows
-            values = partial(read, rows)
-            block = self._submit(self._write_block, plan, part.bundle, index, ids[rows], values)
-            part.blocks.append(block)
-            part.rows += len(ids[rows])
+            rows = slice(start, start + plan.chunk_rows)
+            index, unaligned = divmod(after + plan.rows, plan.chunk_rows)
+            assert not unaligned and after + plan.rows + len(ids[rows]) <= plan.part.rows
+            plan.blocks.append(self._submit(self._write_block, plan, index, ids, values, rows))
+            plan.rows += len(ids[rows])
 
     def delete(self, table: str, ids: Ids, group: str = "") -> None:
         """Adds tombstones for sorted ids of a keyed table."""
@@ -144,9 +131,10 @@ class LayerWriter:
         """Adds the next rows of a part that is in no bundle, which another process has written."""
         self._adopted.append(fragment)
         for _, written in fragment.parts:
-            part = self._parts.setdefault(plan, _OpenPart(None))
-            part.rows += written.rows
-            part.blocks.extend(written.blocks)
+            if not plan.rows:
+                self._parts.append(plan)
+            plan.rows += written.rows
+            plan.blocks += written.blocks
 
     def drain(self) -> None:
         """Waits until the arrays handed in so far have been read, and raises the first failure."""
@@ -164,7 +152,7 @@ class LayerWriter:
     def finish_fragment(self) -> Share:
         """Like `finish`, but leaves the metadata to the writer that will `adopt` these rows."""
         self.drain()
-        parts = [(plan.table, self._written(plan)) for plan in self._parts]
+        parts = [(plan.table, plan.written()) for plan in self._parts]
         packs, index = [_stamped(pack, chunks) for pack, chunks in self._packs], None
         if self._rank is not None and self.draft.format > 1 and (parts or packs):
             index = self._write_index(self._rank, parts, packs)
@@ -192,7 +180,7 @@ class LayerWriter:
             return None
         if not self._open_bundles or not self.draft.bundles(self._open_bundles[-1].planned + size):
             name = f"{self._rank or 0}-{len(self._open_bundles) + len(self._bundle_stamps)}"
-            waiting = [p.bundle for plan, p in self._parts.items() if p.rows < plan.part.rows]
+            waiting = [plan.bundle for plan in self._parts if plan.rows < plan.part.rows]
             self._close_bundles([bundle for bundle in self._open_bundles if bundle not in waiting])
             self._open_bundles.append(Bundle(self.draft.path, name))
         self._open_bundles[-1].planned += size
@@ -202,7 +190,7 @@ class LayerWriter:
         for bundle in list(bundles):
             documents = self._part_documents(bundle)
             self.drain()
-            parts = [(p.table, self._written(p)) for p in self._plans_in(bundle)]
+            parts = [(p.table, p.written()) for p in self._plans_in(bundle)]
             packs = [pack for pack, _ in self._packs]
             documents |= group_documents(self.draft.path, parts, packs, bundle.name)
             self._bundle_stamps[bundle.name] = self._submit(self._write_bundle, bundle, documents)
@@ -214,20 +202,14 @@ class LayerWriter:
         return stamp_of(*pieces)
 
     def _plans_in(self, bundle: Bundle | None) -> list[PartPlan]:
-        return [plan for plan, part in self._parts.items() if part.bundle is bundle]
+        return [plan for plan in self._parts if plan.bundle is bundle]
 
     def _part_documents(self, bundle: Bundle | None) -> dict[str, bytes]:
         path, codec, documents = self.draft.path, self.draft.encoding.codec, {}
         for plan in self._plans_in(bundle):
-            part = replace(plan.part, rows=self._parts[plan].rows)
+            part = replace(plan.part, rows=plan.rows)
             documents.update(part_documents(path, codec, plan.table, plan.schema, part))
         return documents
-
-    def _written(self, plan: PartPlan) -> Part:
-        part = self._parts[plan]
-        blocks = [block if isinstance(block, Block) else block.result() for block in part.blocks]
-        bundle = part.bundle.name if part.bundle else ""
-        return replace(plan.part, rows=part.rows, blocks=blocks, bundle=bundle)
 
     def _write_index(self, rank: int, parts: list[tuple[str, Part]], packs: list[Pack]) -> IndexRef:
         by_table: dict[str, list[Part]] = {}
@@ -243,14 +225,10 @@ class LayerWriter:
         return IndexRef(rank, len(data), hashlib.sha256(data).hexdigest(), bool(packs), ranges)
 
     def _write_block(
-        self,
-        plan: PartPlan,
-        bundle: Bundle | None,
-        index: int,
-        ids: Selection,
-        read: Callable[[], Mapping[str, Array]],
+        self, plan: PartPlan, index: int, ids: Selection, source: RowValues, rows: slice
     ) -> Block:
-        columns = read()
+        ids, bundle = ids[rows], plan.bundle
+        columns = source(rows) if callable(source) else {n: c[rows] for n, c in source.items()}
         path, codec, chunks = self.draft.path, self.draft.encoding.codec, []
         for name in plan.part.arrays:
             array = part_array(path, codec, plan.table, plan.schema, plan.part, name)

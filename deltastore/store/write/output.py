@@ -1,17 +1,21 @@
-"""Sees a layer's objects onto the disk, without holding up the threads that encode them."""
+"""Sees a layer's objects onto the disk: a chunk alone, several together, or a bundle of arrays."""
 
 import itertools
 import threading
+import zipfile
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from deltastore.storage import Folder, ZarrArray, ceil_div, thread_pool
+from deltastore.storage import Folder, ZarrArray, ceil_div, group_metadata, thread_pool
 
 _MOST_UNSYNCED = 192  # Each is an open file.
 
 
 class Output:
-    """`put` and `put_chunk` may be called from any thread. `sizes` has each object's, by path."""
+    """Writes and syncs without holding up the threads that encode.
+
+    `put` and `put_chunk` may be called from any thread. `sizes` has each object's, by path.
+    """
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
@@ -82,3 +86,62 @@ class Output:
     def _raise_sync_failure(self) -> None:
         if self._sync_failure is not None:
             raise self._sync_failure
+
+
+class Bundle:
+    """Small arrays of one rank, gathered in memory into one uncompressed zip.
+
+    Its root is a Zarr group, laid out as the layer's own. `add` may be called from any thread.
+    `planned` counts the raw bytes that have been promised a place in it.
+    """
+
+    def __init__(self, layer: str, name: str) -> None:
+        self.name, self.planned, self._prefix = name, 0, f"{layer}/"
+        self._file, self._lock = _Pieces(), threading.Lock()
+        self._archive = zipfile.ZipFile(self._file, "w")
+
+    def add(self, path: str, *pieces: bytes) -> int:
+        """Takes the path that an object of its own would have. Returns the offset of its bytes."""
+        member = zipfile.ZipInfo(path.removeprefix(self._prefix))
+        with self._lock, self._archive.open(member, "w") as file:
+            offset = self._file.tell()
+            for piece in pieces:
+                file.write(piece)
+        return offset
+
+    def finish(self, documents: dict[str, bytes]) -> list[bytes]:
+        for path, document in {**documents, f"{self._prefix}zarr.json": group_metadata()}.items():
+            self.add(path, document)
+        self._archive.close()
+        return self._file.take()
+
+
+class _Pieces:
+    """A file for zipfile that copies nothing. It seeks only to write a member's header again."""
+
+    def __init__(self) -> None:
+        self._by_offset: dict[int, bytes] = {}
+        self._offset = 0
+
+    def write(self, piece: bytes) -> int:
+        self._by_offset[self._offset] = piece
+        self._offset += len(piece)
+        return len(piece)
+
+    def seek(self, offset: int) -> None:
+        self._offset = offset
+
+    def tell(self) -> int:
+        return self._offset
+
+    def flush(self) -> None: ...
+
+    def close(self) -> None: ...
+
+    def take(self) -> list[bytes]:
+        """Joins the small pieces, which would cost a system call each."""
+        pieces, self._by_offset, joined = self._by_offset.values(), {}, []
+        for small, run in itertools.groupby(pieces, lambda piece: len(piece) < 1 << 16):
+            some = list(run)
+            joined += [b"".join(some)] if small else some
+        return joined

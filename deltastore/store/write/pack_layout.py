@@ -83,7 +83,7 @@ def pack_of(
         if isinstance(entry, Patched):
             arrays = layout.add_patched(key, entry)
         else:
-            arrays = entry.arrays
+            arrays = list(entry.arrays)
             layout.add(key, entry.node, [(array.dtype.name, array.shape) for array in arrays])
         raw[key] = list(map(as_bytes, arrays))
 

@@ -4,37 +4,29 @@ Compactions, rollbacks, forks, the Zarr export and the import of such an export 
 """
 
 import contextlib
+import dataclasses
 import itertools
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
-from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from deltastore.errors import DeltaStoreError
-from deltastore.storage import Array, Encoding, Folder, in_order, numpy_dtype
+from deltastore.storage import Array, Encoding, Folder, in_order
 from deltastore.store.format import Record
-from deltastore.store.progress import Progress
 from deltastore.store.read import RowRequest, Snapshot
+from deltastore.store.results import Progress
 from deltastore.store.selection import Selection
 from deltastore.store.write.committer import Committer
 from deltastore.store.write.draft import Draft, PartPlan
 from deltastore.store.write.layer_writer import LayerWriter, Share
 from deltastore.store.write.pack_layout import PackLayout
 from deltastore.store.write.transaction import Transaction
+from deltastore.store.write.windows import RowBuffer, TableWriter, window_rows
 
-WINDOW_BYTES = 48 << 20
 _TASKS_AHEAD = 128
 
-
-@dataclass(frozen=True)
-class _Window:
-    """Rows of one table that fill whole chunks of the new layer, and follow `after` others."""
-
-    plan: PartPlan
-    ids: Selection
-    after: int
+_Table = tuple[PartPlan, Iterable[Selection]]
+"""A table's one part, and its ids in windows."""
 
 
 def draft_of_copy(snapshot: Snapshot, path: str, encoding: Encoding, format: int) -> Draft:
@@ -48,19 +40,16 @@ def copy_version(
     executor: Executor | None = None,
 ) -> None:
     """Writes all of a version, with one array per table and column. Use `draft_of_copy`."""
-    windows = _windows(snapshot, writer.draft, whole_objects=executor is not None)
-    if executor is None:
-        finished = _write_here(snapshot, windows, writer)
-    else:
-        task = partial(_write_window, snapshot, writer.folder.rewriting(), writer.draft)
-        finished = _write_both_ways(snapshot, executor, task, windows, writer)
-    tables, done = snapshot.tables, 0
-    total = sum(snapshot.most_rows(name) * table.row_bytes for name, table in tables.items())
-    with contextlib.closing(finished):
-        for window in finished:
-            done += len(window.ids) * window.plan.schema.row_bytes
-            if progress:
-                progress(done, total)
+    total = sum(snapshot.most_rows(name) * each.row_bytes for name, each in snapshot.tables.items())
+    out, draft = TableWriter(writer, progress, total), writer.draft
+    tables = (_plan_table(snapshot, draft, name, executor is not None) for name in snapshot.tables)
+    # Tables that share a bundle cannot be handed to different workers.
+    for bundled, some in itertools.groupby(tables, lambda table: draft.bundles(table[0].size)):
+        if executor is None or bundled:
+            for plan, windows in some:
+                out.write_table(plan, windows, partial(_read_window, snapshot, plan))
+        else:
+            _write_on_executor(snapshot, some, out, executor)
     copy_dense(snapshot, writer)
 
 
@@ -75,12 +64,11 @@ def commit_copy(
     """Commits a full version that equals the snapshot, to its own store or to another."""
     path, record = committer.next_layer_path(), snapshot.record
     draft = draft_of_copy(snapshot, path, snapshot.encoding, committer.format)
+    draft = dataclasses.replace(draft, restored_from=restored_from)
     with Transaction(committer.history.folder, draft) as transaction:
         copy_version(snapshot, transaction.writer, progress)
         step = record.step if step is None else step
-        return transaction.commit(
-            committer, step=step, extra=record.extra, restored_from=restored_from
-        )
+        return transaction.commit(committer, step=step, extra=record.extra)
 
 
 def copy_dense(snapshot: Snapshot, writer: LayerWriter) -> None:
@@ -102,88 +90,60 @@ def _copy_pack(snapshot: Snapshot, rank: int, writer: LayerWriter) -> None:
     writer.add_pack(rank, layout, read)
 
 
-def _write_here(
-    snapshot: Snapshot, windows: Iterator[_Window], writer: LayerWriter
-) -> Generator[_Window, None, None]:
-    # One buffer is being written while the other is being filled.
-    buffers = [np.empty(0, np.uint8), np.empty(0, np.uint8)]
-    for turn, window in enumerate(windows):
-        buffers[turn % 2], columns = _lay_out(buffers[turn % 2], window)
-        snapshot.fill([RowRequest(window.plan.table, window.ids, columns)])
-        writer.drain()
-        writer.append(window.plan, window.ids, columns)
-        yield window
-
-
-def _write_both_ways(
-    snapshot: Snapshot,
-    executor: Executor,
-    task: Callable[[_Window], Share],
-    windows: Iterator[_Window],
-    writer: LayerWriter,
-) -> Generator[_Window, None, None]:
-    """Tables that share a bundle are written here, and the others by the executor."""
-    for bundled, some in itertools.groupby(windows, lambda w: writer.draft.bundles(w.plan.size)):
-        if bundled:
-            yield from _write_here(snapshot, some, writer)
-        else:
-            yield from _write_elsewhere(executor, task, some, writer)
-
-
-def _write_elsewhere(
-    executor: Executor,
-    task: Callable[[_Window], Share],
-    windows: Iterator[_Window],
-    writer: LayerWriter,
-) -> Generator[_Window, None, None]:
-    sent, received = itertools.tee(windows)
-    with contextlib.closing(in_order(executor, task, sent, _TASKS_AHEAD)) as fragments:
-        try:
-            for fragment, window in zip(fragments, received, strict=True):
-                writer.adopt(window.plan, fragment)
-                yield window
-        except DeltaStoreError:
-            raise
-        except Exception as error:
-            raise DeltaStoreError(
-                f"A compaction task failed ({type(error).__name__}: {error}). Check that every "
-                "worker has deltastore and can reach the store, and run it again."
-            ) from error
-
-
-def _write_window(snapshot: Snapshot, folder: Folder, draft: Draft, window: _Window) -> Share:
-    """One task of an executor. It may run twice, and in another process."""
-    _, columns = _lay_out(np.empty(0, np.uint8), window)
-    snapshot.fill([RowRequest(window.plan.table, window.ids, columns)])
-    with contextlib.closing(LayerWriter(folder, draft)) as writer:
-        writer.append(window.plan, window.ids, columns, after=window.after)
-        return writer.finish_fragment()
-
-
-def _windows(snapshot: Snapshot, draft: Draft, *, whole_objects: bool) -> Iterator[_Window]:
+def _plan_table(snapshot: Snapshot, draft: Draft, table: str, whole_objects: bool) -> _Table:
     """With `whole_objects`, no two windows have chunks for the same object of an array."""
-    for table, schema in snapshot.tables.items():
-        plan = draft.plan_part(table, snapshot.most_rows(table))
-        key_bytes = 16 if schema.keyed else 0  # For holding and sorting a row's id.
-        chunk_bytes = plan.chunk_rows * max(1, schema.row_bytes + key_bytes)
-        together = (whole_objects and plan.part.chunks_per_object) or 1
-        size = max(1, WINDOW_BYTES // (together * chunk_bytes)) * together * plan.chunk_rows
-        for index, ids in enumerate(snapshot.batches(table, size)):
-            if index == 0 and len(ids) < size:  # The exact size is known, so padding can go.
-                plan = draft.plan_part(table, len(ids))
-            yield _Window(plan, ids, index * size)
+    plan = draft.plan_part(table, snapshot.most_rows(table))
+    key_bytes = 16 if plan.schema.keyed else 0  # For holding and sorting a row's id.
+    together = (whole_objects and plan.part.chunks_per_object) or 1
+    size = window_rows(together * plan.chunk_rows, plan.schema.row_bytes + key_bytes)
+    windows = snapshot.batches(table, size)
+    first = list(itertools.islice(windows, 1))
+    if first and len(first[0]) < size:  # The exact size is known, so padding can go.
+        plan = draft.plan_part(table, len(first[0]))
+    return plan, itertools.chain(first, windows)
 
 
-def _lay_out(buffer: Array, window: _Window) -> tuple[Array, dict[str, Array]]:
-    """Lays a window's columns out in `buffer`, or in a larger one. Fresh pages are slow."""
-    rows, schema = len(window.ids), window.plan.schema
-    needed = rows * schema.row_bytes + 64 * len(schema.columns)
-    if len(buffer) < needed:
-        buffer = np.empty(max(needed, WINDOW_BYTES + 4096), np.uint8)
-    columns, at = {}, 0
-    for name, column in schema.columns.items():
-        size = rows * column.row_bytes
-        values = buffer[at : at + size].view(numpy_dtype(column.dtype))
-        columns[name] = values.reshape(rows, *column.shape)
-        at += size + -size % 64
-    return buffer, columns
+def _read_window(
+    snapshot: Snapshot, plan: PartPlan, ids: Selection, buffer: RowBuffer
+) -> dict[str, Array]:
+    columns = buffer.window(plan.schema.columns, len(ids))
+    snapshot.fill([RowRequest(plan.table, ids, columns)])
+    return columns
+
+
+def _write_on_executor(
+    snapshot: Snapshot, tables: Iterable[_Table], out: TableWriter, executor: Executor
+) -> None:
+    def windows() -> Iterator[tuple[PartPlan, Selection, int]]:
+        for plan, all_ids in tables:
+            after = 0
+            for ids in all_ids:
+                yield plan, ids, after
+                after += len(ids)
+
+    sent, received = itertools.tee(windows())
+    tasks = ((plan.unwritten(), ids, after) for plan, ids, after in sent)
+    run = partial(_run_task, snapshot, out.writer.folder.rewriting(), out.writer.draft)
+    with contextlib.closing(in_order(executor, run, tasks, _TASKS_AHEAD)) as fragments:
+        for plan, ids, _ in received:
+            try:
+                out.writer.adopt(plan, next(fragments))
+            except DeltaStoreError:
+                raise
+            except Exception as error:
+                raise DeltaStoreError(
+                    f"A compaction task failed ({type(error).__name__}: {error}). Check that every "
+                    "worker has deltastore and can reach the store, and run it again."
+                ) from error
+            out.report(plan, ids)
+
+
+def _run_task(
+    snapshot: Snapshot, folder: Folder, draft: Draft, task: tuple[PartPlan, Selection, int]
+) -> Share:
+    """Writes one window. It may run twice, and in another process."""
+    plan, ids, after = task
+    with contextlib.closing(LayerWriter(folder, draft)) as writer:
+        read = partial(_read_window, snapshot, plan)
+        TableWriter(writer).write_table(plan.unwritten(), [ids], read, after=after)
+        return writer.finish_fragment()

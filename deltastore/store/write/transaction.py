@@ -48,7 +48,7 @@ class Transaction:
     def __init__(self, folder: Folder, draft: Draft, rank: int | None = None) -> None:
         self._folder, self.draft = folder, draft
         self.writer = LayerWriter(folder, draft, rank)
-        self._removable = not rank
+        self._removable = rank in (None, 0)
 
     def __enter__(self) -> Self:
         return self
@@ -91,7 +91,6 @@ class Transaction:
         *,
         step: int,
         extra: Any,
-        restored_from: int | None = None,
         shares: Sequence[Share] | None = None,
     ) -> Record:
         """Seals the layer, and makes it the store's next version. `extra` is tagged JSON."""
@@ -100,7 +99,7 @@ class Transaction:
             full=self.draft.full,
             step=step,
             extra=extra,
-            restored_from=restored_from,
+            restored_from=self.draft.restored_from,
         )
         self._removable = False  # From here on, the record may exist even if we hear an error.
         try:

@@ -1,4 +1,4 @@
-"""An FBGEMM kernel that is used on its own, with no TorchRec module around it."""
+"""Kernels outside a collection: FBGEMM's on its own, and one sharded `nn.EmbeddingBag`."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -7,15 +7,18 @@ from typing import Any
 from torch import nn
 
 from deltastore.errors import UnsupportedError
-from deltastore.tables.classes import is_a
 from deltastore.tables.kind import Inventory, Site
 from deltastore.tables.shard import Region
+from deltastore.tables.tensors import is_a
 from deltastore.tables.torchrec.kernels import (
+    DENSE_TBE,
     FUSED_TBE,
     SSD_TBE,
     KernelModule,
     KernelTable,
     keyed_if_virtual,
+    lookup_kernels,
+    tables_in_kernel,
 )
 
 # FBGEMM's own buffers. Any other is the user's, and is dense state.
@@ -55,3 +58,21 @@ class BareKernel(KernelModule):
             rows, dim = tbe.embedding_specs[index][:2]
             region = keyed_if_virtual(Region.whole(name, rows, dim), tbe, index)
             yield KernelTable(region, tbe, index, weights[name])
+
+
+class ShardedBag(KernelModule):
+    """Its table has the module's name, as that of the `nn.EmbeddingBag` had."""
+
+    def matches(self, module: nn.Module) -> bool:
+        return is_a(module, "ShardedEmbeddingBag")
+
+    def weights(self, site: Site) -> dict[str, Any]:
+        # Only the dense kernel has a parameter that an optimizer could hold.
+        for _, tbe, _ in lookup_kernels(site.module._lookup):
+            if is_a(tbe, DENSE_TBE):
+                return {site.name: tbe.weights}
+        return {site.name: object()}
+
+    def kernel_tables(self, site: Site, weights: Mapping[str, Any]) -> Iterator[KernelTable]:
+        for owner, tbe, configs in lookup_kernels(site.module._lookup):
+            yield from tables_in_kernel(owner, tbe, configs, [site.name] * len(configs), weights)

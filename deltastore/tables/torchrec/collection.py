@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from deltastore.errors import UnsupportedError
-from deltastore.tables.classes import is_a
 from deltastore.tables.kind import Inventory, Site
+from deltastore.tables.tensors import is_a
 from deltastore.tables.torchrec.collisions import add_collisions
 from deltastore.tables.torchrec.kernels import (
     KernelModule,

@@ -13,9 +13,9 @@ from deltastore.errors import UnsupportedError
 from deltastore.storage import Array
 from deltastore.store import Selection
 from deltastore.store.format import Column, Slots, Tagged
-from deltastore.tables.classes import is_a
 from deltastore.tables.kind import Inventory, Site, TableKind
 from deltastore.tables.shard import Shard
+from deltastore.tables.tensors import is_a
 from deltastore.tables.torchrec.kernels import tables_attribute
 from deltastore.tables.torchrec.mch import Mch
 from deltastore.tables.torchrec.mpzch import Mpzch

@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from deltastore.errors import MismatchError
-from deltastore.store.format import FUSED_STATE_KEYS, OPTIMIZER, WEIGHT, Column
+from deltastore.store.format import FUSED_STATE_KEYS, OPTIMIZER, WEIGHT, Column, Encoded
 from deltastore.store.read import DenseState
 from deltastore.tables.optimizer_state import StatePlan, load_options, options_of, stored_entry
 from deltastore.tables.shard import Region, Shard
-from deltastore.tables.tensors import Captured, check_readable, encode_value
+from deltastore.tables.tensors import check_readable, encode_value
 from deltastore.tables.torchrec.lookups import LookupMarks
 from deltastore.trackers import MarkTracker, Tracker, listen
 
@@ -135,7 +135,7 @@ class FusedState:
             if key in kernel and hasattr(tbe, key):
                 getattr(tbe, key).fill_(kernel[key])
 
-    def capture(self, name: str) -> dict[str, Captured]:
+    def capture(self, name: str) -> dict[str, Encoded]:
         options, kernel = [options_of(group) for group in self.groups], self.kernel_state()
         entry = {"kind": self.kind, "options": options[0], "own": options[1:], "kernel": kernel}
         return {OPTIMIZER + name: encode_value(entry, f"The optimizer state of {name!r}")}

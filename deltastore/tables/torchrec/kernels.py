@@ -14,10 +14,10 @@ from torch import nn
 
 from deltastore.errors import UnsupportedError
 from deltastore.store.format import weight_key
-from deltastore.tables.classes import is_a
 from deltastore.tables.kind import Inventory, Site, TableKind
 from deltastore.tables.plain import ParameterShard
 from deltastore.tables.shard import Region, Shard
+from deltastore.tables.tensors import is_a
 from deltastore.tables.torchrec.fused import FusedKernel, FusedShard, FusedState, memory_of
 from deltastore.tables.torchrec.quantized import QuantizedShard
 from deltastore.tables.torchrec.releases import check_releases

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from deltastore.errors import UnsupportedError
-from deltastore.store.format import IDENTITIES, OPTIMIZER, SORTED, Column, Slots, Tagged
+from deltastore.store.format import IDENTITIES, OPTIMIZER, SORTED, Column, Encoded, Slots, Tagged
 from deltastore.store.read import DenseState
 from deltastore.tables.optimizer_state import StatePlan
-from deltastore.tables.tensors import Captured, encode_value, revive
+from deltastore.tables.tensors import encode_value, revive
 
 _MAPPING = "_mch_remapped_ids_mapping"
 _COUNTERS = (
@@ -67,7 +67,7 @@ class Mch:
         for name, buffer in self._sorted().items():
             buffer.copy_(self._by_slot[name][order])
 
-    def capture(self, name: str) -> dict[str, Captured]:
+    def capture(self, name: str) -> dict[str, Encoded]:
         """The ids seen since the last eviction, which `state_dict` leaves out."""
         module = self._module
         used = module._current_history_buffer_offset

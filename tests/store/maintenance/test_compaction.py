@@ -14,7 +14,7 @@ from deltastore.cli import main
 from deltastore.store.format import Manifest
 from deltastore.store.maintenance import compaction
 from deltastore.store.read import keys
-from deltastore.store.write import rewriting, transaction
+from deltastore.store.write import transaction, windows
 from tests.support.layers import new_stores_in, open_array
 from tests.support.stores import contents, rows, small_store
 
@@ -22,7 +22,7 @@ from tests.support.stores import contents, rows, small_store
 @pytest.fixture
 def large(url, monkeypatch):
     """A chain that takes many windows."""
-    monkeypatch.setattr(rewriting, "WINDOW_BYTES", 8000)
+    monkeypatch.setattr(windows, "WINDOW_BYTES", 8000)
     monkeypatch.setattr(keys, "_IDS_AT_ONCE", 300)
     store, random = DeltaStore(url, chunk_bytes=200), np.random.default_rng(0)
     for step in range(4):
@@ -52,7 +52,7 @@ def test_windows_add_up_to_one_plain_array(url, each_format, large, workers):
 
 
 def test_memory_follows_the_window_and_not_the_table(url, monkeypatch):
-    monkeypatch.setattr(rewriting, "WINDOW_BYTES", 2 << 20)
+    monkeypatch.setattr(windows, "WINDOW_BYTES", 2 << 20)
     store, values = DeltaStore(url, chunk_bytes=128 << 10), np.ones((100_000, 256), np.float32)
     store.commit({"t": Rows(np.arange(100_000), {"weight": values})}, step=0)
     store.commit({"t": Rows(np.arange(0, 100_000, 2), {"weight": values[::2]})}, step=1)
@@ -107,17 +107,8 @@ def test_dask_survives_a_worker_killed_midway(url, large, tmp_path):
 def test_watch_compacts_only_once_the_chain_is_dearer_than_a_full_layer(url):
     store = DeltaStore(url)
     store.commit({"t": rows(range(4000), dim=64)}, step=0)
-    command = [
-        sys.executable,
-        "-m",
-        "deltastore",
-        "compact",
-        url,
-        "--watch",
-        "--interval",
-        "0.05s",
-        "--json",
-    ]
+    command = [sys.executable, "-m", "deltastore", "compact", url, "--watch", "--json"]
+    command += ["--interval", "0.05s"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as watcher:
         try:
             for step in range(1, 3):
@@ -126,9 +117,10 @@ def test_watch_compacts_only_once_the_chain_is_dearer_than_a_full_layer(url):
             assert not compaction.compaction_is_due(history.chain(history.newest()))
             store.commit({"t": rows(range(4000), dim=64)}, step=3)
             assert json.loads(watcher.stdout.readline())["version"]["number"] == 4
-        finally:
             watcher.send_signal(signal.SIGINT)
-    assert watcher.returncode == 130
+            assert watcher.wait(60) == 130
+        finally:
+            watcher.kill()
     assert [path.name for path in (url / "full").iterdir()] == ["000000000004.json"]
 
 

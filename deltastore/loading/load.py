@@ -1,0 +1,61 @@
+"""Warm start."""
+
+import dataclasses
+import logging
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from torch import nn
+
+from deltastore.errors import noting
+from deltastore.loading.options import LoadOptions, to_rename
+from deltastore.loading.planner import plan_load
+from deltastore.model import LiveModel
+from deltastore.storage import Folder, Url
+from deltastore.store import Version, to_flag
+from deltastore.store.format import BOOKKEEPING
+from deltastore.store.read import History, Snapshot, describe
+
+log = logging.getLogger("deltastore")
+
+
+def load(
+    model: nn.Module,
+    url: Url,
+    *,
+    version: int | str | None = None,
+    step: int | None = None,
+    tables: Collection[str] | None = None,
+    rename: Mapping[str, str] | None = None,
+    strict: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Version:
+    """Loads weights, identities and dense state, and no optimizer state or random generator.
+
+    A table may have grown, and floats may have another dtype. Each rank loads its own shards
+    without talking to the others, so name a `version` if the store is still being written.
+
+    Args:
+        tables: Only these tables load, with only the dense state that `rename` mentions.
+        rename: Maps name prefixes in the store to prefixes in the model.
+        strict: If False, what does not match is skipped, and listed in the result's `skipped`.
+    """
+    strict = to_flag(strict, "strict")
+    options = LoadOptions(
+        advice="Pass tables= or rename=, or strict=False to skip these.",
+        tables=tables,
+        rename=to_rename(rename),
+        dense="all" if tables is None else "renamed",
+        columns=BOOKKEEPING,
+        skip_unfit=not strict,
+        skip_unused=not strict,
+    )
+    live = LiveModel(model)
+    history = History.open(Folder(url, storage_options))
+    record = history.resolve(version, step)
+    plan = plan_load(Snapshot.open(history, record), live, options)
+    for name, reason in plan.skipped.items():
+        log.warning("Skipped %r: it %s.", name, reason)
+    with noting("The model is partly loaded."):
+        plan.apply()
+    return dataclasses.replace(describe(history, [record])[0], skipped=plan.skipped)

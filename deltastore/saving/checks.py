@@ -1,0 +1,130 @@
+"""What a saver checks: its store, the ranks' steps, and on request that values are finite."""
+
+import contextlib
+import logging
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from deltastore.errors import (
+    ConflictError,
+    DamagedStoreError,
+    InvalidInputError,
+    MismatchError,
+    StorageError,
+)
+from deltastore.ranks import Ranks
+from deltastore.storage import Array, Folder, is_float, numpy_dtype, temporary_name
+from deltastore.store import Selection, as_ids
+from deltastore.store.format import HEAD, MODEL, OPTIMIZER, WEIGHT, Encoded, Patched, Table
+from deltastore.store.read import History
+from deltastore.store.write import Committer
+
+log = logging.getLogger("deltastore")
+
+_NOT_FINITE = "No version was saved. Call restore() to go back to the last one."
+
+
+def check_same_url(folder: Folder, urls: Sequence[str]) -> None:
+    """Runs on the leader. `urls` are those of all ranks."""
+    if len(set(urls)) > 1:
+        raise InvalidInputError(f"The ranks name different stores: {sorted(set(urls))[:4]}.")
+    History.find(folder)  # Raises if something other than a store is there.
+
+
+def check_store_is_shared(folder: Folder, ranks: Ranks) -> None:
+    """The same path may be a disk of its own on each host. All ranks call this together."""
+
+    def write_probe() -> str:
+        name = temporary_name(HEAD)  # If we crash, a prune takes it for debris.
+        folder.create(name, b"probe")
+        return name
+
+    def check_seen(seen: list[bool]) -> None:
+        with contextlib.suppress(StorageError):
+            folder.remove(name)
+        if not all(seen):
+            raise MismatchError(
+                f"Rank {seen.index(False)} does not see what rank 0 writes to {folder}. All ranks "
+                "must share the store: use a network filesystem or an object store."
+            )
+
+    name = ranks.on_leader(write_probe)
+    ranks.agree(lambda: folder.get(name, 64) is not None, check_seen)
+
+
+def check_same_step(steps: Sequence[int]) -> None:
+    for rank, step in enumerate(steps):
+        if step != steps[0]:
+            raise MismatchError(
+                f"Rank 0 is saving step {steps[0]}, and rank {rank} step {step}. "
+                "Save at the same step on every rank."
+            )
+
+
+def check_first_save(committer: Committer, may_append: bool) -> None:
+    """A saver with no baseline must not bury the versions of a run that it forgot to resume."""
+    committer.sync()
+    if committer.parent is not None and not may_append:
+        raise ConflictError(
+            f"{committer.folder} already has versions, up to step {committer.parent.step}. "
+            "Call restore() first to go on from them, or pass start_over=True."
+        )
+
+
+def warn_if_another_model(committer: Committer, own: Mapping[str, Table]) -> None:
+    """A restarted Publisher goes on with the stream at its URL, which may be someone else's."""
+    try:
+        stored = committer.parent_tables()
+    except DamagedStoreError:
+        return  # The first publish is full, and needs nothing of it.
+    differences = [
+        f"{name!r} is {_size(stored.get(name))} there, and {_size(own.get(name))} here"
+        for name in sorted({*stored, *own})
+        if _size(stored.get(name)) != _size(own.get(name))
+    ]
+    if committer.parent is not None and differences:
+        log.warning(
+            "The stream at %s has another model's tables: %s. Its followers will get this model "
+            "from now on. If that is a mistake, give each model its own URL.",
+            committer.folder,
+            "; ".join(differences[:5]),
+        )
+
+
+def _size(table: Table | None) -> str:
+    if table is None:
+        return "absent"
+    return f"{'keyed' if table.keyed else table.rows} x {table.columns[WEIGHT].logical.width}"
+
+
+def check_rows_are_finite(table: str, ids: Selection, columns: Mapping[str, Array]) -> None:
+    for name, values in columns.items():
+        if not _is_finite(values):
+            bad = as_ids(ids)[~np.isfinite(values).reshape(len(values), -1).all(1)]
+            raise InvalidInputError(
+                f"Table {table!r} has a NaN or an infinity in column {name!r}, at ids such as "
+                f"{bad[:5].tolist()}. {_NOT_FINITE}"
+            )
+
+
+def check_dense_is_finite(
+    entries: Mapping[str, Encoded | Patched], parameters: Collection[str]
+) -> None:
+    """Buffers are left out: masks and observers hold infinities on purpose."""
+    for key, entry in entries.items():
+        is_parameter = key.startswith(MODEL) and key.removeprefix(MODEL) in parameters
+        is_trained = is_parameter or key.startswith(OPTIMIZER.rstrip("/"))
+        if is_trained and not all(map(_is_finite, _new_values(entry))):
+            raise InvalidInputError(f"{key!r} has a NaN or an infinity. {_NOT_FINITE}")
+
+
+def _new_values(entry: Encoded | Patched) -> Sequence[Array]:
+    if isinstance(entry, Encoded):
+        return entry.arrays
+    return [p.blocks.view(numpy_dtype(entry.types[at][0])) for at, p in entry.patches.items()]
+
+
+def _is_finite(values: Array) -> bool:
+    can_be_infinite = is_float(values.dtype.name) or values.dtype.kind == "c"
+    return not can_be_infinite or bool(np.isfinite(values).all())
