@@ -9,12 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deltastore.model import (
-    LiveModel,
-    empty_groups,
-    is_partitioned,
-    parameters_of,
-)
+from deltastore.model import LiveModel, empty_groups, is_partitioned, parameters_of
 from deltastore.tables import load_options, options_of
 from deltastore.tables.torchrec import set_warmup_state
 

@@ -158,12 +158,8 @@ class Saver:
 
     def _draft(self, requests: list[SaveRequest]) -> tuple[SaveRequest, Draft]:
         """Runs on the leader, whose request all ranks go by."""
-        committer, baseline, tables = (
-            self._committer,
-            self._state.baseline,
-            self.model.layout.tables,
-        )
-        published = self._options.kind == "published"
+        committer, baseline = self._committer, self._state.baseline
+        tables, published = self.model.layout.tables, self._options.kind == "published"
         check_same_step([request.step for request in requests])
         if baseline is None and not committer.has_begun:
             check_first_save(committer, self._options.may_append)

@@ -15,15 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deltastore.devices import (
-    Download,
-    Task,
-    Values,
-    run_on_cores,
-    to_numpy,
-    to_torch,
-    upload,
-)
+from deltastore.devices import Download, Task, Values, run_on_cores, to_numpy, to_torch, upload
 from deltastore.kernels import changed_rows, fingerprints, flagged
 from deltastore.storage import Array, Ids
 from deltastore.trackers.torch_scan import scan_in_torch

@@ -13,12 +13,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from deltastore import (
-    Checkpointer,
-    DeltaStore,
-    InvalidInputError,
-    NotFoundError,
-)
+from deltastore import Checkpointer, DeltaStore, InvalidInputError, NotFoundError
 from tests.support.plain import (
     ROWS,
     Box,

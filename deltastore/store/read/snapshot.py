@@ -11,12 +11,7 @@ from deltastore.errors import DamagedStoreError, InvalidInputError, NotFoundErro
 from deltastore.storage import Encoding, Folder, Ids, run_all, run_in_stages
 from deltastore.store.arguments import to_names
 from deltastore.store.format import LayerRef, Record, Table, dequantize, written_rows
-from deltastore.store.read.blocks import (
-    RowRequest,
-    StoredBlock,
-    fetched_together,
-    load_block,
-)
+from deltastore.store.read.blocks import RowRequest, StoredBlock, fetched_together, load_block
 from deltastore.store.read.dense import DenseState
 from deltastore.store.read.fetching import ChunkCache
 from deltastore.store.read.history import History
