@@ -36,10 +36,14 @@ os.register_at_fork(after_in_child=gc.freeze)
 _s3_stack, _s3_running = contextlib.ExitStack(), []
 
 
-def needs_s3(item):
-    """Some tests ask for the server only under the parameter "s3"."""
+def server_of(item):
+    """The server that a test needs, or "". Some ask for one only under a parameter of its name."""
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    return "s3_server" in item.fixturenames or any(str(each) == "s3" for each in parameters)
+    names = {each for each in parameters if isinstance(each, str)}
+    needed = (
+        s for s in ("s3", "azure", "sftp") if s in names or f"{s}_server" in item.fixturenames
+    )
+    return next(needed, "")
 
 
 def pytest_configure():
@@ -49,12 +53,14 @@ def pytest_configure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    for item in filter(needs_s3, items):
-        item.add_marker(pytest.mark.xdist_group("s3"))
+    """The tests of one server run in a row, on one worker. The slowest must not be last."""
+    items.sort(key=lambda item: (server_of(item), item.path.parent.name != "tools"))
+    for item in filter(server_of, items):
+        item.add_marker(pytest.mark.xdist_group(server_of(item)))
 
 
 def pytest_runtest_teardown(nextitem):
-    if nextitem is None or not needs_s3(nextitem):
+    if nextitem is None or server_of(nextitem) != "s3":
         _s3_running.clear()
         _s3_stack.close()
 

@@ -1,3 +1,4 @@
+import gc
 import shutil
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from deltastore import (
     Publisher,
     UnsupportedError,
 )
+from deltastore.loading import LoadPlan
 from tests.support import recommender, zch
 from tests.support.layers import spoil
 from tests.support.plain import Job, Net
@@ -362,3 +364,14 @@ def test_quantized_column_shards_get_the_whole_rows_scale(url, monkeypatch, prec
             run(job, checkpointer, [step])
             follower.refresh()
             assert_same(answers(server), answers(quantized(job.model, precision)))
+
+
+def test_the_rows_of_a_refresh_are_freed_once_they_are_applied(url):
+    job, follower = Job(), Follower(Net(), url)
+    with job.attach(url) as checkpointer:
+        for step in range(2):
+            job.train(step)
+            checkpointer.save(step, full=True).result()
+            follower.refresh()
+    gc.collect()
+    assert [each for each in gc.get_objects() if type(each) is LoadPlan] == []

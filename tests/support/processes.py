@@ -1,6 +1,5 @@
 """Runs a function on real gloo processes, forked from a server that has imported TorchRec."""
 
-import gc
 import multiprocessing
 import os
 import pickle
@@ -13,7 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["tests.support.recommender", "torch._dynamo", "pytest"])
+context.set_forkserver_preload(["tests.support.preloaded"])
 
 
 def on_ranks(size, function, *arguments, may_die=(), backend="gloo", fresh=False):
@@ -59,7 +58,6 @@ def run_script(path, *arguments):
 
 
 def _run_script(command, outputs):
-    gc.freeze()
     for descriptor, output in enumerate(outputs, 1):
         os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT), descriptor)
     sys.argv, sys.path[0] = command, str(Path(command[0]).parent)
@@ -69,7 +67,6 @@ def _run_script(command, outputs):
 def _run(rank, size, folder, call, backend):
     import torch.distributed as dist
 
-    gc.freeze()  # A collection would touch, and so copy, all of the server's memory.
     try:
         dist.init_process_group(
             backend, f"file://{folder}/group", timedelta(seconds=60), size, rank

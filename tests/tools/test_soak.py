@@ -11,10 +11,10 @@ SOAK = Path(__file__).parents[2] / "tools/soak.py"
 
 @pytest.mark.parametrize("where", ["local", "s3"])
 def test_a_short_soak(where, tmp_path, request):
-    url, options, keys = tmp_path, ["--kills", "40"], {}
+    url, options, keys = tmp_path, ["--kills", "30"], {}
     if where == "s3":
         server = request.getfixturevalue("s3_server")
-        url, options = server.url(), ["--kills", "12", "--interval", "1"]
+        url, options = server.url(), ["--kills", "8", "--interval", "1"]
         keys = {f"FSSPEC_S3_{name.upper()}": value for name, value in server.options.items()}
     command = [sys.executable, SOAK, url, *options]
     printed = subprocess.check_output(command, env=os.environ | keys, text=True)

@@ -11,6 +11,7 @@ from deltastore.trackers.scan import scan_on_device
 from deltastore.trackers.torch_scan import fingerprints_in_torch
 from tests.support.columns import check_kernel, column
 from tests.support.devices import on_each_device
+from tests.support.processes import on_ranks
 
 
 def test_the_triton_kernel_agrees_with_torch_in_the_interpreter():
@@ -25,20 +26,24 @@ check_kernel(scan_in_triton)
     )
 
 
-@pytest.mark.parametrize("flags", [None, torch.zeros(9, dtype=torch.bool)], ids=["fill", "compare"])
-def test_the_triton_kernel_compiles_for_a_gpu(tmp_path, monkeypatch, flags):
-    """The interpreter accepts more than the compiler does. This goes as a launch would."""
-    triton = pytest.importorskip("triton")
+def test_the_triton_kernel_compiles_for_a_gpu(tmp_path):
+    """The interpreter accepts more than the compiler does."""
+    pytest.importorskip("triton")
+    on_ranks(1, compile_as_a_launch_would, tmp_path)  # Triton's compiler is noisy at exit.
+
+
+def compile_as_a_launch_would(cache):
+    import triton
     from triton.backends.compiler import GPUTarget
 
     from deltastore.trackers.triton_scan import kernel_arguments, scan_kernel
 
     driver = mock.Mock(**{"get_current_target.return_value": GPUTarget("cuda", 90, 32)})
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    triton.runtime.driver._active, os.environ["TRITON_CACHE_DIR"] = driver, str(cache)
     columns = [column(9, 16), column(9, 1)[:, 0], column(9, 301, torch.float16)]
-    arguments = kernel_arguments(columns, torch.zeros(9, dtype=torch.int64), flags)
-    assert scan_kernel.warmup(grid=(1,), **arguments).asm["cubin"]
+    for flags in (None, torch.zeros(9, dtype=torch.bool)):
+        arguments = kernel_arguments(columns, torch.zeros(9, dtype=torch.int64), flags)
+        assert scan_kernel.warmup(grid=(1,), **arguments).asm["cubin"]
 
 
 @pytest.mark.cuda
