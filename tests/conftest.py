@@ -47,6 +47,7 @@ def server_of(item):
 
 
 def pytest_configure():
+    gc.set_threshold(20_000)  # Collections would take a fifth of the time that imports do.
     # A script starts `make test &` with SIGINT ignored, and our child processes would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -15,7 +15,7 @@ from deltastore import DeltaStore, DeltaStoreError, NoStoreError, NotFoundError
 from tests.support.plain import Job, restored
 from tests.support.processes import context
 from tests.support.states import assert_same
-from tests.support.stores import applied, as_dict, contents, rows, small_store
+from tests.support.stores import applied, as_dict, contents, files, rows, small_store
 
 
 class PowerCut:
@@ -115,6 +115,7 @@ def test_a_power_cut_at_each_operation_in_turn(tmp_path, monkeypatch, action, ea
             checkpointer.save(step)
             expected[step + 1] = job.state()
     DeltaStore(original).compact(version=2)
+    checked = []  # Many cuts leave the same on the disk.
     for allowed in itertools.count():
         url, done = shutil.copytree(original, tmp_path / f"run{allowed}"), False
         checkpointer = job.attach(url)
@@ -135,6 +136,9 @@ def test_a_power_cut_at_each_operation_in_turn(tmp_path, monkeypatch, action, ea
             cut.survivors(tmp_path / f"a{allowed}", False),
             cut.survivors(tmp_path / f"b{allowed}", True),
         ):
+            if (outcome := (done, files(image))) in checked:
+                continue
+            checked.append(outcome)
             report = DeltaStore(image).verify()
             assert report.ok, (allowed, report)
             assert set(report.restorable) >= ({3} if action == "prune" else {1, 2, 3})

@@ -16,6 +16,7 @@ MODULES = """
     torchrec.distributed.sharding.dynamic_sharding torchrec.metrics.metric_module
 """
 
+gc.set_threshold(20_000)
 for module in MODULES.split():
     with contextlib.suppress(ImportError):
         importlib.import_module(module)
