@@ -199,6 +199,4 @@ def _write_table(out: TableWriter, name: str, table: _Table) -> None:
         return {column: source.read(rows) for column, source in columns.items()}
 
     plan = out.writer.draft.plan_part(name, table.rows)
-    out.write_table(
-        plan, in_batches(ids, window_rows(plan.chunk_rows, plan.schema.row_bytes)), read
-    )
+    out.write_part(plan, in_batches(ids, window_rows(plan.chunk_rows, plan.schema.row_bytes)), read)

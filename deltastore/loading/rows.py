@@ -1,7 +1,7 @@
 """Reads stored rows for shards, whatever the sharding and the precision that wrote them.
 
-`read_rows` is the one reader. A load writes what it yields, a follower collects it, and an audit
-compares it with the model.
+A load writes what `read_rows` yields, a follower collects it, and an audit compares it with the
+model. `load_rows` spares plain CPU shards that copy.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence

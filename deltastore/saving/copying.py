@@ -98,28 +98,31 @@ def write_rows(
     # The largest first, so that no encoding thread is left with a long tail.
     for change in sorted(changes, key=lambda change: -change.size):
         region, stored = change.shard.region, change.shard.as_stored(change.columns)
-        whole = draft.tables[region.table].columns
-        spans = {name: stored_span(region, own, whole[name]) for name, own in stored.items()}
+        in_table = draft.tables[region.table].columns
+        spans = {name: stored_span(region, own, in_table[name]) for name, own in stored.items()}
         plan = draft.plan_part(region.table, len(change.ids), group=region.group, spans=spans)
         ids = shift(change.ids, region.rows.start)
-        read = partial(_read_window, change, stored, check_finite)
+        read = partial(_block_source, change, stored, check_finite)
         if change.batches is not None:
             writer.append(plan, ids, read(ids, RowBuffer()))
         else:
             row_bytes = sum(column.row_bytes for column in change.columns.values())
             size = window_rows(plan.chunk_rows, row_bytes, budget // 2)
             in_place = change.shard.view(change.ids) is not None
-            out.write_table(plan, [ids] if in_place else in_batches(ids, size), read)
+            out.write_part(plan, [ids] if in_place else in_batches(ids, size), read)
 
 
-def _read_window(
+def _block_source(
     change: ChangedRows,
     stored: Mapping[str, Column],
     check_finite: bool,
     ids: Selection,
     buffer: RowBuffer,
 ) -> RowValues:
-    """`ids` are those of the whole table. All that can wait is left to the threads that encode."""
+    """Reads the rows, unless they are copied already. `ids` are those of the whole table.
+
+    The result gives one block to the thread that encodes it, and takes its new fingerprints.
+    """
     region, batches = change.shard.region, change.batches
     local = shift(ids, -region.rows.start)
     live = change.shard.view(local) if batches is None else None

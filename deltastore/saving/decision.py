@@ -15,7 +15,7 @@ from deltastore.store.write import Draft
 class Baseline:
     """The version that a model last equalled, and those of its tables that it equalled exactly.
 
-    `dense` tells its large dense entries from later ones.
+    `dense` is what the next save compares its large dense entries with.
     """
 
     record: Record

@@ -36,7 +36,7 @@ _Report = tuple[Mapping[Region, bytes], Mapping[str, Encoded]]
 class SaveJob:
     """`copy` and `start` run on the caller's thread, and `_write_and_commit` in the background.
 
-    That runs whatever came of the copy, because the other ranks wait to hear from this one. The
+    It runs even if the copy failed, because the other ranks wait to hear from this one. The
     staging buffer is the job's until `background` has ended. `result` is set once it has committed.
     """
 
@@ -101,7 +101,7 @@ class SaveJob:
         ranks, tag = self._ranks, self._request.tag
         with self._transaction:
             try:
-                leader_has = ranks.agree(self._report, self._compare_reports)
+                leader_has = ranks.agree(self._finish_copy, self._compare_reports)
                 record = ranks.agree(partial(self._write, leader_has), self._commit)
             finally:
                 self._drop_copy()
@@ -114,7 +114,7 @@ class SaveJob:
             self._after_commit(record)
         return version
 
-    def _report(self) -> _Report:
+    def _finish_copy(self) -> _Report:
         if isinstance(self._copy, Exception):
             raise self._copy
         self._copy.download.deliver()
@@ -145,7 +145,7 @@ class SaveJob:
         return self._transaction.commit(self._committer, step=step, extra=extra, shares=shares)
 
     def _drop_copy(self) -> None:
-        """A full save's is as large as the model, and the next save may be hours away."""
+        """After a full save the buffer goes too: it is as large as the model."""
         self._dense.drop_copies()
         if isinstance(self._copy, Copy):
             self._copy.changes.clear()

@@ -153,8 +153,8 @@ class Saver:
         except LostStoreError as error:
             self._state = self._state.after_failure(error)
             raise
-        leaders, draft = decided
-        return dataclasses.replace(leaders, started=request.started), draft, dense
+        leader_request, draft = decided
+        return dataclasses.replace(leader_request, started=request.started), draft, dense
 
     def _draft(self, requests: list[SaveRequest]) -> tuple[SaveRequest, Draft]:
         """Runs on the leader, whose request all ranks go by."""
@@ -178,7 +178,8 @@ class Saver:
     def go_on_from(self, plan: LoadPlan, committer: Committer | None, *, renamed: bool) -> None:
         """Applies a restore, inside its turn, and makes that version the baseline.
 
-        `committer` has found the version. It is None if that is in another store.
+        `committer` has found the version. It is None if that is in another store. The walk before
+        the plan has flushed the model.
         """
         snapshot, ranks, baseline = plan.snapshot, self._ranks, None
         if committer is not None:
@@ -278,7 +279,7 @@ class Saver:
             self._state = State(Phase.IN_STEP, job.result)
         elif error is not None:
             self._state = self._state.after_failure(error)
-        # Every caller has seen an interrupt.
+        # If every rank was interrupted, each caller has had its KeyboardInterrupt already.
         if error is not None and not isinstance(error, InterruptedEverywhereError):
             raise error
 

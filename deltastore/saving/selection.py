@@ -46,7 +46,8 @@ class ChangedRows(NamedTuple):
 Selector = Callable[[Sequence[ChangedRows]], list[Selection]]
 """Chooses the ids to write, for each shard.
 
-Whoever leaves a changed row out must have its tracker note it, before looking at its values.
+Whoever leaves a changed row out must have its tracker `note` it, before looking at its values. Then
+the next scan finds any write that came after that look.
 """
 
 

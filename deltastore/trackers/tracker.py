@@ -114,7 +114,7 @@ class Tracker:
             self._closers.pop()
 
     def _prepare(self, columns: Columns) -> list[Values]:
-        """Returns those to scan. If they are others than before, every row counts as changed."""
+        """Returns those to scan. If their names, types or device changed, so has every row."""
         names = sorted(columns.keys() - self._watched if self._watched else columns)
         scanned = [columns[name] for name in names]
         layout = device_of(scanned), names, [(each.dtype, each.shape) for each in scanned]

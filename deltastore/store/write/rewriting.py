@@ -47,7 +47,7 @@ def copy_version(
     for bundled, some in itertools.groupby(tables, lambda table: draft.bundles(table[0].size)):
         if executor is None or bundled:
             for plan, windows in some:
-                out.write_table(plan, windows, partial(_read_window, snapshot, plan))
+                out.write_part(plan, windows, partial(_read_window, snapshot, plan))
         else:
             _write_on_executor(snapshot, some, out, executor)
     copy_dense(snapshot, writer)
@@ -145,5 +145,5 @@ def _run_task(
     plan, ids, after = task
     with contextlib.closing(LayerWriter(folder, draft)) as writer:
         read = partial(_read_window, snapshot, plan)
-        TableWriter(writer).write_table(plan.unwritten(), [ids], read, after=after)
+        TableWriter(writer).write_part(plan.unwritten(), [ids], read, after=after)
         return writer.finish_fragment()

@@ -4,8 +4,8 @@
         transaction.writer.append(...)
         transaction.commit(committer, step=step, extra=extra)
 
-With several ranks, each opens a transaction on the same draft and calls `finish`. The leader
-collects their results, and passes them to `commit`.
+With several ranks, each opens a transaction on the same draft and calls `writer.finish()`. The
+leader collects their results, and passes them to `commit`.
 """
 
 import contextlib

@@ -68,7 +68,7 @@ class TableWriter:
         self._done, self._total = 0, total
         self._buffers = RowBuffer(), RowBuffer()
 
-    def write_table(
+    def write_part(
         self,
         plan: PartPlan,
         windows: Iterable[Selection],
