@@ -120,6 +120,12 @@ class Ranks:
             self.close()
             raise
 
+    def deal(self, items: list[Any]) -> Any:
+        """Gives each rank its own of the leader's `items`."""
+        box, sent = [None], items if self.is_leader else None
+        self._collective(dist.scatter_object_list, box, sent, group_src=0)
+        return items[0] if self.is_leader else box[0]
+
     def any(self, flag: bool) -> bool:
         total = torch.tensor([int(flag)], device="cpu")
         self._collective(dist.all_reduce, total)

@@ -15,9 +15,11 @@ from deltastore.cli import (
     import_,
     log,
     prune,
+    repair,
     restore,
     rollback,
     show,
+    status,
     tag,
     turnover,
     upgrade,
@@ -28,7 +30,7 @@ from deltastore.errors import DamagedStoreError, DeltaStoreError, InvalidInputEr
 from deltastore.store.format import FORMAT
 
 _COMMANDS = (
-    *(log, show, diff, get, turnover, verify),
+    *(log, status, show, diff, get, turnover, verify, repair),
     *(compact, prune, tag, rollback, copy, restore, import_, upgrade),
 )
 _EXIT_CODES = {InvalidInputError: 2, NoStoreError: 3, DamagedStoreError: 4}

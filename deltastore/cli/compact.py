@@ -19,9 +19,16 @@ from concurrent.futures import Executor
 
 from deltastore.cli.arguments import add_store, add_version, duration, folder_of, store_of
 from deltastore.cli.output import plain, progress_bar, version_json
-from deltastore.errors import DeltaStoreError, InvalidInputError, StorageError, UnsupportedError
+from deltastore.errors import (
+    DamagedStoreError,
+    DeltaStoreError,
+    InvalidInputError,
+    StorageError,
+    UnsupportedError,
+)
+from deltastore.storage import on_executor
 from deltastore.store import Version
-from deltastore.store.maintenance import compact_if_due
+from deltastore.store.maintenance import Maintainer, Retention
 from deltastore.store.read import History
 
 
@@ -30,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_version(parser).add_argument(
         "--watch",
         action="store_true",
-        help="keep running, and compact whenever the deltas cost more than a full layer",
+        help="keep running, and merge layers as a Checkpointer does by itself",
     )
     parser.add_argument(
         "--interval",
@@ -52,27 +59,32 @@ def run(args: argparse.Namespace) -> int:
             version = store_of(args).compact(
                 version=args.version, step=args.step, executor=executor, progress=progress
             )
-    _report(args, version)
+    _report(args, version, 1)
     return 0
 
 
 def _watch(args: argparse.Namespace, executor: Executor | None) -> None:
     history = History.open(folder_of(args))
-    history.cache = {}
+    spread = on_executor(executor) if executor else None
+    maintainer = Maintainer(history.folder, history.identity, Retention(), spread=spread)
     while True:
         try:
-            with progress_bar("Compacting") as progress:
-                record = compact_if_due(history, progress, executor)
+            with progress_bar("Compacting") as maintainer.progress:
+                record = maintainer.make_round()
             if record is not None:
-                history.cache.clear()
-                _report(args, record.version())
-        except StorageError as error:  # An outage should not end months of watching.
+                assert maintainer.length is not None
+                _report(args, record.version(), maintainer.length[1])
+        except (
+            StorageError,
+            DamagedStoreError,
+        ) as error:  # An outage should not end months of watching.
             print(f"deltastore: {plain(str(error))}", file=sys.stderr)
         time.sleep(args.interval.total_seconds())
 
 
-def _report(args: argparse.Namespace, version: Version) -> None:
-    text = f"Version {version.number} (step {version.step}) now restores from one full layer."
+def _report(args: argparse.Namespace, version: Version, layers: int) -> None:
+    chain = "one full layer" if layers == 1 else f"{layers} layers"
+    text = f"Version {version.number} (step {version.step}) now restores from {chain}."
     print(json.dumps({"version": version_json(version)}) if args.json else text, flush=True)
 
 

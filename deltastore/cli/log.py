@@ -21,8 +21,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print_json([version_json(version) for version in versions])
     else:
-        header = ["version", "step", "time (UTC)", "kind", "rows", "bytes", ""]
-        print_table(header, [_line(version) for version in versions], ">><<>><")
+        header = ["version", "step", "time (UTC)", "kind", "rows", "bytes", "stall", "durable", ""]
+        print_table(header, [_line(version) for version in versions], ">><<>>>><")
     return 0
 
 
@@ -31,6 +31,7 @@ def _line(version: Version) -> list[str]:
     notes = [
         origins.get(version.restored_from, f"rolled back to {version.restored_from}"),
         "abandoned" if version.abandoned else "",
+        f"not finite: {version.not_finite[0]}" if version.not_finite else "",
         *(f"tag: {name}" for name in version.tags),
     ]
     return [
@@ -40,5 +41,6 @@ def _line(version: Version) -> list[str]:
         version.kind,
         f"{version.rows:,}",
         size(version.bytes),
+        *("" if each is None else f"{each:.3f} s" for each in (version.stall, version.duration)),
         ", ".join(filter(None, notes)),
     ]

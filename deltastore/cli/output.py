@@ -58,6 +58,9 @@ def version_json(version: Version) -> dict[str, Any]:
         "extra": encode_extra(version.extra),
         "abandoned": version.abandoned,
         "tags": version.tags,
+        "stall": version.stall,
+        "duration": version.duration,
+        "not_finite": version.not_finite,
     }
 
 

@@ -13,8 +13,8 @@ examples:
 import argparse
 import dataclasses
 
-from deltastore.cli.arguments import add_store, duration, number_or_tag, store_of
-from deltastore.cli.output import print_json, ranges, size
+from deltastore.cli.arguments import add_store, duration, folder_of, number_or_tag, store_of
+from deltastore.cli.output import plain, print_json, ranges, size
 from deltastore.errors import InvalidInputError
 
 
@@ -62,8 +62,8 @@ def run(args: argparse.Namespace) -> int:
     if pruned.compact_version is None:
         print("A compaction would free no more.")
     else:
-        print(
-            f"`deltastore compact --version {pruned.compact_version}` and another prune would "
-            f"free about {size(pruned.compact_bytes)} more."
-        )
+        command = f"{folder_of(args).command('compact')} --version {pruned.compact_version}"
+        gain = f", and free about {size(pruned.compact_bytes)} more" if pruned.compact_bytes else ""
+        rest = "would remove the rows that only dropped versions have"
+        print(plain(f"`{command}` and another prune {rest}{gain}."))
     return 0

@@ -1,4 +1,4 @@
-"""make an older version the newest, by committing a copy of it
+"""make an older version the newest
 
 Restarts resume from it, and followers move to it. A job that is still saving gets an error.
 
@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
         print_json({"version": version_json(version)})
     else:
         print(
-            f"The newest version is now {version.number}, a copy of version "
+            f"The newest version is now {version.number}, equal to version "
             f"{version.restored_from} (step {version.step})."
         )
     return 0

@@ -8,7 +8,7 @@ examples:
 import argparse
 import dataclasses
 
-from deltastore.cli.arguments import add_store, store_of
+from deltastore.cli.arguments import add_store, folder_of, store_of
 from deltastore.cli.output import plain, print_json, progress_bar, ranges, size
 
 
@@ -34,4 +34,6 @@ def run(args: argparse.Namespace) -> int:
         print(f"Versions that do not restore: {ranges(report.broken)}")
         print(f"Versions that restore: {ranges(report.restorable)}")
         print(f"Newest version that restores: {report.newest_restorable or 'none'}")
+        print(plain(f"To mend it: {folder_of(args).command('repair')}"))
+        print("Add --from MIRROR if you have one, and --dry-run to see what it would do.")
     return 0 if report.ok else 4

@@ -18,7 +18,7 @@ from deltastore.errors import DeltaStoreError
 from deltastore.storage import Array, Encoding, Folder, Ids
 from deltastore.store import Rows, Version
 from deltastore.store.format import Column
-from deltastore.store.maintenance import Retention, compact_and_prune
+from deltastore.store.maintenance import Maintainer, Retention
 from deltastore.store.read import History, Snapshot
 from deltastore.store.write import Committer, commit_rows
 
@@ -48,6 +48,7 @@ class LookupLog:
 
     def __init__(self, folder: Folder) -> None:
         self._folder, self._committer = folder, Committer(folder, "tracker")
+        self._maintainer: Maintainer | None = None
         self._committer.sync()
         self.entries: dict[str, list[Entry]] = {}
         self.bytes_in_memory = 0
@@ -113,7 +114,10 @@ class LookupLog:
             entry.tensors, entry.places = {}, places
         self.bytes_in_memory, self._removed, self.extra = 0, [], extra
         try:  # Only the newest version is ever read.
-            compact_and_prune(History.open(self._folder), Retention(keep_last=1))
+            if self._maintainer is None:
+                identity = self._committer.history.identity
+                self._maintainer = Maintainer(self._folder, identity, Retention(keep_last=1))
+            self._maintainer.make_round()
         except DeltaStoreError as error:
             log.warning("Compacting or pruning failed: %s", error)
         return record.version()

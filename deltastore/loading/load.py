@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import time
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import nn
 
 from deltastore.errors import noting
 from deltastore.loading.options import LoadOptions, to_rename
+from deltastore.loading.plan import LoadPlan
 from deltastore.loading.planner import plan_load
 from deltastore.model import LiveModel
 from deltastore.storage import Folder, Url
@@ -50,7 +52,7 @@ def load(
         skip_unfit=not strict,
         skip_unused=not strict,
     )
-    live = LiveModel(model)
+    live, started = LiveModel(model), time.perf_counter()
     history = History.open(Folder(url, storage_options))
     record = history.resolve(version, step)
     plan = plan_load(Snapshot.open(history, record), live, options)
@@ -58,4 +60,17 @@ def load(
         log.warning("Skipped %r: it %s.", name, reason)
     with noting("The model is partly loaded."):
         plan.apply()
+    log_loaded("Loaded", plan, started)
     return dataclasses.replace(describe(history, [record])[0], skipped=plan.skipped)
+
+
+def log_loaded(verb: str, plan: LoadPlan, started: float) -> None:
+    record, layers, seconds = (
+        plan.snapshot.record,
+        plan.snapshot.layers,
+        time.perf_counter() - started,
+    )
+    log.info(
+        "%s version %d at step %d: %d layers in %.3f s.",
+        *(verb, record.number, record.step, len(layers), seconds),
+    )

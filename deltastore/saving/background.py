@@ -43,7 +43,6 @@ class Background(Generic[T]):
         if is_exiting():  # As in an `atexit` handler. Nobody would wait for a thread.
             self._started = True
             self._run()
-            _log_failure(self._error)
             return
         _unfinished.add(self)
         threading.Thread(target=self._run, name="deltastore-background").start()
@@ -100,12 +99,17 @@ class _Flag:
 
 def _finish_all() -> None:
     while _unfinished:  # A save may start maintenance as it ends.
-        _log_failure(_unfinished.pop().outcome())
+        _unfinished.pop().outcome()
 
 
-def _log_failure(error: BaseException | None) -> None:
-    if error is not None:
-        log.error("The last save failed: %s", error)
+def log_without_blocking(level: int, message: str, *values: object) -> None:
+    """A signal handler that waits for a save may have stopped its thread inside `logging`."""
+    if is_exiting() or not log.isEnabledFor(level):
+        log.log(level, message, *values)
+        return
+    thread = threading.Thread(target=log.log, args=(level, message, *values), daemon=True)
+    thread.start()
+    thread.join(timeout=1)
 
 
 # By the time that `atexit` runs, thread pools refuse new work. These hooks run earlier, last first.

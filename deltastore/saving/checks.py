@@ -1,10 +1,8 @@
-"""What a saver checks: its store, the ranks' steps, and on request that values are finite."""
+"""What a saver checks: its store, and the ranks' steps."""
 
 import contextlib
 import logging
-from collections.abc import Collection, Mapping, Sequence
-
-import numpy as np
+from collections.abc import Mapping, Sequence
 
 from deltastore.errors import (
     ConflictError,
@@ -14,15 +12,12 @@ from deltastore.errors import (
     StorageError,
 )
 from deltastore.ranks import Ranks
-from deltastore.storage import Array, Folder, is_float, numpy_dtype, temporary_name
-from deltastore.store import Selection, as_ids
-from deltastore.store.format import HEAD, MODEL, OPTIMIZER, WEIGHT, Encoded, Patched, Table
+from deltastore.storage import Folder, temporary_name
+from deltastore.store.format import HEAD, WEIGHT, Table
 from deltastore.store.read import History
 from deltastore.store.write import Committer
 
 log = logging.getLogger("deltastore")
-
-_NOT_FINITE = "No version was saved. Call restore() to go back to the last one."
 
 
 def check_same_url(folder: Folder, urls: Sequence[str]) -> None:
@@ -96,35 +91,3 @@ def _size(table: Table | None) -> str:
     if table is None:
         return "absent"
     return f"{'keyed' if table.keyed else table.rows} x {table.columns[WEIGHT].logical.width}"
-
-
-def check_rows_are_finite(table: str, ids: Selection, columns: Mapping[str, Array]) -> None:
-    for name, values in columns.items():
-        if not _is_finite(values):
-            bad = as_ids(ids)[~np.isfinite(values).reshape(len(values), -1).all(1)]
-            raise InvalidInputError(
-                f"Table {table!r} has a NaN or an infinity in column {name!r}, at ids such as "
-                f"{bad[:5].tolist()}. {_NOT_FINITE}"
-            )
-
-
-def check_dense_is_finite(
-    entries: Mapping[str, Encoded | Patched], parameters: Collection[str]
-) -> None:
-    """Buffers are left out: masks and observers hold infinities on purpose."""
-    for key, entry in entries.items():
-        is_parameter = key.startswith(MODEL) and key.removeprefix(MODEL) in parameters
-        is_trained = is_parameter or key.startswith(OPTIMIZER.rstrip("/"))
-        if is_trained and not all(map(_is_finite, _new_values(entry))):
-            raise InvalidInputError(f"{key!r} has a NaN or an infinity. {_NOT_FINITE}")
-
-
-def _new_values(entry: Encoded | Patched) -> Sequence[Array]:
-    if isinstance(entry, Encoded):
-        return entry.arrays
-    return [p.blocks.view(numpy_dtype(entry.types[at][0])) for at, p in entry.patches.items()]
-
-
-def _is_finite(values: Array) -> bool:
-    can_be_infinite = is_float(values.dtype.name) or values.dtype.kind == "c"
-    return not can_be_infinite or bool(np.isfinite(values).all())

@@ -10,8 +10,8 @@ import numpy as np
 from torch import Tensor
 
 from deltastore.devices import Download, HeldDownload, Values, dtype_name, to_numpy
-from deltastore.saving.checks import check_rows_are_finite
 from deltastore.saving.dense_changes import EntryToSave
+from deltastore.saving.finiteness import Finiteness
 from deltastore.saving.selection import ChangedRows
 from deltastore.saving.staging import Staging
 from deltastore.storage import Array, Ids, numpy_dtype
@@ -48,8 +48,7 @@ def copy_for_save(
     dense: Mapping[str, EntryToSave],
     staging: Staging,
     writer: LayerWriter,
-    *,
-    check_finite: bool,
+    finiteness: Finiteness,
 ) -> Copy:
     """Copies all if it fits the budget. Otherwise the rows are written now, while the caller waits.
 
@@ -68,7 +67,7 @@ def copy_for_save(
         if not staging.fits(dense_size + rows_size):
             budget = staging.budget
             staging.release()
-            write_rows(changes, writer, check_finite=check_finite, budget=budget)
+            write_rows(changes, writer, finiteness, budget=budget)
             writer.drain()
             changes, rows_size = [], 0
         if not staging.fits(dense_size):
@@ -91,7 +90,7 @@ def copy_for_save(
 
 
 def write_rows(
-    changes: Sequence[ChangedRows], writer: LayerWriter, *, check_finite: bool, budget: int = 0
+    changes: Sequence[ChangedRows], writer: LayerWriter, finiteness: Finiteness, budget: int = 0
 ) -> None:
     """Rows that are not copied yet come from the model, within a `budget` of memory."""
     out, draft = TableWriter(writer), writer.draft
@@ -102,7 +101,7 @@ def write_rows(
         spans = {name: stored_span(region, own, in_table[name]) for name, own in stored.items()}
         plan = draft.plan_part(region.table, len(change.ids), group=region.group, spans=spans)
         ids = shift(change.ids, region.rows.start)
-        read = partial(_block_source, change, stored, check_finite)
+        read = partial(_block_source, change, stored, finiteness)
         if change.batches is not None:
             writer.append(plan, ids, read(ids, RowBuffer()))
         else:
@@ -115,7 +114,7 @@ def write_rows(
 def _block_source(
     change: ChangedRows,
     stored: Mapping[str, Column],
-    check_finite: bool,
+    finiteness: Finiteness,
     ids: Selection,
     buffer: RowBuffer,
 ) -> RowValues:
@@ -138,8 +137,7 @@ def _block_source(
         values = _rows_of(batches, edges, rows, copy=live is not None)
         change.tracker.note(local[rows], values)
         values = {name: encode_as(values[name], column) for name, column in stored.items()}
-        if check_finite:
-            check_rows_are_finite(region.table, ids[rows], values)
+        finiteness.note_rows(region, ids[rows], values)
         return values
 
     return read_block

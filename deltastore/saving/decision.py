@@ -15,12 +15,14 @@ from deltastore.store.write import Draft
 class Baseline:
     """The version that a model last equalled, and those of its tables that it equalled exactly.
 
-    `dense` is what the next save compares its large dense entries with.
+    `dense` is what the next save compares its large dense entries with. If a save has found that it
+    `is_damaged`, the next is full.
     """
 
     record: Record
     tables: Mapping[str, Table]
     dense: dict[str, SavedEntry] = field(default_factory=dict)
+    is_damaged: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,6 @@ class SaveRequest:
     extra: Any
     full: bool = False
     tag: str | None = None
-    check_finite: bool = False
     started: float = field(default_factory=time.perf_counter)
 
     def checked(self) -> "SaveRequest":

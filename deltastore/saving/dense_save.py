@@ -8,10 +8,10 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
 from deltastore.ranks import Ranks
-from deltastore.saving.checks import check_dense_is_finite
 from deltastore.saving.copying import borrow
 from deltastore.saving.decision import Baseline
 from deltastore.saving.dense_changes import DenseScan, EntryToSave, SavedEntry, SettledEntry
+from deltastore.saving.finiteness import Finiteness
 from deltastore.saving.tracked_model import TrackedModel
 from deltastore.storage import Array, Folder
 from deltastore.store.format import (
@@ -78,8 +78,9 @@ class DenseSave:
         return {key: entry.digest for key, entry in self._settled.items()}
 
     def write(
-        self, writer: LayerWriter, leader_has: Mapping[str, bytes], *, check_finite: bool
-    ) -> None:
+        self, writer: LayerWriter, leader_has: Mapping[str, bytes], finiteness: Finiteness
+    ) -> set[str]:
+        """Returns the keys of the entries that have turned NaN or infinite."""
         entries: dict[str, Encoded | Patched] = {}
         for key, entry in self._settled.items():
             if not self._ranks.is_leader and entry.digest == leader_has.get(key):
@@ -89,8 +90,11 @@ class DenseSave:
                 entries[key], saved = entry.to_write(self._number, self._format, stored)
             if saved is not None:
                 self.saved[key] = saved
-        if check_finite:
-            check_dense_is_finite(entries, self._model.live.requires_grad)
+        before, trained = (
+            self._baseline.record.not_finite if self._baseline else (),
+            self._model.live.requires_grad,
+        )
+        turned = finiteness.turned_dense(entries, trained, before, self._ranks.rank)
         if not self._ranks.is_leader:
             for key in sorted(leader_has.keys() - self._settled.keys()):
                 if not self._model.live.entry_is_elsewhere(key):
@@ -100,6 +104,7 @@ class DenseSave:
             writer.varying += [key for key in unsharded if key != RANDOM]
         if entries:
             writer.add_dense(self._ranks.rank, entries)
+        return turned
 
     def drop_copies(self) -> None:
         self._settled.clear()

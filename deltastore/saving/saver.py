@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from deltastore.errors import DeltaStoreError, noting
+from deltastore.errors import CoordinationError, DeltaStoreError, NotFoundError, noting
 from deltastore.loading import LoadPlan
 from deltastore.model import LiveModel
 from deltastore.ranks import InterruptedEverywhereError, Ranks
@@ -26,11 +26,13 @@ from deltastore.saving.checks import (
 )
 from deltastore.saving.decision import Baseline, SaveRequest, decide
 from deltastore.saving.dense_changes import saved_entries
-from deltastore.saving.job import SaveJob
+from deltastore.saving.finiteness import Finiteness
+from deltastore.saving.job import SaveContext, SaveJob
 from deltastore.saving.maintenance import BackgroundMaintenance
 from deltastore.saving.selection import Selector, select_all
 from deltastore.saving.staging import Staging
 from deltastore.saving.state import Call, Phase, State
+from deltastore.saving.stats import Stats
 from deltastore.saving.tracked_model import TrackedModel
 from deltastore.storage import Encoding, Folder
 from deltastore.store import Version
@@ -64,6 +66,8 @@ class SaverOptions:
     capture: Callable[[LiveModel], dict[str, Encoded]]
     view: Callable[[Shard], Shard] | None = None
     on_saved: Callable[[], None] | None = None
+    maintain: bool = True
+    check_finite: bool = False
 
 
 class Saver:
@@ -78,9 +82,16 @@ class Saver:
     ) -> None:
         self._ranks, self._options, self._folder = ranks, options, options.folder
         self.model = TrackedModel(model, optimizer, ranks, options.view, options.track)
-        self._staging = Staging(options.staging_bytes)
-        self._maintenance = BackgroundMaintenance(options.folder, options.retention)
-        self._committer = Committer(options.folder, options.kind)
+        self._context = SaveContext(
+            self.model,
+            Staging(options.staging_bytes),
+            ranks,
+            Committer(options.folder, options.kind),
+            BackgroundMaintenance(options.folder, options.retention, options.maintain),
+            Finiteness(self._open_baseline, refuses=options.check_finite),
+            options.retention,
+            Stats(),
+        )
         self._turns = Turns()
         self._state = State()
         self._process = os.getpid()
@@ -91,7 +102,8 @@ class Saver:
         try:
             self._ranks.agree(partial(str, self._folder), partial(check_same_url, self._folder))
             hosts = self._ranks.agree(socket.gethostname, Counter[str])
-            self._staging.ranks_on_host = hosts[socket.gethostname()]
+            self._context.staging.ranks_on_host = hosts[socket.gethostname()]
+            self._context.maintenance.attach(self._ranks)
             self.model.refresh()
             with self._ranks.all_or_none():
                 if check_shard is not None:
@@ -102,24 +114,31 @@ class Saver:
             raise
 
     def save(self, request: SaveRequest, select: Selector | None = None) -> Future[Version]:
-        """`select` picks among the changed rows. The default takes all."""
-        select = select or partial(select_all, self._open_baseline)
-        return self.in_turn("save", partial(self._save, request, select))
+        """`select` picks among the changed rows. The default takes all.
+
+        If the save before has failed, this one is started before that error is raised.
+        """
+        select, earlier = select or partial(select_all, self._open_baseline), list[BaseException]()
+        future = self.in_turn("save", partial(self._save, request, select), earlier.append)
+        if earlier:
+            note = f"That was an earlier save. Step {request.step} is being saved, with its rows."
+            with noting(note):
+                raise earlier[0]
+        return future
+
+    def stats(self) -> dict[str, float]:
+        maintenance, baseline = self._context.maintenance, self._state.baseline
+        stats = self._context.stats.now()
+        if baseline is not None and baseline.record.number == stats["version"]:
+            stats["layers"] = maintenance.layers_of(baseline.record) or stats["layers"]
+        found = maintenance.damage_found
+        return stats | {"maintenance_failures": maintenance.failures, "damage_found": found}
 
     def _save(self, request: SaveRequest, select: Selector) -> Future[Version]:
         baseline = self._state.baseline
         with self._ranks.hang_up_if_interrupted():
             request, draft, dense = self._decide(request)
-            job = SaveJob(
-                request,
-                draft,
-                baseline,
-                self.model,
-                self._staging,
-                self._ranks,
-                self._committer,
-                self._maintenance.after_save,
-            )
+            job = SaveJob(request, draft, baseline, self._context)
             self._state = State(Phase.SAVING, baseline, job)
         try:
             job.copy(select, dense)
@@ -158,7 +177,7 @@ class Saver:
 
     def _draft(self, requests: list[SaveRequest]) -> tuple[SaveRequest, Draft]:
         """Runs on the leader, whose request all ranks go by."""
-        committer, baseline = self._committer, self._state.baseline
+        committer, baseline = self._context.committer, self._state.baseline
         tables, published = self.model.layout.tables, self._options.kind == "published"
         check_same_step([request.step for request in requests])
         if baseline is None and not committer.has_begun:
@@ -169,7 +188,10 @@ class Saver:
         if requests[0].tag is not None:
             check_can_tag(committer.history)
         full = Draft.of_full_layer(path, committer.format, encoding, tables, self._ranks.size)
-        forced = any(request.full for request in requests)
+        forced = any(request.full for request in requests) or bool(
+            baseline
+            and (baseline.is_damaged or self._context.maintenance.rests_on_damage(baseline.record))
+        )
         draft = decide(
             full, baseline, committer.parent, force_full=forced, continues_stream=published
         )
@@ -192,8 +214,13 @@ class Saver:
         self._state = State(Phase.PARTLY_LOADED, self._state.baseline)
         with noting("The model is partly loaded: restore a sound version."), ranks.all_or_none():
             plan.apply(on_rows_loaded=self.model.reset, flushed=True)
-        self._committer = committer or Committer(self._folder, self._options.kind)
+        self._context.committer = committer or Committer(self._folder, self._options.kind)
+        self._context.finiteness = Finiteness(
+            self._open_baseline, refuses=self._options.check_finite
+        )
         self._state = State(Phase.IN_STEP if baseline else Phase.NEW, baseline)
+        if baseline is not None:
+            self._context.stats.note_restore(snapshot.record.version(), len(snapshot.layers))
 
     def audit(self) -> dict[str, int]:
         """Compares the model with the baseline, and marks the rows that tracking has missed."""
@@ -228,23 +255,36 @@ class Saver:
             finally:
                 self._state = State(Phase.CLOSED)
                 self.model.close()
-                self._staging.release()
+                self._context.staging.release()
                 self._ranks.close()
-                self._maintenance.finish(cancel_compaction=cancel_compaction)
+                self._context.maintenance.close(cancel=cancel_compaction)
 
         if self._process == os.getpid():
             self._join_pending()
             self._turns.take(close)
 
-    def in_turn(self, call: Call, action: Callable[[], T]) -> T:
-        """Runs an action once the pending save has ended, if the state allows that call."""
+    def in_turn(
+        self,
+        call: Call,
+        action: Callable[[], T],
+        on_failure: Callable[[BaseException], None] | None = None,
+    ) -> T:
+        """Runs an action once the pending save has ended, if the state allows that call.
+
+        If that save has failed, its error is raised instead, unless `on_failure` takes it.
+        """
         if self._process != os.getpid():
             self._take_over_in_child()
         self._join_pending()
-        return self._turns.take(action, first=partial(self._begin, call))
+        return self._turns.take(action, first=partial(self._begin, call, on_failure))
 
-    def _begin(self, call: Call) -> None:
-        self._finish_pending()
+    def _begin(self, call: Call, on_failure: Callable[[BaseException], None] | None) -> None:
+        try:
+            self._finish_pending()
+        except DeltaStoreError as error:
+            if on_failure is None or isinstance(error, LostStoreError | CoordinationError):
+                raise
+            on_failure(error)
         self._state.check(call)
         self._ranks.begin_call(call)
 
@@ -257,7 +297,9 @@ class Saver:
                 "several ranks. Make the call in the parent."
             )
         log.warning("A forked child uses %s. Once it saves, its parent cannot.", self._folder)
-        self._maintenance = BackgroundMaintenance(self._folder, self._options.retention)
+        self._context.maintenance = BackgroundMaintenance(
+            self._folder, self._options.retention, self._options.maintain
+        )
         self._process = os.getpid()
 
     def _join_pending(self) -> None:
@@ -284,5 +326,6 @@ class Saver:
             raise error
 
     def _open_baseline(self) -> Snapshot:
-        assert self._state.baseline is not None
+        if self._state.baseline is None:
+            raise NotFoundError("Nothing has been saved or restored.")
         return Snapshot.open(History.open(self._folder), self._state.baseline.record)

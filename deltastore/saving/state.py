@@ -12,10 +12,10 @@
 """
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from deltastore.errors import ConflictError, DeltaStoreError
+from deltastore.errors import ConflictError, DamagedStoreError, DeltaStoreError
 from deltastore.saving.decision import Baseline
 from deltastore.saving.job import SaveJob
 from deltastore.store.write import LostStoreError
@@ -60,6 +60,8 @@ class State:
         """A failed save leaves things as they were before it, unless it lost the store."""
         if isinstance(error, LostStoreError):
             return State(Phase.LOST_STORE, self.baseline, cause=str(error))
+        if isinstance(error, DamagedStoreError) and self.baseline:
+            return State(Phase.IN_STEP, replace(self.baseline, is_damaged=True))
         if self.phase is Phase.SAVING:
             return State(Phase.IN_STEP if self.baseline else Phase.NEW, self.baseline)
         return self

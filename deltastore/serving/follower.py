@@ -167,7 +167,7 @@ class Follower:
             return self._wait_for("a first version")
         wanted = pin.version
         if isinstance(wanted, str):
-            wanted = history.tags().names.get(wanted)
+            wanted = history.tags().find(wanted)
             if wanted is None:
                 return self._wait_for(f"the tag {pin.version!r}")
         self._said_waiting = False

@@ -45,6 +45,7 @@ class Publisher:
         rank_by: Literal["weight_change", "momentum", "momentum_diff", "impact"] | None = None,
         optimizer: Any = None,
         track: Track = "auto",
+        maintain: bool = True,
         keep_last: int | None = None,
         staging_bytes: int | None = None,
         process_group: "dist.ProcessGroup | None" = None,
@@ -68,6 +69,7 @@ class Publisher:
                 capture=_capture,
                 view=partial(PublishedShard, precision),
                 on_saved=self._ranking.mark_saved if self._ranking else None,
+                maintain=to_flag(maintain, "maintain"),
             )
             self._saver = Saver(model, optimizer, ranks, options)
         self._saver.attach(self._ranking.check if self._ranking else None)
@@ -83,6 +85,10 @@ class Publisher:
         flush = to_flag(flush, "flush")
         select = partial(self._ranking.select, flush=flush) if self._ranking else None
         return self._saver.save(SaveRequest(step, extra), select)
+
+    def stats(self) -> dict[str, float]:
+        """As `Checkpointer.stats`."""
+        return self._saver.stats()
 
     def mark_dirty(self, table: str, ids: Any = None) -> None:
         """Says that rows, by default all, were written in a way that tracking cannot see."""

@@ -9,7 +9,6 @@ from deltastore.storage.arrays import (
     MOST_CHUNKS_PER_OBJECT,
     Encoding,
     ZarrArray,
-    checked_chunk,
     group_metadata,
     path_segment,
 )
@@ -29,11 +28,13 @@ from deltastore.storage.dtypes import (
     stored_name,
 )
 from deltastore.storage.failures import OutOfSpaceError
-from deltastore.storage.folder import Folder, Url
+from deltastore.storage.folder import Folder, Url, is_within
+from deltastore.storage.overlay import Overlay
 from deltastore.storage.parallel import (
-    in_order,
+    Spread,
     is_exiting,
     map_in_threads,
+    on_executor,
     run_all,
     run_in_stages,
     thread_pool,

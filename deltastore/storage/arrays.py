@@ -146,13 +146,20 @@ class ZarrArray:
         size, crc = stamp_of(*pieces)
         return [*pieces, crc.to_bytes(4, "little")], (size + 4, crc)
 
+    def checked(self, folder: Folder, place: Place, stored: bytes) -> memoryview:
+        """A chunk's encoded bytes, once they match its stamp and this array."""
+        crc, data = int.from_bytes(stored[-4:], "little"), memoryview(stored)[:-4]
+        if crc != place.stamp[1] or google_crc32c.value(stored) != _RESIDUE:
+            raise place.damaged(folder, ALTERED)
+        if not codecs.holds(data, self.codec, self.chunk_bytes):
+            raise place.damaged(folder, "does not have its array's chunk size")
+        return data
+
     def decode(
         self, folder: Folder, place: Place, stored: bytes, out: Array | None = None
     ) -> Array:
         """Returns a whole chunk, padding included. `out` must be contiguous and of that size."""
-        data = checked_chunk(folder, place, stored)
-        if not codecs.holds(data, self.codec, self.chunk_bytes):
-            raise place.damaged(folder, "does not have its array's chunk size")
+        data = self.checked(folder, place, stored)
         if out is None:
             out = np.empty(self.chunk_shape, numpy_dtype(self.dtype))
         try:
@@ -165,14 +172,6 @@ class ZarrArray:
     def _typesize(self) -> int:
         # Byte arrays mostly hold packed float32, which shuffles best in fours.
         return 4 if self.dtype == "uint8" else numpy_dtype(self.dtype).itemsize
-
-
-def checked_chunk(folder: Folder, place: Place, stored: bytes) -> memoryview:
-    """A chunk's encoded bytes, once they match its stamp."""
-    crc = int.from_bytes(stored[-4:], "little")
-    if crc != place.stamp[1] or google_crc32c.value(stored) != _RESIDUE:
-        raise place.damaged(folder, ALTERED)
-    return memoryview(stored)[:-4]
 
 
 def group_metadata(attributes: bytes = b"{}") -> bytes:

@@ -7,6 +7,7 @@ import os
 import posixpath
 import random
 import re
+import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO, Literal, TypeVar
@@ -30,6 +31,10 @@ Url = str | os.PathLike[str]
 RETRY_DELAYS = (0.1, 0.4, 1.6, 4.0)
 SLOW_SECONDS = 5.0
 _jitter = random.SystemRandom()  # The global generator is part of the state being saved.
+
+
+def is_within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder}/")
 
 
 class Folder:
@@ -192,8 +197,15 @@ class Folder:
     def move(self, source: str, target: str) -> None:
         self._call("write", target, lambda backend: backend.move(source, target))
 
+    def command(self, name: str) -> str:
+        """A command on this folder, as it is typed into a shell."""
+        return shlex.join(["deltastore", name, str(self)])
+
     def damaged(self, path: str, problem: str) -> DamagedStoreError:
-        advice = "Run `deltastore verify` to see what still restores."
+        advice = (
+            f"`{self.command('verify')}` lists what still restores, and `{self.command('repair')}` "
+            "makes the newest of that the newest. Add --from MIRROR if you have one."
+        )
         return DamagedStoreError(f"{path} in {self} {problem}. {advice}", path, problem)
 
     def _read(self, path: str, start: int, size: int) -> bytes | None:

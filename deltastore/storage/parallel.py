@@ -5,7 +5,9 @@ import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
+
+from deltastore.errors import DeltaStoreError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -13,6 +15,30 @@ R = TypeVar("R")
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # More than the cores, because many wait for a server. Each holds a few chunks, so there is a cap.
 THREADS = min(16, CORES + 6)
+_TASKS_AHEAD = 128
+
+
+class Spread(Protocol):
+    """Like `map`, on other processes. A task may run twice."""
+
+    def __call__(
+        self, function: Callable[[T], R], items: Iterable[T], /
+    ) -> Generator[R, None, None]: ...
+
+
+def on_executor(executor: Executor) -> Spread:
+    def spread(function: Callable[[T], R], items: Iterable[T], /) -> Generator[R, None, None]:
+        try:
+            yield from in_order(executor, function, items, _TASKS_AHEAD)
+        except DeltaStoreError:
+            raise
+        except Exception as error:
+            raise DeltaStoreError(
+                f"A compaction task failed ({type(error).__name__}: {error}). Check that every "
+                "worker has deltastore and can reach the store, and run it again."
+            ) from error
+
+    return spread
 
 
 def is_exiting() -> bool:

@@ -1,6 +1,8 @@
 """Where checksummed bytes lie: in an object of their own, or in a range of a larger one."""
 
 import functools
+from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import google_crc32c
@@ -48,14 +50,28 @@ def stamp_of(*pieces: bytes) -> Stamp:
     return sum(map(len, pieces)), functools.reduce(google_crc32c.extend, pieces, 0)
 
 
-def check_object(folder: Folder, path: str, stamp: Stamp) -> None:
-    """Reads a large object in pieces, and raises DamagedStoreError unless it has that stamp."""
+def check_object(
+    folder: Folder, path: str, stamp: Stamp, members: Mapping[Place, Callable[[bytes], object]]
+) -> None:
+    """Reads a large object in pieces, and raises DamagedStoreError unless it has that stamp.
+
+    Each member's function gets that member's bytes. No piece ends inside one.
+    """
+    waiting = deque(sorted(members, key=lambda place: place.offset or 0))
     size = crc = 0
-    for start in range(0, stamp[0], _PIECE_BYTES):
-        rest = stamp[0] - start  # With its last piece, one byte more shows if it has grown.
-        piece = folder.require_range(path, start, _PIECE_BYTES if rest > _PIECE_BYTES else rest + 1)
+    while size < stamp[0]:
+        stop, inside = min(size + _PIECE_BYTES, stamp[0]), []
+        while waiting and size <= (waiting[0].offset or 0) < stop:
+            inside.append(waiting.popleft())
+            stop = max(stop, (inside[-1].offset or 0) + inside[-1].size)
+        # With the last piece, one byte more shows if the object has grown.
+        piece = folder.require_range(path, size, stop - size + (stop >= stamp[0]))
+        if size + len(piece) < stop:
+            found = size + len(piece)
+            raise folder.damaged(path, f"is truncated to {found:,} of {stamp[0]:,} bytes")
+        for place in inside:
+            start = (place.offset or 0) - size
+            members[place](piece[start : start + place.size])
         size, crc = size + len(piece), google_crc32c.extend(crc, piece)
-    if size < stamp[0]:
-        raise folder.damaged(path, f"is truncated to {size:,} of {stamp[0]:,} bytes")
-    if (size, crc) != stamp:
+    if (size, crc) != stamp or waiting:
         raise folder.damaged(path, ALTERED)

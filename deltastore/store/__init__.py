@@ -18,7 +18,7 @@ from deltastore.store.arguments import (
     to_version_or_step,
 )
 from deltastore.store.delta_store import DeltaStore, folder_of
-from deltastore.store.maintenance import Problem, Pruned, Report
+from deltastore.store.maintenance import Problem, Pruned, Repaired, Report
 from deltastore.store.results import ColumnInfo, Progress, TableInfo, Turnover, Version
 from deltastore.store.rows import Rows, import_pyarrow
 from deltastore.store.selection import (

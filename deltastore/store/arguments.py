@@ -5,6 +5,7 @@ import math
 import numbers
 import operator
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from numpy.typing import ArrayLike
 
 from deltastore.errors import InvalidInputError
 from deltastore.storage import Array, Ids
+
+_LONGEST_NAME = 4096
 
 
 def to_integer(value: Any, what: str) -> int:
@@ -74,7 +77,9 @@ def to_tag(value: Any, what: str) -> str:
             f"{what} is the text {value!r}, which can be no tag's name. For a version's number, "
             "pass an integer. For a tag, add a letter."
         )
-    return value
+    return unicodedata.normalize(
+        "NFC", value
+    )  # Keyboards and file names differ in how they accent.
 
 
 def is_number(text: str) -> bool:
@@ -113,7 +118,11 @@ def to_ids(values: ArrayLike, what: str) -> Ids:
 
 def check_name(name: object, what: str) -> None:
     if not isinstance(name, str) or _has_surrogates(name):
-        raise InvalidInputError(f"A {what} name must be Unicode text, not {name!r}.")
+        raise InvalidInputError(f"A {what} name must be Unicode text, not {name!r:.60}.")
+    if len(name) > _LONGEST_NAME:
+        raise InvalidInputError(
+            f"The {what} name {name[:60]!r}... has over {_LONGEST_NAME:,} characters. Shorten it."
+        )
 
 
 def _has_surrogates(text: str) -> bool:

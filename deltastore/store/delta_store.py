@@ -9,7 +9,7 @@ from typing import Any, Literal
 from numpy.typing import ArrayLike
 
 from deltastore.errors import InvalidInputError
-from deltastore.storage import Codec, Encoding, Folder, Url, run_all
+from deltastore.storage import Codec, Encoding, Folder, Url, on_executor, run_all
 from deltastore.store.arguments import (
     check_callable,
     to_count,
@@ -22,11 +22,13 @@ from deltastore.store.arguments import (
 )
 from deltastore.store.maintenance import (
     Pruned,
+    Repaired,
     Report,
     Retention,
     compact_version,
     mirror_store,
     prune_store,
+    repair_store,
     roll_back,
     tag_if_it_opens,
     untag_version,
@@ -197,8 +199,9 @@ class DeltaStore:
             raise InvalidInputError(f"executor must be an Executor, not {executor!r}.")
         history = self._open()
         record = history.resolve(version, step)
+        spread = on_executor(executor) if executor else None
         compact_version(
-            history, record, progress, executor, codec=self._codec, chunk_bytes=self._chunk_bytes
+            history, record, progress, spread, codec=self._codec, chunk_bytes=self._chunk_bytes
         )
         return describe(history, [record])[0]
 
@@ -215,14 +218,13 @@ class DeltaStore:
     ) -> Pruned:
         """Drops the versions that no option keeps, and the objects that nothing needs.
 
-        The newest version and the tagged always stay. With no option, all do, and only debris
-        goes. `keep_best` ranks by `extra[best_by]`.
+        The newest version always stays. So do the tagged, the newest that restores, and the last
+        before values turned NaN. With no option, all do, and only debris goes. `keep_best` ranks
+        by `extra[best_by]`.
         """
         retention = Retention(keep_last, keep_every, keep_within, keep_best, best_by, best_mode)
         if best_by is not None:
-            extras = [v.extra for v in self.versions() if isinstance(v.extra, Mapping)]
-            if not any(best_by in extra for extra in extras):  # A typo would drop them all.
-                raise InvalidInputError(f"No version has best_by={best_by!r} in its extra.")
+            retention.check_scores(self._open().kept())
         return prune_store(self._open(), retention, to_flag(dry_run, "dry_run"))
 
     def drop(self, *versions: int | str, dry_run: bool = False) -> Pruned:
@@ -262,7 +264,7 @@ class DeltaStore:
         step: int | None = None,
         progress: Progress | None = None,
     ) -> Version:
-        """Commits a new newest version that equals that one. It costs as much as a compaction.
+        """Commits a new newest version that equals that one, and refers to its layers.
 
         Restarts resume from it, and followers move to it. A job that is still saving to the store
         gets a ConflictError. The versions in between are abandoned, and still restore by number.
@@ -304,6 +306,23 @@ class DeltaStore:
         """Checks every byte, or if `quick` only sizes. Damage is reported, and not raised."""
         check_callable(progress, "progress")
         return verify_store(self._open(), to_flag(quick, "quick"), progress)
+
+    def repair(
+        self,
+        *,
+        source: "Url | DeltaStore | None" = None,
+        dry_run: bool = False,
+        progress: Progress | None = None,
+    ) -> Repaired:
+        """Mends damaged objects, from the mirror `source` if there is one. It drops no version.
+
+        If the newest version still does not restore, it rolls back to the newest that does.
+        """
+        check_callable(progress, "progress")
+        mirror = None if source is None else folder_of(source, self._folder, "source")
+        with self._commit_lock:
+            self._history = self._committer = None
+            return repair_store(self._folder, mirror, to_flag(dry_run, "dry_run"), progress)
 
     def upgrade(self) -> bool:
         """Lets writers that start from now on use the newest format. False if they already do.

@@ -16,9 +16,10 @@ class Version:
     """One committed state of a store. Numbers start at 1.
 
     `kind`, `rows` and `bytes` describe what the save wrote. `restored_from` is set on the first
-    version after a rollback, and is 0 after starting over. Only the result of a save has `stall`
-    and `duration`: the seconds that the call blocked, and that passed until it was durable.
-    Only that of `load` or `restore` has `skipped`: what did not match, each with the reason.
+    version after a rollback, and is 0 after starting over. A Checkpointer's or Publisher's has
+    `stall` and `duration`: the seconds that the call blocked, and that passed until it was durable.
+    `not_finite` names tables and dense state that have turned NaN or infinite.
+    Only the result of `load` or `restore` has `skipped`: what did not match, each with the reason.
     `tags`, and whether a rollback has `abandoned` it, are as of the call that returned it.
     """
 
@@ -35,6 +36,7 @@ class Version:
     skipped: dict[str, str] = field(default_factory=dict, compare=False)
     abandoned: bool = field(default=False, compare=False)
     tags: tuple[str, ...] = field(default=(), compare=False)
+    not_finite: tuple[str, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,10 @@
 
 import dataclasses
 import signal
+import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
+from datetime import timedelta
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -11,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from deltastore.errors import InvalidInputError
-from deltastore.loading import RestoreRequest, find_version, plan_restore, to_rename
+from deltastore.loading import RestoreRequest, find_version, log_loaded, plan_restore, to_rename
 from deltastore.model import capture_training_state, checked_state
 from deltastore.ranks import TIMEOUT, Ranks
 from deltastore.saving import Saver, SaveRequest, SaverOptions, Track
@@ -37,8 +39,10 @@ class Checkpointer:
         track: By default, each save reads all tables that are in memory to find their changed rows.
             "marks" trusts hooks for fused tables instead, and misses writes from outside training.
             "compare" is like the default, but refuses SSD tables, which always need hooks.
-        keep_last: Compacts in the background, and prunes all but that many versions. Without
-            it, nothing is ever deleted.
+        maintain: Merges layers in the background, so that restores stay quick, and looks for
+            damage. It drops no version.
+        keep_last, keep_every, keep_within: Prunes in the background, as `DeltaStore.prune` does.
+            Without any `keep_` option, no version is ever dropped.
         keep_best: Pruning also keeps the best so many versions by `extra[best_by]`: the lowest, or
             with `best_mode="max"` the highest.
         check_finite: A save fails if its rows, parameters or optimizer state hold a NaN or an
@@ -58,7 +62,10 @@ class Checkpointer:
         *,
         optimizer: Any = None,
         state: Mapping[str, Any] | None = None,
+        maintain: bool = True,
         keep_last: int | None = None,
+        keep_every: int | None = None,
+        keep_within: timedelta | None = None,
         keep_best: int | None = None,
         best_by: str | None = None,
         best_mode: Literal["min", "max"] = "min",
@@ -80,17 +87,18 @@ class Checkpointer:
             self._state = checked_state(state)
             warn_of_shared_generators(state or {})
             signals = to_signals(handle_signals)
-            self._check_finite = to_flag(check_finite, "check_finite")
             self._folder = Folder(url, storage_options)
             options = SaverOptions(
                 self._folder,
                 "checkpoints",
                 Encoding(codec, chunk_bytes),
                 staging_bytes,
-                Retention(keep_last, keep_best=keep_best, best_by=best_by, best_mode=best_mode),
+                Retention(keep_last, keep_every, keep_within, keep_best, best_by, best_mode),
                 track,
                 may_append=to_flag(start_over, "start_over"),
                 capture=partial(capture_training_state, state=self._state),
+                maintain=to_flag(maintain, "maintain"),
+                check_finite=to_flag(check_finite, "check_finite"),
             )
             self._saver = Saver(model, optimizer, ranks, options)
         ranks.agree(partial(bool, signals), _check_all_handle_signals)
@@ -113,12 +121,16 @@ class Checkpointer:
     ) -> Future[Version]:
         """Copies what changed, and writes it in the background. `extra` is JSON.
 
-        The future resolves once the version is durable. If it fails, its rows go into the next
-        save, and the next `save`, `wait` or `close` raises the error once instead of saving.
+        The future resolves once the version is durable. If it fails, that is logged, and its rows
+        go into the next save. The next `save`, `wait` or `close` does its work and then raises it.
         """
-        future = self._saver.save(SaveRequest(step, extra, full, tag, self._check_finite))
+        future = self._saver.save(SaveRequest(step, extra, full, tag))
         self._timer.restart()
         return future
+
+    def stats(self) -> dict[str, float]:
+        """Numbers for any logger. It does no I/O, and involves no other rank."""
+        return self._saver.stats()
 
     def due(self, seconds: float) -> bool:
         """True on all ranks at once, when that long has passed since the last save or attaching."""
@@ -167,7 +179,7 @@ class Checkpointer:
         return self._saver.in_turn("restore", partial(self._restore, request))
 
     def _restore(self, checked_request: Callable[[], RestoreRequest]) -> Version | None:
-        ranks, model = self._ranks, self._saver.model
+        ranks, model, started = self._ranks, self._saver.model, time.perf_counter()
         with ranks.hang_up_if_interrupted():
             with ranks.all_or_none():
                 request = checked_request()
@@ -180,6 +192,7 @@ class Checkpointer:
             plan = plan_restore(request, record, model.live, model.layout.tables, ranks)
             own = committer if request.is_own else None
             self._saver.go_on_from(plan, own, renamed=bool(request.rename))
+        log_loaded("Restored", plan, started)
         return dataclasses.replace(version, skipped=plan.skipped)
 
     def mark_dirty(self, table: str, ids: Any = None) -> None:
@@ -212,7 +225,7 @@ class Checkpointer:
     def close(self) -> None:
         """Waits for the pending save, and removes any hooks. Closing twice is harmless.
 
-        It waits for a background compaction too, unless a stop was requested.
+        It waits for background maintenance too, unless a stop was requested.
         """
         try:
             self._saver.close(cancel_compaction=self._stopping)

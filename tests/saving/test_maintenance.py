@@ -43,7 +43,7 @@ def test_keep_last_bounds_the_store(disk):
             model.dense.weight.data += 1
             checkpointer.save(step).result()
             checkpointer.wait()
-            checkpointer._saver._maintenance.finish()
+            checkpointer._saver._context.maintenance.finish()
     assert 2 < max(sizes) / full < 3.3  # Two full layers, as much in deltas, and one more.
 
 

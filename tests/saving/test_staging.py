@@ -40,7 +40,7 @@ def test_free_memory_honours_a_containers_limit(tmp_path, monkeypatch, line, fil
 def budget(url):
     staging.free_memory = lambda: 8 * GIB
     with Checkpointer(nn.Embedding(4, 2), url) as checkpointer:
-        return checkpointer._saver._staging.budget
+        return checkpointer._saver._context.staging.budget
 
 
 def test_the_ranks_on_a_host_share_half_of_its_free_memory(url):

@@ -52,7 +52,7 @@ def test_the_best_version_stays_and_does_not_pin_its_chain(url):
             job.train(step)
             checkpointer.mark_dirty("items", range(1500))
             checkpointer.save(step, extra={"auc": -abs(step - 8)}, full=step == 11).result()
-            checkpointer._saver._maintenance.finish()
+            checkpointer._saver._context.maintenance.finish()
             states.append(job.state())
     assert [version.step for version in DeltaStore(url).versions()] == [8, 13]
     assert min(int(path.name.partition("-")[0]) for path in url.glob("layers/*")) == 9

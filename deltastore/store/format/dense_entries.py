@@ -113,6 +113,18 @@ class Patch:
             return False
         return int(ids[0]) >= 0 and int(ids[-1]) * blocks.shape[1] < size
 
+    @staticmethod
+    def joined(patches: Sequence["Patch"], size: int) -> "Patch":
+        """One that does what they do in that order, to an array of so many bytes."""
+        width = math.gcd(*(patch.blocks.shape[1] for patch in patches))
+        cuts = [patch.blocks.shape[1] // width for patch in patches]
+        each = (p.ids[:, None] * n + np.arange(n) for p, n in zip(patches, cuts, strict=True))
+        ids = np.concatenate([some.reshape(-1) for some in each])
+        blocks = np.concatenate([patch.blocks.reshape(-1, width) for patch in patches])
+        ids, from_end = np.unique(ids[::-1], return_index=True)
+        inside = ids * width < size
+        return Patch(ids[inside], blocks[::-1][from_end[inside]])
+
     def apply(self, data: Array, start: int = 0) -> None:
         """Writes into `data`, which are the array's bytes from `start` on."""
         width, stop = self.blocks.shape[1], start + len(data)

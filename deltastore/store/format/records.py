@@ -1,12 +1,17 @@
 """The small JSON documents that name a store's versions. Each carries its own checksum."""
 
+import bisect
 import hashlib
+import itertools
+import math
+import re
 import secrets
+import unicodedata
+from collections.abc import Iterator, Sequence
 from datetime import datetime
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
-import numpy as np
 from msgspec import Meta, Struct
 
 from deltastore.errors import InvalidInputError, UnsupportedError
@@ -20,12 +25,15 @@ VERSIONS = "versions"
 FULL = "full"
 EXPIRED = "expired"
 LAYERS = "layers"
+MERGED = "merged"
 TAGS = "tags"
 TAGS_HEAD = f"{TAGS}/{HEAD}"
 COPYING = "copying.json"
 
 LAYER_NAME = r"\A(\d{1,12})-(full-)?[0-9a-f]{16}\Z"
 """Its groups are the version's number, and `full-` if a compaction wrote the layer."""
+MERGE_NAME = r"\A(\d{1,12})-from(\d{1,12})(-[0-9a-f]{16}|\.json)\Z"
+"""Of a merged layer or its marker. Its groups are a `Merge`, and the rest."""
 
 FORMAT = 3
 """That of new stores, and the newest that this release reads."""
@@ -63,6 +71,28 @@ def new_layer_path(number: int, *, compacted: bool = False) -> str:
     return f"{LAYERS}/{number}-{'full-' if compacted else ''}{secrets.token_hex(8)}"
 
 
+class Merge(NamedTuple):
+    """A merged layer stands for the layers from version `first` to `last`, or with 0 for all.
+
+    It serves only chains that go on with version `last + 1`, and lacks what that has replaced.
+    """
+
+    last: int
+    first: int
+
+    @staticmethod
+    def named(name: str) -> "Merge | None":
+        found = re.match(MERGE_NAME, name)
+        return Merge(int(found[1]), int(found[2])) if found else None
+
+    @property
+    def marker_path(self) -> str:
+        return f"{MERGED}/{self.last}-from{self.first}.json"
+
+    def new_layer_path(self) -> str:
+        return f"{MERGED}/{self.last}-from{self.first}-{secrets.token_hex(8)}"
+
+
 class Identity(Struct, frozen=True):
     """The random `id` tells this store from a later one at the same URL. Only `format` changes."""
 
@@ -81,7 +111,7 @@ class Head(Struct, frozen=True):
 class LayerRef(Struct, frozen=True):
     """`sha256` and `manifest_bytes` are of the layer's root document, and `bytes` of all of it."""
 
-    name: Annotated[str, Meta(pattern=LAYER_NAME)]
+    name: Annotated[str, Meta(pattern=r"\A\d{1,12}-(full-|from\d{1,12}-)?[0-9a-f]{16}\Z")]
     sha256: str
     manifest_bytes: Annotated[int, Meta(ge=0, le=MAX_MANIFEST_BYTES)]
     rows: Count
@@ -89,12 +119,22 @@ class LayerRef(Struct, frozen=True):
     objects: Count
     dense_bytes: Count
 
+    @property
+    def merge(self) -> Merge | None:
+        return Merge.named(self.name)
 
-class Record(Struct, frozen=True):
+    @property
+    def path(self) -> str:
+        return f"{MERGED if self.merge else LAYERS}/{self.name}"
+
+
+class Record(Struct, frozen=True, omit_defaults=True):
     """One version. Creating this document is what commits it.
 
     `parent` is the `id` of the record before. `base` is the number of the nearest version, up to
-    this one, that was saved in full.
+    this one, that was saved in full or made by a rollback. After a rollback, `rests_on` has the
+    ranges of versions whose layers come before that of `base`. `not_finite` names tables and
+    dense entries that have turned NaN or infinite. A repair has made up a record that is `lost`.
     """
 
     store: str
@@ -107,14 +147,26 @@ class Record(Struct, frozen=True):
     time: Annotated[datetime, Meta(tz=True)]
     extra: Any
     layer: LayerRef
+    rests_on: tuple[tuple[Number, Number], ...] = ()
+    not_finite: tuple[str, ...] = ()
+    stall: float | None = None
+    duration: float | None = None
+    lost: bool = False
 
     def __post_init__(self) -> None:
-        if not 0 < self.base <= self.number or (self.restored_from or 0) >= self.number:
+        edges = [0, *(edge for first, last in self.spans for edge in (first - 1, last))]
+        in_order = edges == sorted(edges) and all(first <= last for first, last in self.spans)
+        if not in_order or (self.restored_from or 0) >= self.number:
             raise ValueError("it refers to a version that is not before it")
         try:
             decode_tagged(self.extra)
         except MALFORMED:
             raise ValueError("its extra is malformed") from None
+
+    @property
+    def spans(self) -> tuple[tuple[int, int], ...]:
+        """The ranges of versions, both ends included, whose saves add up to this one."""
+        return (*self.rests_on, (self.base, self.number))
 
     def version(self) -> Version:
         return Version(
@@ -122,15 +174,50 @@ class Record(Struct, frozen=True):
             step=self.step,
             time=self.time,
             extra=decode_tagged(self.extra),
-            kind="full" if self.base == self.number else "delta",
+            kind="full" if self.base == self.number and not self.rests_on else "delta",
             rows=self.layer.rows,
             bytes=self.layer.bytes,
             restored_from=self.restored_from,
+            stall=self.stall,
+            duration=self.duration,
+            not_finite=self.not_finite,
         )
 
 
+class Chain:
+    """The numbers of the versions whose layers make up a version, with no merged layer.
+
+    `compacted` are the sorted numbers of those that have a compacted layer.
+    """
+
+    def __init__(self, record: Record, compacted: Sequence[int]) -> None:
+        self.ranges: list[range] = []
+        for first, last in reversed(record.spans):
+            at = bisect.bisect(compacted, last)
+            nearest = compacted[at - 1] if at else 0
+            self.ranges.insert(0, range(max(first, nearest), last + 1))
+            self.is_compacted = nearest >= first
+            """Whether the first layer is a compacted one."""
+            if self.is_compacted:
+                break
+        self.start = self.ranges[0].start
+
+    def __contains__(self, number: int) -> bool:
+        return any(number in numbers for numbers in self.ranges)
+
+    def __iter__(self) -> Iterator[int]:
+        return itertools.chain(*self.ranges)
+
+    def before(self, number: int) -> int:
+        return max(min(number - 1, each[-1]) for each in self.ranges if each.start < number)
+
+    def can_use(self, merge: Merge) -> bool:
+        ends = (merge.first, merge.last + 1) if merge.first else (merge.last + 1,)
+        return merge.first <= merge.last and all(n > self.start and n in self for n in ends)
+
+
 class Compacted(Struct, frozen=True):
-    """Points to a full layer for the version whose record has the id `version`."""
+    """Points to a compacted or merged layer. `version` is the id of the record that it serves."""
 
     store: str
     version: str
@@ -151,14 +238,12 @@ class Expiry(Struct, frozen=True):
     def __contains__(self, number: int) -> bool:
         return _is_within(number, self.ranges)
 
-    def kept(self, newest: int) -> list[int]:
+    def kept(self, newest: int) -> Iterator[int]:
         """The numbers from 1 to `newest` that are in no range."""
-        numbers: list[int] = []
         start = 1
         for first, last in [*sorted(self.ranges), (newest + 1, newest)]:
-            numbers += range(start, min(first, newest + 1))
+            yield from range(start, min(first, newest + 1))
             start = max(start, last + 1)
-        return numbers
 
 
 class Tags(Struct, frozen=True):
@@ -172,6 +257,14 @@ class Tags(Struct, frozen=True):
     number: Number
     names: dict[str, Number]
     closed: list[tuple[Number, Number]]
+
+    def spelling(self, name: str) -> str:
+        """The stored name that reads the same. Releases before 0.3 did not normalize them."""
+        twins = (each for each in self.names if unicodedata.normalize("NFC", each) == name)
+        return name if name in self.names else next(twins, name)
+
+    def find(self, name: str) -> int | None:
+        return self.names.get(self.spelling(name))
 
     def is_closed(self, number: int) -> bool:
         return _is_within(number, self.closed)
@@ -188,13 +281,11 @@ def encode_extra(extra: Any) -> Any:
     """Checks the `extra` that a user attaches to a version, and returns it as tagged JSON."""
 
     def plain(value: Any) -> Any:
-        if isinstance(value, np.generic):
-            return value.item()
-        if hasattr(value, "shape"):
-            raise UnsupportedError("extra must be JSON. Call .item() or .tolist() on tensors.")
-        return value
+        if hasattr(value, "shape") and (math.prod(value.shape) != 1 or not hasattr(value, "item")):
+            raise UnsupportedError("extra must be JSON. Call .tolist() on tensors.")
+        return value.item() if hasattr(value, "shape") else value
 
-    node = encode_tagged(extra, "extra", plain).node
+    node = encode_tagged(extra, "extra", plain, most_values=MAX_EXTRA_BYTES // 2).node
     try:
         size = len(msgspec.json.encode(node))
     except UnicodeEncodeError:

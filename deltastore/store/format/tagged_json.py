@@ -18,6 +18,7 @@ from deltastore.storage import DTYPE_NAMES, in_native_order
 
 _TAG = "$"
 _DEEPEST = 64
+_MOST_VALUES = 1 << 26
 _AS_THEY_ARE = frozenset([type(None), bool, str])
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
@@ -57,12 +58,18 @@ class Encoded(NamedTuple):
     arrays: Sequence[Any]
 
 
-def encode_tagged(value: Any, where: str, convert: Callable[[Any], Any] | None = None) -> Encoded:
+def encode_tagged(
+    value: Any,
+    where: str,
+    convert: Callable[[Any], Any] | None = None,
+    *,
+    most_values: int = _MOST_VALUES,
+) -> Encoded:
     """`where` names the value in errors.
 
     `convert` turns a value of an unknown type into a storable one, or returns it as it is.
     """
-    encoder = _Encoder(convert)
+    encoder = _Encoder(convert, most_values)
     try:
         return Encoded(encoder.visit(value, 0), encoder.arrays)
     except _Refused as refusal:
@@ -79,8 +86,9 @@ class _Refused(Exception):
 
 
 class _Encoder:
-    def __init__(self, convert: Callable[[Any], Any] | None) -> None:
-        self._convert = convert
+    def __init__(self, convert: Callable[[Any], Any] | None, most_values: int) -> None:
+        self._convert, self._most_values = convert, most_values
+        self._values = 0
         self.arrays: list[Any] = []
 
     def visit(self, value: Any, depth: int) -> Any:
@@ -138,6 +146,9 @@ class _Encoder:
                     refusal.path.append(f"[{key!r}]")
                     raise
             nodes.append(item)
+        self._values += len(nodes)
+        if self._values > self._most_values:
+            raise _Refused(f"takes it past {self._most_values:,} values. Use arrays in state=.")
         return nodes
 
     def _pairs(self, mapping: Mapping[Any, Any], depth: int) -> list[Any]:

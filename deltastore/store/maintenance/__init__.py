@@ -1,9 +1,10 @@
 """Compacts, prunes, tags, copies and verifies a store, safely beside its writer and readers."""
 
-from deltastore.store.maintenance.automatic import compact_and_prune, compact_if_due
-from deltastore.store.maintenance.compaction import compact_version, compaction_is_due
+from deltastore.store.maintenance.automatic import Maintainer
+from deltastore.store.maintenance.compaction import compact_version
 from deltastore.store.maintenance.mirroring import mirror_store
 from deltastore.store.maintenance.pruning import Pruned, prune_store
+from deltastore.store.maintenance.repair import Repaired, repair_store
 from deltastore.store.maintenance.retention import Retention
 from deltastore.store.maintenance.rollback import roll_back
 from deltastore.store.maintenance.tagging import (

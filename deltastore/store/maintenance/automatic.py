@@ -1,56 +1,228 @@
-"""The routine that keeps a growing store cheap to read and to hold."""
+"""The routine that keeps a growing store sound, quick to read and cheap to hold."""
 
 import contextlib
-from collections.abc import Iterator
-from concurrent.futures import Executor
+import logging
+from collections.abc import Callable, Iterator
 
-from deltastore.errors import NotFoundError
-from deltastore.store.format import FULL, Record
+from deltastore.errors import DamagedStoreError, DeltaStoreError, NotFoundError
+from deltastore.storage import Folder, Spread, is_within, run_all
+from deltastore.store.format import (
+    FULL,
+    MERGED,
+    VERSIONS,
+    Chain,
+    Identity,
+    LayerRef,
+    Record,
+    numbered,
+)
 from deltastore.store.maintenance.compaction import compact_version, compaction_is_due
-from deltastore.store.maintenance.pruning import prune_store
+from deltastore.store.maintenance.merging import Weight, merge_layers, stale_merges, start_of_merge
+from deltastore.store.maintenance.pruning import Pruner, sweep_lost_saves
+from deltastore.store.maintenance.repair import discard_if_derived
 from deltastore.store.maintenance.retention import Retention, chain_starts
-from deltastore.store.read import History
+from deltastore.store.read import Layer, list_layer
 from deltastore.store.results import Progress
+from deltastore.store.write import MendingHistory
+
+log = logging.getLogger("deltastore")
 
 _WORTH_REWRITING = 0.1  # The share of a full layer that a compaction must free.
+_MOST_CACHED_RECORDS = 4096
+_SWEEP_EVERY = 256
+_LEAST_CHECKED, _MOST_CHECKED = 4 << 20, 64 << 20  # In a round.
+_REQUEST_BYTES = 256 << 10
 
 
-def compact_if_due(
-    history: History, progress: Progress | None = None, executor: Executor | None = None
-) -> Record | None:
-    """Returns the version that it compacted, if any."""
-    newest = history.newest()
-    if newest is None or not compaction_is_due(history.chain(newest)):
-        return None
-    try:
-        compact_version(history, newest, progress, executor)
-    except NotFoundError:  # Someone else compacted a later version, and pruned this one.
-        return None
-    return newest
+class Maintainer:
+    """Makes a round of upkeep after each save, or at intervals. One thread uses it at a time.
 
+    Without `shortens` it only prunes. `progress` hears from all long work, and may raise to end it.
 
-def compact_and_prune(
-    history: History, retention: Retention, progress: Progress | None = None
-) -> None:
-    try:
-        compact_if_due(history, progress)
-    finally:  # If the disk is full, this is what may help.
-        prune_store(history, retention, thorough=False)
-    for record in _pinning_long_chains(history, retention):
-        with contextlib.suppress(NotFoundError):  # Another prune has dropped it.
-            compact_version(history, record, progress)
-        prune_store(history, retention, thorough=False)
+    Attributes:
+        broken: The `base` of the versions that it has found to rest on damage.
+        length: A recent version's number, and how many layers a restore of it reads.
+    """
 
+    def __init__(
+        self,
+        folder: Folder,
+        identity: Identity,
+        retention: Retention,
+        *,
+        shortens: bool = True,
+        progress: Progress | None = None,
+        spread: Spread | None = None,
+    ) -> None:
+        self._history = MendingHistory(folder, identity)
+        self._retention, self._shortens = retention, shortens
+        self.progress, self._spread = progress, spread
+        self._weights: dict[LayerRef, Weight] = {}
+        self._unchecked: Iterator[int] = iter(())
+        self._credit = self._rounds = 0
+        self.broken: int | None = None
+        self.length: tuple[int, int] | None = None
+        self.damage_found = 0
 
-def _pinning_long_chains(history: History, retention: Retention) -> Iterator[Record]:
-    """Old versions, such as the best, whose full layer could take the place of a longer chain."""
-    kept = history.kept()
-    starts = chain_starts(kept, history.numbers(FULL))
-    # The chains of the last few go by themselves.
-    seen = {starts[record.number] for record in kept[-(retention.keep_last or 1) :]}
-    for record in kept:
-        if starts[record.number] not in seen and record.number - starts[record.number] > 1:
-            full, *deltas = history.chain(record)
-            if sum(ref.bytes for ref in deltas[:-1]) > _WORTH_REWRITING * full.bytes:
-                yield record
-        seen.add(starts[record.number])
+    def note(self, record: Record) -> None:
+        """Tells it of a record that it need not read before it can mend it."""
+        self._history.remember(numbered(VERSIONS, record.number), record)
+
+    def make_round(self) -> Record | None:
+        """Returns the version whose chain it has shortened, if any.
+
+        Each step runs whatever the others have met: on a full disk, the last is what may help.
+        """
+        history, failures, shortened = self._history, [], []
+        if history.cache is None or len(history.cache) > _MOST_CACHED_RECORDS:
+            history.cache = {}
+        history.check_identity()
+        steps: list[Callable[[], object]] = []
+        if self._shortens:
+            steps += [self._sweep, lambda: shortened.append(self._shorten()), self._check_some]
+        if self._retention.has_rules:
+            steps += [self._prune, self._compact_old_versions]
+        for step in steps:
+            try:
+                try:
+                    step()
+                except DamagedStoreError as error:
+                    self._meet(error)
+            except DeltaStoreError as error:
+                failures.append(error)
+        self._rounds += 1
+        if failures:
+            raise failures[0]
+        return shortened[0] if shortened else None
+
+    def sweep_merges(self, *, unfinished_too: bool = False) -> None:
+        """Those that a round has replaced stay until the next, for whoever is reading them."""
+        for path in stale_merges(self._history, unfinished_too=unfinished_too):
+            self._history.folder.remove(path)
+
+    def _sweep(self) -> None:
+        """What is unfinished at the start was most likely left by the process before this one."""
+        self._history.check_not_being_copied_to()
+        if self._rounds % _SWEEP_EVERY == 0:
+            sweep_lost_saves(self._history)
+        self.sweep_merges(unfinished_too=self._rounds == 0)
+
+    def _check_some(self) -> None:
+        """Reads on through the newest version, about as many bytes as its save has written."""
+        newest = self._history.newest()
+        if newest is None or newest.base == self.broken:
+            return
+        allowance = min(max(newest.layer.bytes, _LEAST_CHECKED), _MOST_CHECKED)
+        self._credit = min(self._credit, 0) + allowance
+        for restart in (False, True):
+            if restart:
+                self._unchecked = self._checks(newest)
+            while self._credit > 0 and (size := next(self._unchecked, None)) is not None:
+                self._credit -= size + _REQUEST_BYTES
+            if self._credit <= 0:
+                return
+
+    def _checks(self, record: Record) -> Iterator[int]:
+        """Checks one object at each step, and passes over a layer once it has been merged."""
+        history = self._history
+        for ref in history.chain(record):
+            if ref in self._weights:
+                history.check_documents_of(ref)
+                objects = list_layer(history.folder, ref).objects
+                yield ref.manifest_bytes + _REQUEST_BYTES
+                for item in (each for each in objects if each.is_needed):
+                    if ref not in self._weights:
+                        break
+                    item.check()
+                    yield item.size
+
+    def _shorten(self) -> Record | None:
+        history = self._history
+        newest = history.newest()
+        if newest is None or newest.base == self.broken:
+            return None
+        chain = history.chain(newest)
+        start = start_of_merge(self._weigh(newest, chain))
+        if self._is_worth_compacting(newest, whole_merge_is_due=start == 0):
+            try:
+                compact_version(history, newest, self.progress, self._spread)
+            except NotFoundError:  # Someone else compacted a later version, and pruned this one.
+                return None
+        elif start is not None:
+            merge_layers(history, newest, chain, start, self.progress, self._spread)
+        else:
+            return None
+        self._weigh(newest, history.chain(newest))
+        return newest
+
+    def _weigh(self, newest: Record, chain: list[LayerRef]) -> list[Weight]:
+        def weigh(ref: LayerRef) -> Weight:
+            return Weight.of(Layer.open(self._history.folder, ref), is_first=ref == chain[0])
+
+        new = [ref for ref in chain if ref not in self._weights]
+        known = self._weights | dict(zip(new, run_all(weigh, new), strict=True))
+        self._weights, self.length = {ref: known[ref] for ref in chain}, (newest.number, len(chain))
+        return list(self._weights.values())
+
+    def _is_worth_compacting(self, newest: Record, *, whole_merge_is_due: bool) -> bool:
+        """A compacted layer stays for as long as its version. It pays where a prune can follow."""
+        history = self._history
+        chain = Chain(newest, history.numbers(FULL))
+        pruned = history.expiry().ranges
+        if not any(
+            first < each.stop and last >= each.start
+            for first, last in pruned
+            for each in chain.ranges
+        ):
+            return False
+        return whole_merge_is_due or compaction_is_due(history.chain(newest, merges=()))
+
+    def _prune(self) -> None:
+        pruner = Pruner(self._history, self._retention, self.progress, self._spread)
+        try:
+            pruner.run()
+        finally:
+            for error in pruner.damage:
+                self._meet(error)
+
+    def _compact_old_versions(self) -> None:
+        """Old versions, such as the best, whose full layer could take the place of a long chain."""
+        history = self._history
+        kept = history.kept() if self._shortens else []
+        starts = chain_starts(kept, history.numbers(FULL))
+        # The chains of the last few go by themselves.
+        seen = {starts[record.number] for record in kept[-(self._retention.keep_last or 1) :]}
+        for record in kept:
+            if starts[record.number] not in seen and record.number - starts[record.number] > 1:
+                full, *deltas = history.chain(record, merges=())
+                if sum(ref.bytes for ref in deltas[:-1]) > _WORTH_REWRITING * full.bytes:
+                    with contextlib.suppress(NotFoundError):  # Another prune has dropped it.
+                        compact_version(history, record, self.progress, self._spread)
+                    self._prune()
+            seen.add(starts[record.number])
+
+    def _meet(self, error: DamagedStoreError) -> None:
+        """Raises the error, unless it can be mended or a full save would leave it behind."""
+        history = self._history
+        if discard_if_derived(history, error.path):
+            self.damage_found += 1
+            log.warning(
+                "%s in %s %s. It will be made again.", error.path, history.folder, error.reason
+            )
+            return
+        if is_within(error.path, MERGED):
+            return  # Someone else has replaced it.
+        newest = history.newest()
+        if newest is None or newest.base == self.broken:
+            return
+        try:
+            rests_on_it = any(is_within(error.path, ref.path) for ref in history.chain(newest, ()))
+        except DamagedStoreError:
+            rests_on_it = True
+        if not rests_on_it:
+            raise error
+        self.damage_found += 1
+        self.broken = newest.base
+        log.error(
+            "Version %d rests on damage, and the next save must be full: %s", newest.number, error
+        )

@@ -1,14 +1,17 @@
 """Merges a version's chain of layers into one full layer."""
 
+import logging
+import time
 from collections.abc import Sequence
-from concurrent.futures import Executor
 
 from deltastore.errors import StorageError
-from deltastore.storage import Codec, Encoding
-from deltastore.store.format import LayerRef, Record, new_layer_path
+from deltastore.storage import Codec, Encoding, Spread
+from deltastore.store.format import FULL, LayerRef, Record, new_layer_path, numbered
 from deltastore.store.read import History, Snapshot
 from deltastore.store.results import Progress
 from deltastore.store.write import Transaction, copy_version, draft_of_copy
+
+log = logging.getLogger("deltastore")
 
 _REQUEST_BYTES = 32 << 10  # What could be read in the time that one more object costs.
 
@@ -16,8 +19,7 @@ _REQUEST_BYTES = 32 << 10  # What could be read in the time that one more object
 def compaction_is_due(chain: Sequence[LayerRef]) -> bool:
     """Whether a chain's deltas cost more than its full layer, counting all bytes and objects.
 
-    Compacting just then keeps a restore within twice its best, and all rewriting linear. Dense
-    state counts too: a restore reads only the last delta's, but every delta's takes up space.
+    Once versions are pruned, compacting just then bounds the store, and keeps all rewriting linear.
     """
     full, *deltas = (ref.bytes + ref.objects * _REQUEST_BYTES for ref in chain)
     return sum(deltas) > full
@@ -27,7 +29,7 @@ def compact_version(
     history: History,
     record: Record,
     progress: Progress | None = None,
-    executor: Executor | None = None,
+    spread: Spread | None = None,
     *,
     codec: Codec | None = None,
     chunk_bytes: int | None = None,
@@ -41,14 +43,16 @@ def compact_version(
     snapshot = Snapshot.open(history, record)
     if snapshot.is_compact:
         return
-    own = snapshot.encoding
+    own, started = snapshot.encoding, time.perf_counter()
     encoding = Encoding(codec or own.codec, chunk_bytes or own.chunk_bytes)
     path = new_layer_path(record.number, compacted=True)
     draft = draft_of_copy(snapshot, path, encoding, history.identity.format)
     try:
         with Transaction(history.folder, draft) as transaction:
-            copy_version(snapshot, transaction.writer, progress, executor)
-            transaction.commit_compaction(record)
+            copy_version(snapshot, transaction.writer, progress, spread)
+            size = transaction.commit_for(record, numbered(FULL, record.number)).bytes
+        seconds = time.perf_counter() - started
+        log.info("Compacted version %d: %d bytes in %.3f s.", record.number, size, seconds)
     except StorageError:
         # A prune sweeps an unfinished layer once another compaction has won, or nobody needs it.
         if history.compacted(record) is None:

@@ -61,6 +61,7 @@ def mirror_store(source: History, destination: Folder, progress: Progress | None
                 raise
         else:
             _copy_documents(source, mirror, wanted)
+            _copy_merges(source, mirror, wanted.kept[-1])
             prune_store(mirror, Retention())
             return wanted.kept[-1]
     raise ConflictError(
@@ -175,6 +176,17 @@ def _copy_documents(source: History, mirror: History, wanted: _Contents) -> None
         record_expiry(folder, Expiry(store, dropped, sorted(anchors)), files.paths)
     folder.remove(COPYING)
     folder.sync([COPYING])
+
+
+def _copy_merges(source: History, mirror: History, newest: Record) -> None:
+    """They keep the mirror as quick to restore as its source. Any may go while it is copied."""
+    had = set(mirror.merges())
+    with contextlib.suppress(DamagedStoreError):
+        for ref in source.chain(newest):
+            if ref.merge and ref.merge not in had:
+                list(_copy_layer(source.folder, mirror.folder, ref))
+                marker = Compacted(newest.store, source.record(ref.merge.last + 1).id, ref)
+                mirror.folder.create(ref.merge.marker_path, with_checksum(marker))
 
 
 def _copy_layer(source: Folder, destination: Folder, ref: LayerRef) -> Iterator[int]:

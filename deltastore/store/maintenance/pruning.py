@@ -3,21 +3,27 @@
 It needs no lock and no clock. A new version rests only on the newest, which is always kept, and
 compacting only ever shortens chains. So a layer that one look at the store shows to be unneeded
 can never be needed again. Only a tag could say otherwise, so versions are closed to tags first.
+A rollback rests on an older version, and tags it meanwhile.
+
+Before a version goes, the next that is kept is read back. So the newest that restores never goes.
 """
 
 import contextlib
+import dataclasses
 import itertools
-import math
+import logging
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 
 from msgspec.structs import replace
 
-from deltastore.storage import Folder, OutOfSpaceError, run_all, target_of
+from deltastore.errors import DamagedStoreError, InvalidInputError
+from deltastore.storage import Folder, OutOfSpaceError, Spread, run_all, target_of
 from deltastore.store.format import (
     EXPIRED,
     FULL,
@@ -25,6 +31,7 @@ from deltastore.store.format import (
     LAYERS,
     TAGS,
     VERSIONS,
+    Chain,
     Expiry,
     LayerRef,
     Record,
@@ -33,17 +40,22 @@ from deltastore.store.format import (
     numbered,
     with_checksum,
 )
+from deltastore.store.maintenance.merging import stale_merges
 from deltastore.store.maintenance.retention import Retention, chain_starts, needed_numbers
 from deltastore.store.maintenance.tagging import change_tags
-from deltastore.store.maintenance.verification import missing_from
+from deltastore.store.maintenance.verification import read_back, verify_store
 from deltastore.store.read import History, not_abandoned
+from deltastore.store.results import Progress
+
+log = logging.getLogger("deltastore")
 
 
 @dataclass(frozen=True)
 class Pruned:
     """What a prune did, or in a dry run would do. Versions are given by number.
 
-    Compacting version `compact_version` and pruning again would free about `compact_bytes` more.
+    Compacting version `compact_version` and pruning again would remove rows that only dropped
+    versions have, and free about `compact_bytes` more.
     """
 
     dropped: list[int]
@@ -54,58 +66,138 @@ class Pruned:
     compact_bytes: int
 
 
-def prune_store(
-    history: History, retention: Retention, dry_run: bool = False, *, thorough: bool = True
-) -> Pruned:
-    """Unless `thorough`, it skips the temporary files, whose search grows with the history."""
-    while True:
-        with contextlib.suppress(_TagsChangedError):
-            return _prune(history, retention, dry_run, thorough)
+def prune_store(history: History, retention: Retention, dry_run: bool = False) -> Pruned:
+    """As a user runs it: it also sweeps merged layers and temporary files."""
+    pruner = Pruner(history, retention)
+    pruned, stale = pruner.run(dry_run), []
+    for error in pruner.damage[:1]:
+        log.warning("The newest version that restores is kept, because %s", error)
+    with contextlib.suppress(DamagedStoreError):  # They may be what still restores.
+        stale = stale_merges(history)
+    freed = sum(sum(history.folder.sizes(path).values()) for path in stale)
+    if not dry_run:
+        for path in stale:
+            history.folder.remove(path)
+        _remove_temporaries(history.folder)
+    layers = sum(not path.endswith(".json") for path in stale)
+    return dataclasses.replace(pruned, layers=pruned.layers + layers, bytes=pruned.bytes + freed)
 
 
 class _TagsChangedError(Exception):
     pass
 
 
-def _prune(history: History, retention: Retention, dry_run: bool, thorough: bool) -> Pruned:
-    folder = history.folder
-    history.check_identity()  # A later release may have raised the format since it was opened.
-    history.check_not_being_copied_to()
-    names = folder.names(LAYERS)  # First, so that no layer listed is newer than what follows.
-    tags = history.tags() if history.identity.format > 1 else Tags(history.identity.id, 0, {}, [])
-    files = history.read_expiry()
-    expiry, records = files.expiry, history.kept()
-    if not records:
-        return Pruned([], [], 0, 0, None, 0)
-    # What another prune has closed goes in any case: that one may still be running.
-    candidates = [record for record in records if not tags.is_closed(record.number)]
-    live = not_abandoned(history, candidates) if retention.has_rules else set()
-    kept = retention.select(candidates, live, datetime.now(UTC), tags.names.values())
-    numbers = {record.number for record in kept}
-    compacted = set(history.numbers(FULL))
-    anchors = _anchors(folder, kept, compacted, expiry)
-    needed = needed_numbers(kept, compacted)
-    layers = _Layers.read(history, names, kept[-1].number, compacted)
-    unneeded = [name for name in names if layers.is_unneeded(name, numbers, needed)]
-    _check_anchors(history, anchors, layers, unneeded)
-    freed = sum(run_all(partial(layers.size, folder), unneeded))
+class Pruner:
+    """One prune. Afterwards, `damage` is what it has met and worked around."""
 
-    if not dry_run:
+    def __init__(
+        self,
+        history: History,
+        retention: Retention,
+        progress: Progress | None = None,
+        spread: Spread | None = None,
+    ) -> None:
+        self._history, self._folder, self._retention = history, history.folder, retention
+        self._progress, self._spread = progress, spread
+        self._sound: set[LayerRef] = set()
+        self.damage: list[DamagedStoreError] = []
+
+    def run(self, dry_run: bool = False) -> Pruned:
+        while True:
+            with contextlib.suppress(_TagsChangedError):
+                return self._try(dry_run)
+
+    def _try(self, dry_run: bool) -> Pruned:
+        history, folder, store = self._history, self._folder, self._history.identity.id
+        history.check_identity()  # A later release may have raised the format since it was opened.
+        history.check_not_being_copied_to()
+        names = folder.names(LAYERS)  # First, so that no layer listed is newer than what follows.
+        tags = history.tags() if history.identity.format > 1 else Tags(store, 0, {}, [])
+        files = history.read_expiry()
+        expiry, records = files.expiry, history.kept()
+        if not records:
+            return Pruned([], [], 0, 0, None, 0)
+        # What another prune has closed goes in any case: that one may still be running.
+        candidates = [record for record in records if not tags.is_closed(record.number)]
+        compacted = set(history.numbers(FULL))
+        kept = self._select(candidates, set(tags.names.values()), sorted(compacted))
+        numbers = {record.number for record in kept}
+        anchors = _anchors(folder, kept, compacted, expiry)
+        needed = needed_numbers(kept, compacted)
+        layers = _Layers.read(history, names, kept[-1].number, compacted)
+        unneeded = [name for name in names if layers.is_unneeded(name, numbers, needed)]
         new_anchors = set(anchors) - set(expiry.anchors)
-        paths = [f"{LAYERS}/{name}" for name in unneeded]
-        if len(kept) < len(candidates) and history.identity.format > 1:
-            close = partial(_close, history, replace(tags, closed=gaps(numbers)))
-            _making_room(close, folder, paths)
-        if len(kept) < len(records) or (unneeded and new_anchors) or files.damage:
-            new = Expiry(expiry.store, gaps(numbers), anchors)
-            _making_room(partial(record_expiry, folder, new, files.paths), folder, paths)
-        for path in paths:
-            folder.remove(path)
-        if thorough:
-            _remove_temporaries(folder)
-    dropped = [record.number for record in records if record.number not in numbers]
-    compact_version, compact_bytes = layers.best_compaction(kept, compacted)
-    return Pruned(dropped, sorted(numbers), len(unneeded), freed, compact_version, compact_bytes)
+        is_news = len(kept) < len(records) or (unneeded and new_anchors) or files.needs_writing
+        for number in new_anchors & layers.full.keys() if is_news else ():
+            self._check_anchor(number, layers.full[number])
+        freed = sum(run_all(partial(layers.size, folder), unneeded))
+        dropped = [record.number for record in records if record.number not in numbers]
+        if not dry_run:
+            new, paths = Expiry(store, gaps(numbers), anchors), [f"{LAYERS}/{n}" for n in unneeded]
+            room = _Room(folder, new.ranges, paths, list(files.paths))
+            if len(kept) < len(candidates) and history.identity.format > 1:
+                room.make_for(partial(_close, history, replace(tags, closed=new.ranges)))
+            if is_news:
+                room.make_for(partial(record_expiry, folder, new, room.replaced))
+            for path in paths:
+                folder.remove(path)
+            if dropped or unneeded:
+                log.info("Pruned %d versions and %d bytes.", len(dropped), freed)
+        compact_version, compact_bytes = layers.best_compaction(kept, compacted)
+        return Pruned(
+            dropped, sorted(numbers), len(unneeded), freed, compact_version, compact_bytes
+        )
+
+    def _select(
+        self, records: list[Record], tagged: set[int], compacted: list[int]
+    ) -> list[Record]:
+        live = not_abandoned(self._history, records) if self._retention.has_rules else set()
+        kept = self._retention.select(records, live, datetime.now(UTC), tagged)
+        numbers = {record.number for record in kept}
+        dropped = [record for record in records if record.number not in numbers]
+        if not dropped:
+            return kept
+        successor = next(record for record in kept if record.number > dropped[-1].number)
+        chains = [Chain(record, compacted) for record in dropped]
+        try:  # Damage in a layer that all of them share is no reason to keep one.
+            self._read_back(
+                ref
+                for ref in self._history.chain(successor, merges=())
+                if not all(_reads(chain, ref) for chain in chains)
+            )
+            return kept
+        except DamagedStoreError:
+            report = verify_store(self._history, progress=self._progress)
+        self.damage = [self._folder.damaged(each.path, each.reason) for each in report.problems]
+        newest = {max(some, default=0) for some in (report.restorable, live & {*report.restorable})}
+        for number in newest & self._retention.drop:
+            raise InvalidInputError(
+                f"Version {number} is the newest that restores, so it stays. First run "
+                f"`{self._folder.command('repair')}`."
+            )
+        return [record for record in records if record.number in numbers | newest]
+
+    def _check_anchor(self, number: int, ref: LayerRef) -> None:
+        """The layers that a compacted one replaces are the only way back."""
+        history = self._history
+        try:
+            self._read_back([ref])
+        except DamagedStoreError:
+            # It is no damage if another prune, which knows of a later compaction, is removing it.
+            if number in needed_numbers(history.kept(), history.numbers(FULL)):
+                raise
+
+    def _read_back(self, layers: Iterable[LayerRef]) -> None:
+        unread = [ref for ref in layers if ref not in self._sound]
+        read_back(self._folder, unread, self._progress, self._spread)
+        self._sound.update(unread)
+
+
+def _reads(chain: Chain, ref: LayerRef) -> bool:
+    number = number_of_layer(ref.name)
+    return number in chain and ("-full-" in ref.name) == (
+        chain.is_compacted and number == chain.start
+    )
 
 
 @dataclass(frozen=True)
@@ -148,16 +240,18 @@ class _Layers:
         self, kept: Sequence[Record], compacted: set[int]
     ) -> tuple[int | None, int]:
         """The version whose compaction would free most, and how many bytes that is."""
-        firsts: dict[int, int] = {}  # Only a chain's first kept version frees what is before it.
-        for number, start in chain_starts(kept, compacted).items():
-            firsts.setdefault(start, number)
+        in_order, firsts = sorted(compacted), dict[int, tuple[int, Chain]]()
+        for record in kept:  # Only a chain's first kept version frees what is before it.
+            chain = Chain(record, in_order)
+            firsts.setdefault(chain.start, (record.number, chain))
         # The new full layer takes the place of the old, so the gain is the deltas between them.
         gains = [
-            (sum(self.own[n].bytes for n in range(start + 1, first) if n in self.own), first)
-            for start, first in firsts.items()
+            (sum(self.own[n].bytes for n in chain if start < n < first and n in self.own), first)
+            for start, (first, chain) in firsts.items()
+            if first != start
         ]
-        gain, number = max(gains)
-        return (number, gain) if gain else (None, 0)
+        gain, number = max(gains, default=(0, None))
+        return number, gain
 
 
 def _anchors(
@@ -169,18 +263,6 @@ def _anchors(
     if lost:
         raise folder.damaged(numbered(FULL, min(lost)), "is missing")
     return sorted(starts & compacted)
-
-
-def _check_anchors(
-    history: History, anchors: Sequence[int], layers: _Layers, unneeded: Sequence[str]
-) -> None:
-    """Checks each compacted layer before those that it replaced go: they are the only way back."""
-    oldest = min(map(number_of_layer, unneeded), default=math.inf)
-    for number in layers.full.keys() & {anchor for anchor in anchors if anchor >= oldest}:
-        problems = missing_from(history, layers.full[number])
-        # It is no damage if another prune, which knows of a later compaction, is removing it.
-        if problems and number in needed_numbers(history.kept(), history.numbers(FULL)):
-            raise history.folder.damaged(problems[0].path, problems[0].reason)
 
 
 def gaps(numbers: set[int]) -> list[tuple[int, int]]:
@@ -201,18 +283,48 @@ def _close(history: History, edited: Tags) -> None:
         raise _TagsChangedError
 
 
-def _making_room(write: Callable[[], None], folder: Folder, unneeded: list[str]) -> None:
-    """On a full disk, deleting first is the only way out. It deletes as few layers as it can.
+@dataclass
+class _Room:
+    """On a full disk, a prune must delete some of the `unneeded` before it can write a document.
 
-    A crash in between leaves their versions looking damaged, until the same prune is run again.
+    First it says what it drops in the names of empty files, which need no room, and which the
+    document will have `replaced`. Only where even those are refused would a kill leave the dropped
+    versions looking damaged, until the same prune is run again.
     """
-    while True:
-        try:
-            return write()
-        except OutOfSpaceError:
-            if not unneeded:
-                raise
-            folder.remove(unneeded.pop())
+
+    folder: Folder
+    dropped: list[tuple[int, int]]
+    unneeded: list[str]
+    replaced: list[str]
+
+    def make_for(self, write: Callable[[], None]) -> None:
+        while True:
+            try:
+                return write()
+            except OutOfSpaceError:
+                if not self.unneeded:
+                    raise
+            with contextlib.suppress(OutOfSpaceError):
+                self._note_dropped()
+            self.folder.remove(self.unneeded.pop())
+
+    def _note_dropped(self) -> None:
+        for path in (f"{EXPIRED}-{first}-{last}" for first, last in self.dropped):
+            if path not in self.replaced:
+                self.folder.replace(path, b"")
+                self.folder.sync([path])
+                self.replaced.append(path)
+
+
+def sweep_lost_saves(history: History) -> None:
+    """Removes the layers of killed saves, once others have taken their numbers."""
+    names = [name for name in history.folder.names(LAYERS) if re.match(LAYER_NAME, name)]
+    saves = [name for name in names if "-full-" not in name]
+    tries = Counter(map(number_of_layer, saves))
+    for name in saves:
+        record = tries[number_of_layer(name)] > 1 and history.find_record(number_of_layer(name))
+        if record and record.layer.name != name and not record.lost:
+            history.folder.remove(f"{LAYERS}/{name}")
 
 
 def _remove_temporaries(folder: Folder) -> None:

@@ -1,15 +1,16 @@
 """Which versions to keep, and which layers they need. No I/O."""
 
-import bisect
+import difflib
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from types import NoneType
+from typing import Any
 
 from deltastore.errors import InvalidInputError
 from deltastore.store.arguments import to_choice, to_integer
-from deltastore.store.format import Record
+from deltastore.store.format import Chain, Record
 
 
 @dataclass(frozen=True)
@@ -59,21 +60,52 @@ class Retention:
             return [record for record in records if record.number not in self.drop]
         good = [record for record in records if record.number in live]
         last = slice(-(self.keep_last or 1), None)
-        kept = [*records[last], *good[last], *self._best(records)]
+        kept = [*records[last], *good[last], *self._best(good), *_before_the_turn(good)]
         if self.keep_within is not None:
             kept += [record for record in records if now - record.time <= self.keep_within]
         if self.keep_every is not None:
             # The first of each interval, since steps may miss its multiples.
             kept += {record.step // self.keep_every: record for record in reversed(good)}.values()
         numbers = {*tagged, *(record.number for record in kept)}
+        if len(numbers) < len(records):
+            self.check_scores(records)
         return [record for record in records if record.number in numbers]
+
+    def check_scores(self, records: Sequence[Record]) -> None:
+        """With a typo in `best_by`, the best versions would be dropped."""
+        if self.best_by is None:
+            return
+        extras = {record.number: _as_mapping(record.version().extra) for record in records}
+        for number, extra in extras.items():
+            value = extra.get(self.best_by)
+            if type(value) not in (int, float, NoneType):
+                raise InvalidInputError(
+                    f"best_by={self.best_by!r} needs a number, and version {number} has "
+                    f"{value!r:.60}. Nothing is pruned until that version is dropped."
+                )
+        if not any(self.best_by in extra for extra in extras.values()):
+            keys = sorted({key for extra in extras.values() for key in _key_paths(extra)})
+            raise InvalidInputError(
+                f"No version has best_by={self.best_by!r} in its extra, so nothing is pruned. "
+                f"They have {str(keys)[:500]}."
+            )
+
+    def looks_mistaken(self, extra: Any) -> bool:
+        """Whether a save's `best_by` is no number, or it has only a name like that.
+
+        Any other save may simply come before the first validation.
+        """
+        extra, wanted = _as_mapping(extra), _letters(self.best_by or "")
+        if self.best_by is None or self.best_by in extra:
+            return type(extra.get(self.best_by)) not in (int, float, NoneType)
+        names = {name for path in _key_paths(extra) for name in (path, path.rpartition(" > ")[2])}
+        return bool(difflib.get_close_matches(wanted, list(map(_letters, names)), 1, cutoff=0.8))
 
     def _best(self, records: Sequence[Record]) -> list[Record]:
         """Of equal ones, the earlier. A rollback's copy takes no second place."""
         sign, scored = 1 if self.best_mode == "min" else -1, dict[tuple[float, int], Record]()
         for record in records if self.keep_best else ():
-            extra = record.version().extra
-            value = extra.get(self.best_by) if isinstance(extra, Mapping) else None
+            value = _as_mapping(record.version().extra).get(self.best_by)
             if type(value) is int or (type(value) is float and math.isfinite(value)):
                 scored[sign * value, record.step] = record
         return [scored[key] for key in sorted(scored)[: self.keep_best]]
@@ -89,18 +121,34 @@ class Retention:
             )
 
 
+def _before_the_turn(records: Sequence[Record]) -> list[Record]:
+    """The last version in which the least has turned NaN or infinite. It is mostly the newest."""
+    return sorted(records, key=lambda record: (len(record.not_finite), -record.number))[:1]
+
+
+def _as_mapping(extra: Any) -> Mapping[Any, Any]:
+    return extra if isinstance(extra, Mapping) else {}
+
+
+def _key_paths(extra: Mapping[Any, Any]) -> Iterator[str]:
+    for key, value in extra.items():
+        yield from [f"{key} > {path}" for path in _key_paths(_as_mapping(value))] or [str(key)]
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
+
+
 def chain_starts(kept: Iterable[Record], compacted: Collection[int]) -> dict[int, int]:
     """Maps each version's number to that of the full layer which its chain starts from."""
-    fulls, starts = [0, *sorted(compacted)], {}
-    for record in kept:
-        last_compacted = fulls[bisect.bisect(fulls, record.number) - 1]
-        starts[record.number] = max(record.base, last_compacted)
-    return starts
+    in_order = sorted(compacted)
+    return {record.number: Chain(record, in_order).start for record in kept}
 
 
 def needed_numbers(kept: Iterable[Record], compacted: Collection[int]) -> set[int]:
     """The versions with a layer in some kept version's chain."""
-    last_of_chain: dict[int, int] = {}
-    for number, start in chain_starts(kept, compacted).items():
-        last_of_chain[start] = max(number, last_of_chain.get(start, 0))
-    return {number for start, last in last_of_chain.items() for number in range(start, last + 1)}
+    in_order, stops = sorted(compacted), dict[int, int]()
+    for record in kept:
+        for numbers in Chain(record, in_order).ranges:
+            stops[numbers.start] = max(numbers.stop, stops.get(numbers.start, 0))
+    return {number for start, stop in stops.items() for number in range(start, stop)}

@@ -40,6 +40,7 @@ def tag_version(history: History, name: str, record: Record) -> None:
         tags = history.tags()
         if tags.is_closed(record.number) or record.number in history.expiry():
             raise history.pruned(record)
+        name = tags.spelling(name)
         if tags.names.get(name) == record.number:
             return
         if name not in tags.names and len(tags.names) >= MOST_TAGS:
@@ -49,7 +50,7 @@ def tag_version(history: History, name: str, record: Record) -> None:
 
 
 def tag_if_it_opens(history: History, name: str, record: Record) -> None:
-    """On a full disk, a prune has to delete layers before it can close their versions."""
+    """On a disk with no room even for an empty file, a prune deletes layers before all else."""
     check_can_tag(history)
     Snapshot.open(history, record)
     tag_version(history, name, record)
@@ -60,6 +61,7 @@ def untag_version(history: History, name: str) -> None:
     history.check_not_being_copied_to()
     while True:
         tags = history.tags()
+        name = tags.spelling(name)
         if name not in tags.names:
             raise NotFoundError(f"{history.folder} has no tag {name!r}.")
         names = {each: number for each, number in tags.names.items() if each != name}

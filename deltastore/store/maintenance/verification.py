@@ -1,12 +1,14 @@
 """Checks every object of a store, and works out which versions still restore."""
 
-from collections.abc import Callable
+import contextlib
+import itertools
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
 from deltastore.errors import DamagedStoreError
-from deltastore.storage import map_in_threads, run_all
+from deltastore.storage import Folder, Spread, ceil_div, map_in_threads, run_all
 from deltastore.store.format import (
     COPYING,
     FULL,
@@ -14,8 +16,10 @@ from deltastore.store.format import (
     MAX_RECORD_BYTES,
     TAGS_HEAD,
     VERSIONS,
+    Chain,
     Expiry,
     LayerRef,
+    Merge,
     Record,
     numbered,
 )
@@ -24,6 +28,10 @@ from deltastore.store.read import History, StoredObject, list_layer
 from deltastore.store.results import Progress
 
 T = TypeVar("T")
+
+_MOST_LOST_RECORDS = 1000
+_STRIPE_BYTES = 64 << 20
+_MOST_STRIPES = 256
 
 
 @dataclass(frozen=True)
@@ -63,77 +71,119 @@ class _CheckedLayer:
     dense_is_damaged: bool = False
 
 
-class _Chain:
-    """Follows the layers in order, and knows what a reader would still get from them."""
+@dataclass(frozen=True)
+class _Readable:
+    """What a reader gets from a chain that starts at version `start`, up to some layer."""
 
-    def __init__(self) -> None:
-        self._start = 0
-        self._sound_tables: set[str] | None = None  # None if broken, until the next full layer.
-        self._without_dense: set[int] = set()
+    start: int
+    tables: frozenset[str] = frozenset()
+    without_dense: frozenset[int] = frozenset()
 
-    def start_at(self, number: int) -> None:
-        self._start, self._sound_tables = number, set()
-
-    def cut(self) -> None:
-        self._sound_tables = None
-
-    def add(self, number: int, layer: _CheckedLayer | None) -> bool:
-        """Returns whether that version restores."""
-        if layer is None or self._sound_tables is None:
-            self.cut()
-            return False
-        self._sound_tables = {
+    def plus(self, number: int, layer: _CheckedLayer) -> "_Readable":
+        tables = frozenset(
             table
             for table, whole in layer.whole.items()
-            if table not in layer.damaged_tables and (whole or table in self._sound_tables)
-        }
-        if layer.dense_is_damaged:
-            self._without_dense.add(number)
-        dense_from = {number, *(max(self._start, since) for since in layer.inherits)}
-        return self._sound_tables == set(layer.whole) and not dense_from & self._without_dense
+            if table not in layer.damaged_tables and (whole or table in self.tables)
+        )
+        lost = self.without_dense | {number} if layer.dense_is_damaged else self.without_dense
+        return _Readable(self.start, tables, lost)
+
+    def restores(self, number: int, layer: _CheckedLayer) -> bool:
+        """For the version whose layer was added last."""
+        dense_from = {number, *(max(self.start, since) for since in layer.inherits)}
+        return self.tables == layer.whole.keys() and not dense_from & self.without_dense
 
 
-class _Verifier:
-    """One pass over a store. It notes each problem that it meets, and goes on."""
+class Verifier:
+    """One pass over a store. It notes each problem that it meets, and goes on.
 
-    def __init__(self, history: History, quick: bool, progress: Progress | None) -> None:
+    Afterwards, `sound` also has the pruned versions whose layers are still there, and restore.
+    `known` has the layers that an earlier pass has found sound, and gains those of this one.
+    """
+
+    def __init__(
+        self,
+        history: History,
+        quick: bool = False,
+        progress: Progress | None = None,
+        known: dict[LayerRef, _CheckedLayer] | None = None,
+    ) -> None:
         self._history, self._folder = history, history.folder
         self._quick, self._progress = quick, progress
         self._problems: dict[str, Problem] = {}
         self._bytes = self._objects = self._total = 0
+        self.known = {} if known is None else known
+        self.sound: dict[int, Record] = {}
+        self.newest = 0
 
     def run(self) -> Report:
         history = self._history
         copying = self._folder.get(COPYING, MAX_RECORD_BYTES) is not None
-        expiry, newest = self._check_expiry(), self._check_head(copying)
+        merges = history.merges()
+        expiry, self.newest = self._check_expiry(), self._check_head(copying)
         self._check_tags(copying)
-        found = run_all(self._attempt, [partial(history.record, n) for n in range(1, newest + 1)])
+        numbers = range(1, self.newest + 1)
+        found = run_all(self._attempt, [partial(history.record, n) for n in numbers])
         records = {record.number: record for record in found if record}
-        kept = expiry.kept(newest) if expiry else list(range(1, newest + 1))
-        compacted = {*history.numbers(FULL), *(expiry.anchors if expiry else ())}
+        kept = set(expiry.kept(self.newest) if expiry else numbers)
+        compacted = sorted({*history.numbers(FULL), *(expiry.anchors if expiry else ())})
         needed = needed_numbers([records[n] for n in kept if n in records], compacted)
         self._total = sum(records[n].layer.bytes for n in needed & records.keys())
-        restorable, chain = [], _Chain()
-        for number in range(1, newest + 1):
+        merged = self._check_merges(merges, records, compacted)
+        before: dict[int, _Readable | None] = {}  # Each version's own layer.
+        after: dict[int, _Readable | None] = {}
+        for number in sorted(needed):
             record, parent = records.get(number), records.get(number - 1)
+            chain = Chain(record, compacted) if record else None
+            readable = after.get(number - 1)
+            if chain is not None:
+                is_first = chain.start == number
+                readable = _Readable(number) if is_first else after.get(chain.before(number))
             if record and parent and not self._passes(partial(history.check_link, parent, record)):
-                chain.cut()
-            if record is None or number not in needed:
-                chain.cut()
-                continue
-            pruned = expiry is not None and number in expiry
-            if number == record.base or number in compacted:
-                chain.start_at(number)
-            if number in compacted:
-                if not pruned:  # Followers may still read its delta.
-                    self.check_layer(record.layer)
-                layer = self._check_compaction(record)
-            else:
-                layer = self.check_layer(record.layer)
-            if chain.add(number, layer) and not pruned:
-                restorable.append(number)
-        broken = sorted(set(kept) - set(restorable))
+                readable = readable if chain and chain.start == number else None
+            for merge, sound in merged.get(number, ()):
+                under = before.get(merge.first) if merge.first else _Readable(merge.last)
+                readable = under.plus(merge.last, sound) if under else readable
+            before[number] = readable
+            layer = record and self._check_version(record, chain, number in kept)
+            if record and readable and layer:
+                readable = after[number] = readable.plus(number, layer)
+                if readable.restores(number, layer) and not record.lost:
+                    self.sound[number] = record
+        for number in records.keys() - needed:
+            if number - 1 in records:
+                self._passes(partial(history.check_link, records[number - 1], records[number]))
+        restorable, broken = sorted(kept & self.sound.keys()), sorted(kept - self.sound.keys())
         return Report(self.problems, restorable, broken, self._objects, self._bytes)
+
+    def _check_version(
+        self, record: Record, chain: Chain | None, is_kept: bool
+    ) -> _CheckedLayer | None:
+        """The last layer of its chain."""
+        if chain is None or not chain.is_compacted or chain.start != record.number:
+            return self.check_layer(record.layer)
+        if is_kept:  # Followers may still read its delta.
+            self.check_layer(record.layer)
+        marker = self._attempt(partial(self._history.require_compacted, record))
+        self._total += marker.layer.bytes if marker else 0
+        return self.check_layer(marker.layer) if marker else None
+
+    def _check_merges(
+        self, merges: list[Merge], records: Mapping[int, Record], compacted: list[int]
+    ) -> dict[int, list[tuple[Merge, _CheckedLayer]]]:
+        """The sound ones by the version that they serve, the widest last."""
+        sound: dict[int, list[tuple[Merge, _CheckedLayer]]] = {}
+        for merge in reversed(merges):
+            had, record = dict(self._problems), records.get(merge.last + 1)
+            ref = self._attempt(partial(self._history.merged, merge, record))
+            self._total += ref.bytes if ref else 0
+            layer = ref and self.check_layer(ref)
+            if self._problems != had:
+                if merge not in self._history.merges():  # A newer one has replaced it meanwhile.
+                    self._problems = had
+            elif layer and record and Chain(record, compacted).can_use(merge):
+                sound.setdefault(record.number, []).append((merge, layer))
+        return sound
 
     @property
     def problems(self) -> list[Problem]:
@@ -155,7 +205,12 @@ class _Verifier:
     def _check_head(self, copying: bool) -> int:
         """Returns the newest version's number."""
         head, listed = self._attempt(self._history.head), self._history.numbers(VERSIONS)
-        newest = max([head or 0, *listed])
+        most = 2 * len(listed) + _MOST_LOST_RECORDS  # Records are numbered from 1 with no gap.
+        claims = {numbered(VERSIONS, number): number for number in listed} | {HEAD: head or 0}
+        for path, number in claims.items():
+            if number > most:
+                self._problems[path] = Problem(path, f"names version {number}, far past the rest")
+        newest = max([0, *(number for number in claims.values() if number <= most)])
         if head is None and newest:
             self._problems.setdefault(HEAD, Problem(HEAD, "is missing"))
         elif copying:
@@ -163,17 +218,11 @@ class _Verifier:
             return min(set(range((head or 0) + 1, newest + 2)) - set(listed)) - 1
         return newest
 
-    def _check_compaction(self, record: Record) -> _CheckedLayer | None:
-        marker = self._attempt(partial(self._history.compacted, record))
-        if marker is None:
-            path = numbered(FULL, record.number)
-            self._problems.setdefault(path, Problem(path, "is missing"))
-            return None
-        self._total += marker.layer.bytes
-        return self.check_layer(marker.layer)
-
     def check_layer(self, ref: LayerRef) -> _CheckedLayer | None:
         """None if not even its manifest can be read."""
+        if ref in self.known:
+            return self.known[ref]
+        problems = len(self._problems)
         layer = self._attempt(partial(list_layer, self._folder, ref))
         if layer is None:
             return None
@@ -193,6 +242,8 @@ class _Verifier:
             self._count(size)
             checked.damaged_tables |= {item.table for item in lost if item.table is not None}
             checked.dense_is_damaged |= any(item.dense for item in lost)
+        if len(self._problems) == problems:
+            self.known[ref] = checked
         return checked
 
     def _check_size(self, item: StoredObject, sizes: dict[str, int]) -> None:
@@ -221,7 +272,7 @@ class _Verifier:
         try:
             return action()
         except DamagedStoreError as error:
-            self._problems[error.path] = Problem(error.path, error.reason)
+            self._problems.setdefault(error.path, Problem(error.path, error.reason))
             return None
 
 
@@ -229,13 +280,43 @@ def verify_store(history: History, quick: bool = False, progress: Progress | Non
     """`quick` checks that objects are there and of the right size, without reading them."""
     while True:
         before = history.maintenance_marks()
-        report = _Verifier(history, quick, progress).run()
+        report = Verifier(history, quick, progress).run()
         if report.ok or history.maintenance_marks() == before:
             return report
 
 
-def missing_from(history: History, ref: LayerRef) -> list[Problem]:
-    """A quick check of one layer."""
-    verifier = _Verifier(history, True, None)
-    verifier.check_layer(ref)
-    return verifier.problems
+def read_back(
+    folder: Folder,
+    layers: Sequence[LayerRef],
+    progress: Progress | None = None,
+    spread: Spread | None = None,
+) -> None:
+    """Reads every byte that a restore would take from those layers. Raises at the first damage."""
+    done, total = 0, sum(ref.bytes for ref in layers)
+    for ref in layers:
+        count = min(ceil_div(ref.bytes, _STRIPE_BYTES), _MOST_STRIPES) if spread else 1
+        if spread and count > 1:
+            sizes = spread(partial(_read_stripe, folder, ref, count), range(count))
+        else:
+            sizes = _checked_sizes(folder, ref, 1, 0)
+        with contextlib.closing(sizes):
+            for size in sizes:
+                done += size
+                if progress:
+                    progress(done, total)
+
+
+def _read_stripe(folder: Folder, ref: LayerRef, count: int, stripe: int) -> int:
+    return sum(_checked_sizes(folder, ref, count, stripe))
+
+
+def _checked_sizes(
+    folder: Folder, ref: LayerRef, count: int, stripe: int
+) -> Generator[int, None, None]:
+    def check(item: StoredObject) -> int:
+        item.check()
+        return item.size
+
+    needed = (item for item in list_layer(folder, ref).objects if item.is_needed)
+    stripes = itertools.islice(needed, stripe, None, count)
+    yield from map_in_threads(check, stripes, local=folder.is_local)

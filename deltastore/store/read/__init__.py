@@ -4,7 +4,7 @@ Layers, parts and chunks stay inside: other packages ask a `Snapshot` about tabl
 """
 
 from deltastore.store.read.blocks import RowRequest
-from deltastore.store.read.deltas import Deltas
+from deltastore.store.read.deltas import Deltas, Tail
 from deltastore.store.read.dense import DenseState
 from deltastore.store.read.describing import (
     Summary,
@@ -15,7 +15,7 @@ from deltastore.store.read.describing import (
 )
 from deltastore.store.read.differences import changed_rows, difference, net_changes
 from deltastore.store.read.history import History
-from deltastore.store.read.layer import tables_of
+from deltastore.store.read.layer import Layer, tables_of
 from deltastore.store.read.objects import StoredObject, list_layer
 from deltastore.store.read.raw_ids import raw_ids_in, read_raw, turnover
 from deltastore.store.read.snapshot import Snapshot

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from deltastore.storage import Array, Place
+from deltastore.storage import Array, Folder, Ids, Place
 from deltastore.store.format import DELETED, IDS, Part, Span, place_in_part
 from deltastore.store.read.fetching import ChunkCache, Neighbours
 from deltastore.store.read.layer import Layer
@@ -66,10 +66,8 @@ class StoredBlock:
         if self.part.is_consecutive(self.index):
             return range(self.first, self.last + 1)
         name = DELETED if self.holds_tombstones else IDS
-        ids = self.chunk(name, keep_cached=keep_cached)[: self.rows]
-        if (ids[0], ids[-1]) != (self.first, self.last) or (ids[1:] <= ids[:-1]).any():
-            raise self.place(name).damaged(self.layer.folder, "holds ids that its index does not")
-        return ids
+        chunk = self.chunk(name, keep_cached=keep_cached)
+        return checked_ids(self.layer.folder, self.place(name), self.part, self.index, chunk)
 
     def chunk(self, name: str, out: Array | None = None, *, keep_cached: bool = False) -> Array:
         """One array's whole chunk, decoded into `out` if that is given."""
@@ -81,6 +79,14 @@ class StoredBlock:
             return array.decode(folder, place, stored, out)
 
         return self.cache.get(place, read, keep_cached=keep_cached) if out is None else read()
+
+
+def checked_ids(folder: Folder, place: Place, part: Part, index: int, chunk: Array) -> Ids:
+    """The ids of a part's block, from their decoded chunk."""
+    ids, block = chunk[: part.rows_in(index)], part.blocks[index]
+    if (ids[0], ids[-1]) != (block.first, block.last) or (ids[1:] <= ids[:-1]).any():
+        raise place.damaged(folder, "holds ids that its index does not")
+    return ids
 
 
 def fetched_together(wanted: Sequence[tuple[StoredBlock, Iterable[str]]]) -> list[StoredBlock]:

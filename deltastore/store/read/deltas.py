@@ -1,14 +1,14 @@
 """Reads only the deltas between two versions, for someone who already has the older one."""
 
 import itertools
-from collections.abc import Iterable, Sequence
-from functools import cache, cached_property, partial
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, partial
 
 import numpy as np
 
 from deltastore.storage import Array, Ids, run_all
-from deltastore.store.format import FULL, WEIGHT, Record
-from deltastore.store.read.blocks import StoredBlock, fetched_together
+from deltastore.store.format import DELETED, FULL, WEIGHT, Record, Table
+from deltastore.store.read.blocks import RowRequest, StoredBlock, fetched_together
 from deltastore.store.read.history import History
 from deltastore.store.read.layer import Layer
 from deltastore.store.read.pack import Packs
@@ -26,7 +26,8 @@ class Deltas(Snapshot):
     def __init__(self, history: History, record: Record, layers: Sequence[Layer]) -> None:
         super().__init__(record, layers)
         self._store = history
-        self._packs = Packs(layers[-1], cache(self._layer_with_dense_of))
+        self._packs = Packs(layers[-1], self._layer_with_dense_of)
+        self._earlier_layers: dict[int, Layer] = {}
 
     @staticmethod
     def between(history: History, old: Record, new: Record) -> "Deltas | None":
@@ -87,10 +88,12 @@ class Deltas(Snapshot):
         if version >= self.layers[0].number:
             return first_layer_from(self.layers, version)
         # A prune may have taken that version's layer, but only once a later one was compacted.
-        history, compacted = self._store, self._last_compacted
-        record = history.record(max(compacted, version))
-        ref = history.layer_of(record) if compacted >= version else record.layer
-        return Layer.open(history.folder, ref)
+        if version not in self._earlier_layers:
+            history, compacted = self._store, self._last_compacted
+            record = history.record(max(compacted, version))
+            ref = history.layer_of(record) if compacted >= version else record.layer
+            self._earlier_layers.setdefault(version, Layer.open(history.folder, ref))
+        return self._earlier_layers[version]
 
     @cached_property
     def _last_compacted(self) -> int:
@@ -98,3 +101,45 @@ class Deltas(Snapshot):
 
     def _without_whole_layer(self, table: str) -> Sequence[Layer]:
         return self.layers
+
+
+class Tail(Deltas):
+    """What a merged layer holds: a chain's layers from position `start` on, but for the last.
+
+    Its tables are those that the last layer does not hold whole, and its rows those in its layers.
+    """
+
+    def __init__(self, history: History, snapshot: Snapshot, start: int) -> None:
+        *layers, last = snapshot.layers
+        super().__init__(history, snapshot.record, layers[start:])
+        self._from_the_start = Snapshot(snapshot.record, layers)
+        entries = last.manifest.tables.items()
+        self._tables = {name: entry.schema for name, entry in entries if not entry.whole}
+
+    @property
+    def tables(self) -> dict[str, Table]:
+        return self._tables
+
+    def most_rows(self, table: str) -> int:
+        """Column shards need not have saved the same rows, so each one's count."""
+        parts = (part for layer in self.layers_of(table) for part in layer.parts(table))
+        rows = sum(part.rows for part in parts if DELETED not in part.arrays)
+        return min(rows, self.schema(table).rows or rows)
+
+    def batches(self, table: str, size: int, within: range | None = None) -> Iterator[Selection]:
+        if self.holds_whole(table):
+            return super().batches(table, size, within)
+        return self._held_batches(table, size, within)
+
+    def deleted(self, table: str) -> Ids:
+        blocks = self.blocks(table, None)
+        ids = merge_sorted([as_ids(block.ids()) for block in blocks if block.holds_tombstones])
+        return (
+            np.setdiff1d(ids, self._undeleted(table, ids), assume_unique=True) if len(ids) else ids
+        )
+
+    def fill(self, requests: Iterable[RowRequest]) -> None:
+        for request in requests:
+            ids, table = request.ids, request.table
+            complete = self.holds_whole(table) or self.complete_rows(table, as_ids(ids)).all()
+            Snapshot.fill(self if complete else self._from_the_start, [request])

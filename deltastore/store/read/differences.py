@@ -1,13 +1,16 @@
 """Compares two versions, row by row."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from deltastore.errors import DamagedStoreError
 from deltastore.storage import Array, Ids, rows_differ
-from deltastore.store.format import WEIGHT
+from deltastore.store.format import WEIGHT, Record
+from deltastore.store.read.deltas import Deltas
 from deltastore.store.read.keys import last_events
 from deltastore.store.read.snapshot import Snapshot
 from deltastore.store.rows import Rows
@@ -16,6 +19,7 @@ from deltastore.store.selection import Selection, as_ids
 _BATCH_BYTES = 8 << 20  # Comparing takes about ten times that.
 _Names = Sequence[str] | None
 _NONE: Ids = np.empty(0, np.int64)
+_opened = WeakKeyDictionary[Snapshot, tuple[Record, Deltas | None]]()  # Once for all tables.
 
 
 @dataclass
@@ -97,7 +101,7 @@ def _compare(old: Snapshot, new: Snapshot, table: str, columns: _Names) -> Itera
     """First the rows that were added or changed, and then the ids that were deleted."""
     schemas = [snapshot.tables[table] for snapshot in (old, new) if table in snapshot.tables]
     size = max(1, _BATCH_BYTES // max(32 + schema.row_bytes for schema in schemas))
-    in_deltas = new.retrying(partial(_ids_in_deltas, old, new, table))
+    in_deltas = _ids_in_deltas(old, new, table)
 
     def candidates(snapshot: Snapshot) -> Iterator[Ids]:
         if in_deltas is not None:
@@ -143,14 +147,17 @@ def _compare_rows(old: Snapshot, new: Snapshot, table: str, ids: Ids, columns: _
 
 
 def _ids_in_deltas(old: Snapshot, new: Snapshot, table: str) -> Ids | None:
-    """The ids in the deltas from `old` to `new`. None if the chain of `new` lacks some of them."""
-    count = new.record.number - old.record.number
-    if table not in new.tables or not 0 <= count < len(new.layers_of(table)):
-        return None
-    since = {layer.path for layer in new.layers[len(new.layers) - count :]}
-    blocks = (block for block in new.blocks(table, None) if block.layer.path in since)
-    ids, _ = last_events(blocks, None)
-    return ids
+    """The ids in the deltas from `old` to `new`. None if those do not tell what has changed."""
+    if old.record == new.record:
+        return _NONE
+    with contextlib.suppress(DamagedStoreError):  # A prune may have taken one.
+        if new not in _opened or _opened[new][0] != old.record:
+            assert new.history is not None
+            _opened[new] = old.record, Deltas.between(new.history, old.record, new.record)
+        deltas = _opened[new][1]
+        if deltas is not None and table in deltas.tables and not deltas.holds_whole(table):
+            return last_events(deltas.blocks(table, None), None)[0]
+    return None
 
 
 def _present(snapshot: Snapshot, table: str, ids: Ids) -> Ids:

@@ -4,8 +4,9 @@ import itertools
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from deltastore.errors import (
@@ -26,14 +27,17 @@ from deltastore.store.format import (
     IDENTITY,
     LAYERS,
     MAX_RECORD_BYTES,
+    MERGED,
     TAGS,
     TAGS_HEAD,
     VERSIONS,
+    Chain,
     Compacted,
     Expiry,
     Head,
     Identity,
     LayerRef,
+    Merge,
     Record,
     Tags,
     numbered,
@@ -43,18 +47,24 @@ from deltastore.store.format import (
 log = logging.getLogger("deltastore")
 
 _EXPIRY_NAME = re.compile(r"[0-9a-f]{32}\.json")
+_EXPIRY_NOTE = re.compile(rf"{EXPIRED}-([0-9]{{1,12}})-([0-9]{{1,12}})")
 _IGNORED_NAMES = (TEMPORARY, "lost+found", ".DS_Store", ".lock")
 _MOST_RECORDS_AHEAD = 64
+_MOST_LAYERS = 1 << 20
 _Document = TypeVar("_Document", Head, Record, Expiry, Compacted, Tags)
 
 
 @dataclass(frozen=True)
 class ExpiryFiles:
-    """The union of the files in EXPIRED, their `paths`, and what is wrong with any of them."""
+    """The union of the files that prunes have left, their `paths`, and what is wrong with any."""
 
     expiry: Expiry
     paths: list[str]
     damage: list[DamagedStoreError]
+
+    @property
+    def needs_writing(self) -> bool:
+        return bool(self.damage) or any(map(_EXPIRY_NOTE.fullmatch, self.paths))
 
 
 class History:
@@ -74,7 +84,7 @@ class History:
             if not names:
                 return None
             # Some S3 servers go on listing the folders of a store that was deleted.
-            if set(names) <= {VERSIONS, FULL, EXPIRED, LAYERS, TAGS} and not folder.sizes():
+            if set(names) <= {VERSIONS, FULL, EXPIRED, LAYERS, MERGED, TAGS} and not folder.sizes():
                 return None
             if IDENTITY not in names and not {HEAD, VERSIONS} <= set(names):
                 raise NoStoreError(
@@ -142,20 +152,35 @@ class History:
 
     def record(self, number: int) -> Record:
         record = (self.cache or {}).get(number) or self.find_record(number)
-        if record is None and self.folder.wait_if_listed(numbered(VERSIONS, number)):
-            record = self.find_record(number)
-        if record is None:
-            self.check_identity()
-            raise self.folder.damaged(numbered(VERSIONS, number), "is missing")
+        record = record or self._required_record(number)
         if self.cache is not None:
             self.cache[number] = record
         return record
 
+    def _required_record(self, number: int) -> Record:
+        """For one that should exist, and was not found."""
+        path = numbered(VERSIONS, number)
+        record = self.find_record(number) if self.folder.wait_if_listed(path) else None
+        if record is None:
+            self.check_identity()
+            raise self.folder.damaged(path, "is missing")
+        return record
+
     def records(self, first: int, last: Record) -> list[Record]:
         """The records from number `first` to `last`, checked to be one line."""
-        records = [*run_all(self.record, range(first, last.number)), last]
+        records = [*self._read_records(range(first, last.number)), last]
         for parent, child in itertools.pairwise(records):
             self.check_link(parent, child)
+        return records
+
+    def _read_records(self, numbers: Iterable[int]) -> list[Record]:
+        """It stops at the first that is missing, however many a damaged store may claim."""
+        numbers, records = iter(numbers), list[Record]()
+        while some := list(itertools.islice(numbers, 1024)):
+            cached = dict(self.cache or {})
+            unread = [number for number in some if number not in cached]
+            cached.update(zip(unread, run_all(self.record, unread), strict=True))
+            records += map(cached.__getitem__, some)
         return records
 
     def kept(self) -> list[Record]:
@@ -163,7 +188,7 @@ class History:
         expiry, newest = self.expiry(), self.newest()
         if newest is None:
             return []
-        records = [*run_all(self.record, expiry.kept(newest.number - 1)), newest]
+        records = [*self._read_records(expiry.kept(newest.number - 1)), newest]
         for parent, child in itertools.pairwise(records):
             if child.number == parent.number + 1:
                 self.check_link(parent, child)
@@ -205,10 +230,13 @@ class History:
         return tags
 
     def _tagged(self, name: str) -> int:
-        names = self.tags().names
-        if name not in names:
-            raise NotFoundError(f"{self.folder} has no tag {name!r}. It has {sorted(names)[:20]}.")
-        return names[name]
+        tags = self.tags()
+        number = tags.find(name)
+        if number is None:
+            raise NotFoundError(
+                f"{self.folder} has no tag {name!r}. It has {sorted(tags.names)[:20]}."
+            )
+        return number
 
     def expiry(self) -> Expiry:
         """What all prunes so far have dropped."""
@@ -216,6 +244,7 @@ class History:
 
     def read_expiry(self) -> ExpiryFiles:
         """A prune writes two copies, so one that is damaged only draws a warning."""
+        notes = list(filter(None, map(_EXPIRY_NOTE.fullmatch, self.folder.names())))
         while True:
             paths = self._expiry_paths()
             found = dict(zip(paths, run_all(self._read_expiry_file, paths), strict=True))
@@ -231,7 +260,9 @@ class History:
             log.warning(
                 "%s in %s %s. The next prune mends it.", error.path, self.folder, error.reason
             )
-        ranges = sorted({each for expiry in sound for each in expiry.ranges})
+        noted = [(int(note[1]), int(note[2])) for note in notes]
+        ranges = sorted({*noted, *(each for expiry in sound for each in expiry.ranges)})
+        paths += [note[0] for note in notes]
         anchors = sorted({each for expiry in sound for each in expiry.anchors})
         return ExpiryFiles(Expiry(self.identity.id, ranges, anchors), paths, damage)
 
@@ -251,9 +282,9 @@ class History:
         expiry = self.expiry()
         if record.number in expiry:
             raise self.pruned(record) from None
-        anchor = max((n for n in expiry.anchors if record.base <= n <= record.number), default=0)
-        if anchor and not any(anchor <= n <= record.number for n in self.numbers(FULL)):
-            raise self.folder.damaged(numbered(FULL, anchor), "is missing") from None
+        chain = Chain(record, expiry.anchors)
+        if chain.is_compacted and Chain(record, self.numbers(FULL)).start <= chain.start:
+            self.require_compacted(self.record(chain.start))
 
     def pruned(self, record: Record) -> NotFoundError:
         return NotFoundError(
@@ -312,15 +343,61 @@ class History:
         compacted = self.compacted(record)
         return compacted.layer if compacted else record.layer
 
-    def chain(self, record: Record) -> list[LayerRef]:
-        """The nearest full layer at or before a version, and the deltas since."""
-        for number in sorted(self.numbers(FULL), reverse=True):
-            if record.base <= number <= record.number:
-                start, *rest = self.records(number, record)
-                compacted = self.compacted(start)
-                if compacted is not None:
-                    return [compacted.layer, *(later.layer for later in rest)]
-        return [each.layer for each in self.records(record.base, record)]
+    def require_compacted(self, record: Record) -> Compacted:
+        compacted = self.compacted(record)
+        if compacted is None:
+            raise self.folder.damaged(numbered(FULL, record.number), "is missing") from None
+        return compacted
+
+    def chain(self, record: Record, merges: Collection[Merge] | None = None) -> list[LayerRef]:
+        """The layers that a version is read from: a full one, and the deltas since.
+
+        Those of `merges` that fit, by default of all, take the place of the layers that they hold.
+        """
+        compacted, usable = self.numbers(FULL), set(self.merges() if merges is None else merges)
+        while True:
+            chain = Chain(record, compacted)
+            steps = list(itertools.islice(_walk_back(chain, record.number, usable), _MOST_LAYERS))
+            numbers = [step for step in steps[:0:-1] if isinstance(step, int)]
+            records = {each.number: each for each in [*self._read_records(numbers), record]}
+            for number in records.keys() & {number + 1 for number in records}:
+                self.check_link(records[number - 1], records[number])
+            refs: dict[int | Merge, LayerRef] = {n: each.layer for n, each in records.items()}
+            used = [step for step in steps if isinstance(step, Merge)]
+            for merge, ref in zip(used, run_all(partial(self._merged, records), used), strict=True):
+                if ref is None:
+                    usable.remove(merge)
+                else:
+                    refs[merge] = ref
+            if chain.is_compacted and chain.start in records:
+                marker = self.compacted(records[chain.start])
+                if marker is None:
+                    compacted.remove(chain.start)
+                    continue
+                refs[chain.start] = marker.layer
+            if len(refs) == len(steps):
+                return [refs[step] for step in reversed(steps)]
+
+    def merges(self) -> list[Merge]:
+        """Those that have a marker."""
+        markers = (name for name in self.folder.names(MERGED) if name.endswith(".json"))
+        return sorted(filter(None, map(Merge.named, markers)))
+
+    def merged(self, merge: Merge, following: Record | None) -> LayerRef | None:
+        """None if it is gone. `following` is the record that it was made for, if at hand."""
+        marker = self.document(merge.marker_path, Compacted)
+        if marker and (
+            marker.layer.merge != merge or (following and following.id != marker.version)
+        ):
+            raise self.folder.damaged(merge.marker_path, "belongs to another version")
+        return marker.layer if marker else None
+
+    def _merged(self, records: Mapping[int, Record], merge: Merge) -> LayerRef | None:
+        try:
+            return self.merged(merge, records.get(merge.last + 1))
+        except DamagedStoreError as error:
+            warn_of_damaged_merge(error)
+            return None
 
     def numbers(self, folder: str) -> list[int]:
         """Those of the documents in VERSIONS, FULL or TAGS."""
@@ -353,6 +430,20 @@ class History:
                 f"{self.folder} is a mirror whose last copy has not finished. Run that copy again. "
                 "If its source is lost, fork this one with `deltastore copy --version`."
             )
+
+
+def warn_of_damaged_merge(error: DamagedStoreError) -> None:
+    log.warning("A merged layer is passed over, so reading is slower: %s", error)
+
+
+def _walk_back(chain: Chain, number: int, merges: Collection[Merge]) -> Iterator[int | Merge]:
+    """A chain's layers from that version's own to the first, by the widest merges."""
+    widest = {each.last + 1: each for each in sorted(merges, reverse=True) if chain.can_use(each)}
+    yield number
+    while number > chain.start:
+        merge = widest.get(number)
+        number = merge.first if merge else chain.before(number)
+        yield merge or number
 
 
 def _check_format(folder: Folder, data: bytes) -> None:

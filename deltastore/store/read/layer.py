@@ -7,7 +7,6 @@ from functools import cached_property
 from deltastore.errors import DamagedStoreError
 from deltastore.storage import Folder, Place, ZarrArray, run_all
 from deltastore.store.format import (
-    LAYERS,
     IndexRef,
     LayerRef,
     Manifest,
@@ -42,7 +41,7 @@ class Layer:
     @staticmethod
     def open(folder: Folder, ref: LayerRef, path: str | None = None) -> "Layer":
         """Give `path` only for a layer outside a store, as an export is."""
-        path = path or f"{LAYERS}/{ref.name}"
+        path = path or ref.path
         root = f"{path}/zarr.json"
         data = _fetch(folder, root, ref.manifest_bytes, ref.sha256)
         return Layer(folder, path, ref, parse_root(folder, root, data))

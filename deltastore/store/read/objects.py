@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from deltastore.storage import Folder, Place, ZarrArray, check_object, checked_chunk
+from deltastore.storage import Folder, Place, ZarrArray, check_object
 from deltastore.store.format import (
     DELETED,
     IDS,
@@ -21,6 +21,7 @@ from deltastore.store.format import (
     place_in_part,
     place_of_header,
 )
+from deltastore.store.read.blocks import checked_ids
 from deltastore.store.read.layer import Layer
 from deltastore.store.read.pack import PackReader
 
@@ -40,6 +41,26 @@ class StoredObject:
     table: str | None = None
     dense: bool = False
     members: Sequence["StoredObject"] = ()
+
+    @property
+    def is_needed(self) -> bool:
+        return self.table is not None or self.dense or bool(self.members)
+
+
+@dataclass(frozen=True)
+class _Member:
+    """A chunk or a header. `accept` checks its bytes as a reader would."""
+
+    place: Place
+    accept: Callable[[bytes], object]
+    table: str | None = None
+    dense: bool = False
+
+    def alone(self, folder: Folder) -> StoredObject:
+        def check() -> None:
+            self.accept(self.place.fetch(folder))
+
+        return StoredObject(self.place.path, self.place.size, check, self.table, self.dense)
 
 
 @dataclass(frozen=True)
@@ -76,51 +97,60 @@ def list_layer(folder: Folder, ref: LayerRef) -> LayerContents:
 
 
 def _data(layer: Layer, parts: list[tuple[str, Part]], packs: list[Pack]) -> Iterator[StoredObject]:
-    bundled: dict[str, list[StoredObject]] = {}
-    for bundle, array, items in _arrays(layer, parts, packs):
+    folder, bundled = layer.folder, dict[str, list[_Member]]()
+    for bundle, array, members in _arrays(layer, parts, packs):
         if bundle:
-            bundled.setdefault(bundle, []).extend(items)
+            bundled.setdefault(bundle, []).extend(members)
         elif array is None or not array.chunks_per_object:
-            yield from items
+            yield from (member.alone(folder) for member in members)
         else:
-            for start in range(0, len(items), array.chunks_per_object):
-                chunks = items[start : start + array.chunks_per_object]
-                yield _object_of_chunks(layer.folder, array, chunks)
+            for start in range(0, len(members), array.chunks_per_object):
+                chunks = members[start : start + array.chunks_per_object]
+                yield _object_of_chunks(folder, array, [chunk.alone(folder) for chunk in chunks])
     for name, stamp in layer.manifest.bundles.items():
-        path = bundle_path(layer.path, name)
-        check = partial(check_object, layer.folder, path, stamp)
-        yield StoredObject(path, stamp[0], check, members=bundled.pop(name, []))
-    yield from itertools.chain(*bundled.values())  # Of bundles that the manifest has left out.
+        path, members = bundle_path(layer.path, name), bundled.pop(name, [])
+        check = partial(check_object, folder, path, stamp, {m.place: m.accept for m in members})
+        yield StoredObject(path, stamp[0], check, members=[m.alone(folder) for m in members])
+    for member in itertools.chain(*bundled.values()):  # Of bundles that the manifest has left out.
+        yield member.alone(folder)
 
 
 def _arrays(
     layer: Layer, parts: list[tuple[str, Part]], packs: list[Pack]
-) -> Iterator[tuple[str, ZarrArray | None, list[StoredObject]]]:
+) -> Iterator[tuple[str, ZarrArray | None, list[_Member]]]:
     """Each array's chunks, and with no array each pack's header. First comes their bundle."""
+    folder = layer.folder
     for table, part in parts:
         for name in part.arrays:
             array, chunks = layer.array(table, part, name), []
             for index in range(len(part.blocks)):
                 place = place_in_part(layer.path, array, part, name, index)
+                accept: Callable[[bytes], object] = partial(array.checked, folder, place)
                 never_read = name in (IDS, DELETED) and part.is_consecutive(index)
-                chunks.append(_chunk(layer.folder, place, None if never_read else table))
+                if name in (IDS, DELETED) and not never_read:
+                    accept = partial(_accept_ids, folder, place, array, part, index)
+                chunks.append(_Member(place, accept, None if never_read else table))
             yield part.bundle, array, chunks
     for pack in packs:
         array = pack_array(layer.path, layer.manifest.codec, pack)
-        header, check = (
+        header, accept = (
             place_of_header(layer.path, array, pack),
-            partial(PackReader, layer, pack.rank),
+            partial(_accept_header, layer, pack),
         )
-        yield pack.bundle, None, [StoredObject(header.path, header.size, check, dense=True)]
+        yield pack.bundle, None, [_Member(header, accept, dense=True)]
         places = [place_in_pack(layer.path, array, pack, at) for at in range(len(pack.stamps))]
-        yield pack.bundle, array, [_chunk(layer.folder, p, None, dense=True) for p in places]
+        chunks = [_Member(at, partial(array.checked, folder, at), dense=True) for at in places]
+        yield pack.bundle, array, chunks
 
 
-def _chunk(folder: Folder, place: Place, table: str | None, *, dense: bool = False) -> StoredObject:
-    def check() -> None:
-        checked_chunk(folder, place, place.fetch(folder))
+def _accept_ids(
+    folder: Folder, place: Place, array: ZarrArray, part: Part, index: int, stored: bytes
+) -> None:
+    checked_ids(folder, place, part, index, array.decode(folder, place, stored))
 
-    return StoredObject(place.path, place.size, check, table, dense)
+
+def _accept_header(layer: Layer, pack: Pack, stored: bytes) -> None:
+    PackReader(layer, pack.rank, header=stored)
 
 
 def _object_of_chunks(folder: Folder, array: ZarrArray, chunks: list[StoredObject]) -> StoredObject:

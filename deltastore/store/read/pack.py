@@ -57,7 +57,11 @@ class PackReader:
     """
 
     def __init__(
-        self, layer: Layer, rank: int, earlier: Callable[[int], "PackReader"] | None = None
+        self,
+        layer: Layer,
+        rank: int,
+        earlier: Callable[[int], "PackReader"] | None = None,
+        header: bytes | None = None,
     ) -> None:
         self.rank = rank
         self._layer, self._pack, self._earlier = layer, layer.pack(rank), earlier
@@ -68,7 +72,7 @@ class PackReader:
         self._patches: dict[str, dict[int, list[Patch]]] = {}
         self._patched: set[tuple[str, int]] = set()
         self._lock = threading.Lock()  # For `_patches`.
-        data = self._header.fetch(layer.folder)
+        data = self._header.fetch(layer.folder) if header is None else header
         if stamp_of(data) != self._pack.header:
             raise self.damaged("fails its checksum: it was truncated, altered or swapped")
         try:
@@ -146,16 +150,20 @@ class PackReader:
 
     def patches_of(self, key: str) -> dict[int, list[Patch]]:
         """By the position of an array, its patches since `since`, oldest first."""
-        entry = self.entries[key]
         with self._lock:
-            if entry.patched_in and key not in self._patches:
-                found: dict[int, list[Patch]] = {}
-                for version in entry.patched_in:
-                    reader = self._earlier(version) if self._earlier else self
-                    for position, patch in reader._own_patches(key, entry):
-                        found.setdefault(position, []).append(patch)
-                self._patches[key] = found
-            return self._patches.get(key, {})
+            if key not in self._patches:
+                self._patches[key] = self.patches_from(key, 0)
+            return self._patches[key]
+
+    def patches_from(self, key: str, first: int) -> dict[int, list[Patch]]:
+        """Like `patches_of`, with only those from version `first` on."""
+        entry, found = self.entries[key], dict[int, list[Patch]]()
+        versions = (version for version in entry.patched_in if version >= first)
+        readers = (self._earlier(version) if self._earlier else self for version in versions)
+        for reader in dict.fromkeys(readers):  # A merged layer stands for several versions.
+            for position, patch in reader._own_patches(key, entry):
+                found.setdefault(position, []).append(patch)
+        return found
 
     def _own_patches(self, key: str, like: PackedEntry) -> Iterator[tuple[int, Patch]]:
         """A full layer has none: a compaction has applied them."""

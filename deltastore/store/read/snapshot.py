@@ -8,13 +8,13 @@ from typing import TypeVar
 import numpy as np
 
 from deltastore.errors import DamagedStoreError, InvalidInputError, NotFoundError
-from deltastore.storage import Encoding, Folder, Ids, run_all, run_in_stages
+from deltastore.storage import Encoding, Folder, Ids, is_within, run_all, run_in_stages
 from deltastore.store.arguments import to_names
-from deltastore.store.format import LayerRef, Record, Table, dequantize, written_rows
+from deltastore.store.format import LayerRef, Merge, Record, Table, dequantize, written_rows
 from deltastore.store.read.blocks import RowRequest, StoredBlock, fetched_together, load_block
 from deltastore.store.read.dense import DenseState
 from deltastore.store.read.fetching import ChunkCache
-from deltastore.store.read.history import History
+from deltastore.store.read.history import History, warn_of_damaged_merge
 from deltastore.store.read.keys import id_ranges, last_events
 from deltastore.store.read.layer import Layer
 from deltastore.store.read.pack import PackReader, Packs
@@ -28,23 +28,28 @@ class Snapshot:
     """Reads one version. Thread-safe and picklable.
 
     `layers` is the version's chain, oldest first. A prune may remove those layers once a
-    compaction has replaced them. With a `history`, the snapshot then moves to the new chain.
+    compaction has replaced them, and a merged one may go or be damaged at any time. With a
+    `history`, the snapshot then moves to another chain.
     """
 
     def __init__(
         self, record: Record, layers: Sequence[Layer], history: History | None = None
     ) -> None:
         self.record, self.layers, self.history = record, layers, history
-        self._cache = ChunkCache()
+        self._cache, self._damaged_merges = ChunkCache(), set[Merge]()
         self._dense: dict[int, DenseState] = {}  # By rank.
         self._packs = _packs_of(layers) if layers else None
 
     @staticmethod
     def open(history: History, record: Record) -> "Snapshot":
         snapshot = Snapshot(record, [], history)
-        while not snapshot.layers:
-            snapshot._open_chain(history, history.chain(record))
+        snapshot._open_chain(history, history.chain(record))
         return snapshot
+
+    @staticmethod
+    def of_chain(folder: Folder, record: Record, chain: Sequence[LayerRef]) -> "Snapshot":
+        """Reads just those layers, and fails if one of them goes."""
+        return Snapshot(record, run_all(partial(Layer.open, folder), chain))
 
     @staticmethod
     def of_export(folder: Folder, path: str, record: Record) -> "Snapshot":
@@ -167,8 +172,11 @@ class Snapshot:
             ids = range(rows)
             if within is not None:
                 ids = range(max(within.start, 0), min(within.stop, rows))
-            yield from in_batches(ids, size)
-            return
+            return in_batches(ids, size)
+        return self._held_batches(table, size, within)
+
+    def _held_batches(self, table: str, size: int, within: range | None) -> Iterator[Ids]:
+        """The ids that the layers have written, and not deleted."""
         held = np.empty(0, np.int64)
         for keys in self._keys(table, within):
             held = np.concatenate([held, keys])
@@ -184,14 +192,10 @@ class Snapshot:
             refs = [layer.ref for layer in self.layers]
             try:
                 return action()
-            except DamagedStoreError:
+            except DamagedStoreError as error:
                 if self.history is None:
                     raise
-                chain = self.history.chain(self.record)
-                if chain == refs:
-                    self.history.check_kept(self.record)
-                    raise
-                self._open_chain(self.history, chain)
+                self._open_chain(self.history, self._other_chain(self.history, refs, error))
 
     def layers_of(self, table: str) -> Sequence[Layer]:
         """The layers that matter to a table: those from the last one that holds it whole."""
@@ -221,14 +225,28 @@ class Snapshot:
         raise first.folder.damaged(first.path, f"should hold all of {table!r}, and does not")
 
     def _open_chain(self, history: History, chain: list[LayerRef]) -> None:
-        """Leaves `layers` as it is if the chain has changed once more, for the caller to retry."""
-        try:
-            self.layers = run_all(partial(Layer.open, history.folder), chain)
-            self._packs, self._dense = _packs_of(self.layers), {}
-        except DamagedStoreError:
-            if history.chain(self.record) == chain:
-                history.check_kept(self.record)
-                raise
+        while True:
+            try:
+                layers = run_all(partial(Layer.open, history.folder), chain)
+                break
+            except DamagedStoreError as error:
+                chain = self._other_chain(history, chain, error)
+        self.layers, self._packs, self._dense = layers, _packs_of(layers), {}
+
+    def _other_chain(
+        self, history: History, failed: list[LayerRef], error: DamagedStoreError
+    ) -> list[LayerRef]:
+        """Raises the error, or its deeper cause, if there is none."""
+        merges = set(history.merges())
+        for ref in failed:
+            if ref.merge in merges and is_within(error.path, ref.path):
+                warn_of_damaged_merge(error)
+                self._damaged_merges.add(ref.merge)
+        chain = history.chain(self.record, merges - self._damaged_merges)
+        if chain == failed:
+            history.check_kept(self.record)
+            raise error
+        return chain
 
     def _fill(self, requests: Sequence[RowRequest]) -> None:
         def load(job: tuple[RowRequest, StoredBlock]) -> Callable[[], None]:

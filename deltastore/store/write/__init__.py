@@ -3,7 +3,15 @@
 from deltastore.store.write.committer import Committer, LostStoreError, upgrade_store
 from deltastore.store.write.draft import Draft
 from deltastore.store.write.layer_writer import LayerWriter, RowValues, Share
-from deltastore.store.write.rewriting import commit_copy, copy_dense, copy_version, draft_of_copy
+from deltastore.store.write.mending import MendingHistory
+from deltastore.store.write.rewriting import (
+    commit_copy,
+    copy_dense,
+    copy_tables,
+    copy_version,
+    draft_of_copy,
+    merge_dense,
+)
 from deltastore.store.write.row_commit import commit_rows
 from deltastore.store.write.transaction import Transaction
 from deltastore.store.write.windows import (

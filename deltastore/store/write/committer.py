@@ -25,6 +25,8 @@ from deltastore.store.format import (
     with_checksum,
 )
 from deltastore.store.read import History, tables_of
+from deltastore.store.write.draft import Draft
+from deltastore.store.write.mending import MendingHistory
 
 log = logging.getLogger("deltastore")
 
@@ -44,7 +46,7 @@ class Committer:
 
     def __init__(self, folder: Folder, kind: Kind) -> None:
         self.folder, self._kind = folder, kind
-        self._history: History | None = None
+        self._history: MendingHistory | None = None
         self._in_doubt: set[str] = set()
         self._stopped = False
         self.parent: Record | None = None
@@ -62,7 +64,8 @@ class Committer:
     def sync(self) -> History | None:
         """Makes the store's newest version the parent of the next. Returns None without a store."""
         self._check_running()
-        self._history = History.find(self.folder)
+        found = History.find(self.folder)
+        self._history = MendingHistory(self.folder, found.identity) if found else None
         if self._history is not None:
             self._check_kind(self._history)
         self.parent = self._history.newest() if self._history else None
@@ -72,7 +75,7 @@ class Committer:
         """Creates the store if need be. `parent` moves on if a record in doubt has landed."""
         self._check_running()
         if self._history is None:
-            self._history = self._create()
+            self._history = MendingHistory(self.folder, self._create().identity)
         if not self.has_begun:
             self._history.check_not_being_copied_to()
         landed = self._history.find_record(self._next) if self._in_doubt else None
@@ -99,24 +102,26 @@ class Committer:
             return {}
         return tables_of(self._history, self.parent)
 
-    def next_record(
-        self, layer: LayerRef, *, full: bool, step: int, extra: Any, restored_from: int | None
-    ) -> Record:
+    def next_record(self, layer: LayerRef, draft: Draft, *, step: int, extra: Any) -> Record:
         """Makes the record for `append`, and writes nothing."""
         history, parent = self._history, self.parent
         assert history is not None
         # A delta on a store that has been emptied would be acknowledged and unreadable.
         if parent is None:
             history.check_identity()
-        elif history.record(parent.number).id != parent.id:
+        elif history.reread(parent, mend_if_missing=draft.full).id != parent.id:
             raise self._stop()
+        base, rests_on = self._next, draft.rests_on
+        if parent is not None and not draft.full and not rests_on:
+            base, rests_on = parent.base, parent.rests_on
         return Record(
             store=history.identity.id,
             number=self._next,
             id=secrets.token_hex(16),
             parent=parent.id if parent else None,
-            base=self._next if full or parent is None else parent.base,
-            restored_from=restored_from,
+            base=base,
+            rests_on=rests_on,
+            restored_from=draft.restored_from,
             step=step,
             time=datetime.now(UTC),
             extra=extra,

@@ -17,7 +17,7 @@ class Draft:
 
     `tables` lists every table of the version, changed or not. The layer holds all rows of those in
     `whole`. A `full` layer holds all tables whole, and starts a new chain. `format` is the store's.
-    `restored_from` is for the record, as in `Version`.
+    `restored_from` and `rests_on` are for the record.
     """
 
     path: str
@@ -28,6 +28,7 @@ class Draft:
     full: bool
     ranks: int = 1
     restored_from: int | None = None
+    rests_on: tuple[tuple[int, int], ...] = ()
 
     @staticmethod
     def of_full_layer(

@@ -75,6 +75,9 @@ class LayerWriter:
         self._open_bundles: list[Bundle] = []
         self._bundle_stamps: dict[str, Future[Stamp]] = {}
         self._adopted: list[Share] = []
+        self._included: list[Share] = []
+        self.bundle_prefix = rank or 0
+        """It keeps the bundles of a layer's writers apart."""
         self.varying: list[str] = []
         """The dense entries that are not the same on all ranks. The caller adds to it."""
 
@@ -136,6 +139,11 @@ class LayerWriter:
             plan.rows += written.rows
             plan.blocks += written.blocks
 
+    def include(self, share: Share) -> None:
+        """Adds whole parts, in bundles that another process has written."""
+        self._adopted.append(share)
+        self._included.append(share)
+
     def drain(self) -> None:
         """Waits until the arrays handed in so far have been read, and raises the first failure."""
         pending, self._encoding = self._encoding, []
@@ -159,6 +167,9 @@ class LayerWriter:
             parts = [(table, replace(part, blocks=[])) for table, part in parts]
         self._output.finish()
         bundles = {name: stamp.result() for name, stamp in self._bundle_stamps.items()}
+        for share in self._included:
+            parts += share.parts
+            bundles |= share.bundles
         size = sum(self._output.sizes.values()) + sum(share.bytes for share in self._adopted)
         objects = len(self._output.sizes) + sum(share.objects for share in self._adopted)
         return Share(parts, packs, self.varying, bundles, index, size, objects)
@@ -179,7 +190,7 @@ class LayerWriter:
         if not self.draft.bundles(size):
             return None
         if not self._open_bundles or not self.draft.bundles(self._open_bundles[-1].planned + size):
-            name = f"{self._rank or 0}-{len(self._open_bundles) + len(self._bundle_stamps)}"
+            name = f"{self.bundle_prefix}-{len(self._open_bundles) + len(self._bundle_stamps)}"
             waiting = [plan.bundle for plan in self._parts if plan.rows < plan.part.rows]
             self._close_bundles([bundle for bundle in self._open_bundles if bundle not in waiting])
             self._open_bundles.append(Bundle(self.draft.path, name))

@@ -1,18 +1,17 @@
 """Copies one version into a full layer, a window of rows at a time, here or on a cluster.
 
-Compactions, rollbacks, forks, the Zarr export and the import of such an export all do this.
+Compactions, merges, forks, the Zarr export and the import of such an export all do this.
 """
 
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Executor
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
-from deltastore.errors import DeltaStoreError
-from deltastore.storage import Array, Encoding, Folder, in_order
-from deltastore.store.format import Record
+from deltastore.storage import Array, Encoding, Folder, Spread, as_bytes
+from deltastore.store.format import Merge, Patch, Patched, Record
 from deltastore.store.read import RowRequest, Snapshot
 from deltastore.store.results import Progress
 from deltastore.store.selection import Selection
@@ -23,10 +22,10 @@ from deltastore.store.write.pack_layout import PackLayout
 from deltastore.store.write.transaction import Transaction
 from deltastore.store.write.windows import RowBuffer, TableWriter, window_rows
 
-_TASKS_AHEAD = 128
-
 _Table = tuple[PartPlan, Iterable[Selection]]
 """A table's one part, and its ids in windows."""
+_Task = list[tuple[PartPlan, Selection, int]]
+"""Windows for one worker, each with the number of its part's rows that come before it."""
 
 
 def draft_of_copy(snapshot: Snapshot, path: str, encoding: Encoding, format: int) -> Draft:
@@ -34,23 +33,36 @@ def draft_of_copy(snapshot: Snapshot, path: str, encoding: Encoding, format: int
 
 
 def copy_version(
-    snapshot: Snapshot,
-    writer: LayerWriter,
-    progress: Progress | None,
-    executor: Executor | None = None,
+    snapshot: Snapshot, writer: LayerWriter, progress: Progress | None, spread: Spread | None = None
 ) -> None:
     """Writes all of a version, with one array per table and column. Use `draft_of_copy`."""
+    copy_tables(snapshot, writer, progress, spread)
+    copy_dense(snapshot, writer)
+
+
+def copy_tables(
+    snapshot: Snapshot, writer: LayerWriter, progress: Progress | None, spread: Spread | None
+) -> None:
     total = sum(snapshot.most_rows(name) * each.row_bytes for name, each in snapshot.tables.items())
     out, draft = TableWriter(writer, progress, total), writer.draft
-    tables = (_plan_table(snapshot, draft, name, executor is not None) for name in snapshot.tables)
-    # Tables that share a bundle cannot be handed to different workers.
-    for bundled, some in itertools.groupby(tables, lambda table: draft.bundles(table[0].size)):
-        if executor is None or bundled:
-            for plan, windows in some:
-                out.write_part(plan, windows, partial(_read_window, snapshot, plan))
-        else:
-            _write_on_executor(snapshot, some, out, executor)
-    copy_dense(snapshot, writer)
+    if draft.bundles(total):  # That is too little to hand out.
+        spread = None
+    tables = (_plan_table(snapshot, draft, name, spread is not None) for name in snapshot.tables)
+    if spread is None:
+        for plan, windows in tables:
+            out.write_part(plan, windows, partial(_read_window, snapshot, plan))
+        return
+    sent, received = itertools.tee(_tasks(draft, tables))
+    tasks = ([(plan.unwritten(), ids, after) for plan, ids, after in task] for task in sent)
+    run = partial(_run_task, snapshot, writer.folder, draft)
+    with contextlib.closing(spread(run, tasks)) as shares:
+        for task, share in zip(received, shares, strict=True):
+            if share.bundles:
+                writer.include(share)
+            else:
+                writer.adopt(task[0][0], share)
+            for plan, ids, _ in task:
+                out.report(plan, ids)
 
 
 def commit_copy(
@@ -68,7 +80,8 @@ def commit_copy(
     with Transaction(committer.history.folder, draft) as transaction:
         copy_version(snapshot, transaction.writer, progress)
         step = record.step if step is None else step
-        return transaction.commit(committer, step=step, extra=record.extra)
+        notes = {"not_finite": record.not_finite}
+        return transaction.commit(committer, step=step, extra=record.extra, notes=lambda: notes)
 
 
 def copy_dense(snapshot: Snapshot, writer: LayerWriter) -> None:
@@ -82,12 +95,44 @@ def _copy_pack(snapshot: Snapshot, rank: int, writer: LayerWriter) -> None:
     layout = PackLayout()
     for key, entry in snapshot.retrying(lambda: snapshot.pack(rank)).entries.items():
         layout.add(key, entry.value, [array.type for array in entry.arrays])
+    writer.add_pack(rank, layout, partial(_read_pack, snapshot, rank, layout, {}))
 
-    def read(start: int, stop: int) -> Array:
-        # The snapshot may move to another chain meanwhile, whose last layer has the same entries.
-        return snapshot.retrying(lambda: layout.read(start, stop, snapshot.pack(rank).streaming()))
 
-    writer.add_pack(rank, layout, read)
+def merge_dense(snapshot: Snapshot, merge: Merge, writer: LayerWriter) -> None:
+    """Writes what the version takes from the merged layers. No later one can take more."""
+    for rank in snapshot.layers[-1].pack_ranks:
+        pack, layout, patches = snapshot.pack(rank), PackLayout(), {}
+        for key, entry in pack.entries.items():
+            types = [array.type for array in entry.arrays]
+            if entry.since is not None and entry.since >= merge.first:
+                layout.add(key, None, types)
+            elif entry.since is not None and (found := pack.patches_from(key, merge.first)):
+                sizes = [array.stop - array.offset for array in entry.arrays]
+                joined = {at: Patch.joined(some, sizes[at]) for at, some in found.items()}
+                patched = Patched(None, types, entry.since, (merge.last,), joined)
+                patches[key] = layout.add_patched(key, patched)
+        if layout.header:
+            writer.add_pack(rank, layout, partial(_read_pack, snapshot, rank, layout, patches))
+
+
+def _read_pack(
+    snapshot: Snapshot,
+    rank: int,
+    layout: PackLayout,
+    at_hand: Mapping[str, list[Array]],
+    start: int,
+    stop: int,
+) -> Array:
+    def read() -> Array:
+        stored = snapshot.pack(rank).streaming()
+
+        def read_array(key: str, at: int, some: slice) -> Array:
+            return as_bytes(at_hand[key][at])[some] if key in at_hand else stored(key, at, some)
+
+        return layout.read(start, stop, read_array)
+
+    # The snapshot may move to another chain meanwhile, whose last layer has the same entries.
+    return snapshot.retrying(read)
 
 
 def _plan_table(snapshot: Snapshot, draft: Draft, table: str, whole_objects: bool) -> _Table:
@@ -111,39 +156,30 @@ def _read_window(
     return columns
 
 
-def _write_on_executor(
-    snapshot: Snapshot, tables: Iterable[_Table], out: TableWriter, executor: Executor
-) -> None:
-    def windows() -> Iterator[tuple[PartPlan, Selection, int]]:
-        for plan, all_ids in tables:
-            after = 0
-            for ids in all_ids:
-                yield plan, ids, after
-                after += len(ids)
-
-    sent, received = itertools.tee(windows())
-    tasks = ((plan.unwritten(), ids, after) for plan, ids, after in sent)
-    run = partial(_run_task, snapshot, out.writer.folder.rewriting(), out.writer.draft)
-    with contextlib.closing(in_order(executor, run, tasks, _TASKS_AHEAD)) as fragments:
-        for plan, ids, _ in received:
-            try:
-                out.writer.adopt(plan, next(fragments))
-            except DeltaStoreError:
-                raise
-            except Exception as error:
-                raise DeltaStoreError(
-                    f"A compaction task failed ({type(error).__name__}: {error}). Check that every "
-                    "worker has deltastore and can reach the store, and run it again."
-                ) from error
-            out.report(plan, ids)
+def _tasks(draft: Draft, tables: Iterable[_Table]) -> Iterator[_Task]:
+    """One window of a large table, or all windows of the tables that share a bundle."""
+    bundle, size = _Task(), 0
+    for plan, all_ids in tables:
+        bundled, after = draft.bundles(plan.size), 0
+        if bundled and not draft.bundles(size + plan.size):
+            yield from filter(None, [bundle])
+            bundle, size = [], 0
+        size += plan.size if bundled else 0
+        for ids in all_ids:
+            if bundled:
+                bundle.append((plan, ids, 0))
+            else:
+                yield [(plan, ids, after)]
+            after += len(ids)
+    yield from filter(None, [bundle])
 
 
-def _run_task(
-    snapshot: Snapshot, folder: Folder, draft: Draft, task: tuple[PartPlan, Selection, int]
-) -> Share:
-    """Writes one window. It may run twice, and in another process."""
-    plan, ids, after = task
-    with contextlib.closing(LayerWriter(folder, draft)) as writer:
-        read = partial(_read_window, snapshot, plan)
-        TableWriter(writer).write_part(plan.unwritten(), [ids], read, after=after)
-        return writer.finish_fragment()
+def _run_task(snapshot: Snapshot, folder: Folder, draft: Draft, task: _Task) -> Share:
+    """It may run twice, and in another process."""
+    with contextlib.closing(LayerWriter(folder.rewriting(), draft)) as writer:
+        writer.bundle_prefix = secrets.randbelow(10**9)  # Two runs would lay it out differently.
+        out, plans = TableWriter(writer), dict[str, PartPlan]()
+        for plan, ids, after in task:
+            own = plans.setdefault(plan.table, plan.unwritten())
+            out.write_part(own, [ids], partial(_read_window, snapshot, own), after=after)
+        return writer.finish() if draft.bundles(task[0][0].size) else writer.finish_fragment()

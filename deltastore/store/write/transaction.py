@@ -10,13 +10,14 @@ leader collects their results, and passes them to `commit`.
 
 import contextlib
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
+
+from msgspec.structs import replace
 
 from deltastore.errors import ConflictError, DeltaStoreError, UnsupportedError
 from deltastore.storage import Folder, run_all
 from deltastore.store.format import (
-    FULL,
     MAX_MANIFEST_BYTES,
     Compacted,
     LayerRef,
@@ -27,7 +28,6 @@ from deltastore.store.format import (
     check_whole,
     covers,
     group_documents,
-    numbered,
     root_document,
     with_checksum,
     written_rows,
@@ -92,15 +92,14 @@ class Transaction:
         step: int,
         extra: Any,
         shares: Sequence[Share] | None = None,
+        notes: Callable[[], Mapping[str, Any]] = dict,
     ) -> Record:
-        """Seals the layer, and makes it the store's next version. `extra` is tagged JSON."""
-        record = committer.next_record(
-            self.seal(shares),
-            full=self.draft.full,
-            step=step,
-            extra=extra,
-            restored_from=self.draft.restored_from,
-        )
+        """Seals the layer, and makes it the store's next version.
+
+        `extra` is tagged JSON. `notes` gives more fields of the record, at the last moment.
+        """
+        record = committer.next_record(self.seal(shares), self.draft, step=step, extra=extra)
+        record = replace(record, **notes())
         self._removable = False  # From here on, the record may exist even if we hear an error.
         try:
             committer.append(record)
@@ -109,12 +108,13 @@ class Transaction:
             raise
         return record
 
-    def commit_compaction(self, record: Record) -> None:
-        """Seals the layer, and makes it the full layer of a version that exists."""
-        marker = with_checksum(Compacted(record.store, record.id, self.seal()))
+    def commit_for(self, record: Record, path: str) -> LayerRef:
+        """Seals a compacted or merged layer that serves that version, and creates its marker."""
+        ref = self.seal()
         self._removable = False
-        if not self._folder.create(numbered(FULL, record.number), marker):
-            self._folder.remove(self.draft.path)  # Another compaction was faster.
+        if not self._folder.create(path, with_checksum(Compacted(record.store, record.id, ref))):
+            self._folder.remove(self.draft.path)  # Someone else was faster.
+        return ref
 
 
 def _manifest(draft: Draft, shares: Sequence[Share]) -> Manifest:

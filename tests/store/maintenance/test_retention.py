@@ -2,7 +2,8 @@ from datetime import timedelta
 
 import pytest
 
-from deltastore.store.maintenance import Retention, compaction_is_due
+from deltastore.store.maintenance import Retention
+from deltastore.store.maintenance.compaction import compaction_is_due
 from deltastore.store.maintenance.retention import chain_starts, needed_numbers
 from tests.support.records import START, layer, record
 

@@ -1,0 +1,61 @@
+"""A view of a folder whose changes stay in memory until they are applied."""
+
+import posixpath
+
+from deltastore.storage.arrays import MAX_CHUNK_BYTES
+from deltastore.storage.folder import Folder
+
+_MOST_BYTES = 2 * MAX_CHUNK_BYTES
+
+
+class Overlay(Folder):
+    """Only `replace`, `create`, `remove` and `take_from` may be used to change it."""
+
+    def __init__(self, below: Folder) -> None:
+        self.__dict__.update(below.__dict__)
+        self._below = below
+        self._changes: dict[str, bytes | Folder | None] = {}  # None if removed.
+
+    def take_from(self, other: Folder, path: str) -> None:
+        self._changes[path] = other
+
+    def replace(self, path: str, data: bytes) -> None:
+        self._changes[path] = data
+
+    def create(self, path: str, data: bytes) -> bool:
+        return self._changes.setdefault(path, data) == data
+
+    def remove(self, path: str) -> None:
+        self._changes[path] = None
+
+    def sync(self, paths: list[str]) -> None:
+        """`apply` does."""
+
+    def undo(self, path: str) -> None:
+        del self._changes[path]
+
+    def names(self, folder: str = "") -> list[str]:
+        names = set(super().names(folder))
+        for path, change in self._changes.items():
+            parent, name = posixpath.split(path)
+            if parent == folder:
+                names = names - {name} if change is None else names | {name}
+        return sorted(names)
+
+    def apply(self) -> None:
+        """In the order of the changes, each durable before the next."""
+        for path, change in self._changes.items():
+            if change is None:
+                self._below.remove(path)
+            else:
+                self._below.replace(
+                    path,
+                    change.require(path, _MOST_BYTES) if isinstance(change, Folder) else change,
+                )
+            self._below.sync([path])
+
+    def _read(self, path: str, start: int, size: int) -> bytes | None:
+        change = self._changes.get(path, self._below)
+        if isinstance(change, Folder):
+            return change._read(path, start, size)
+        return None if change is None else change[start : start + size]

@@ -1,0 +1,310 @@
+"""Mends a damaged store: from a mirror, from what the rest of it says, or by going back.
+
+All is first tried on a view of the store that only pretends to change. So a dry run tells the
+truth, and a copy from the mirror is taken only if it is sound.
+"""
+
+import contextlib
+import hashlib
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import get_args
+
+from msgspec.structs import replace
+
+from deltastore.errors import ConflictError, DamagedStoreError, UnsupportedError
+from deltastore.storage import Folder, Overlay, is_within
+from deltastore.store.format import (
+    EXPIRED,
+    FORMAT,
+    FULL,
+    HEAD,
+    IDENTITY,
+    LAYER_NAME,
+    LAYERS,
+    MAX_MANIFEST_BYTES,
+    MAX_RECORD_BYTES,
+    MERGED,
+    RANDOM,
+    TAGS,
+    TAGS_HEAD,
+    VERSIONS,
+    Expiry,
+    Head,
+    Identity,
+    Kind,
+    LayerRef,
+    Merge,
+    Record,
+    Tags,
+    number_of_layer,
+    numbered,
+    parse_checked,
+    with_checksum,
+)
+from deltastore.store.maintenance.compaction import compact_version
+from deltastore.store.maintenance.pruning import record_expiry
+from deltastore.store.maintenance.rollback import roll_back
+from deltastore.store.maintenance.verification import Report, Verifier
+from deltastore.store.read import History, Snapshot, not_abandoned
+from deltastore.store.results import Progress
+
+
+@dataclass(frozen=True)
+class Repaired:
+    """What a repair did, or in a dry run would do.
+
+    Attributes:
+        copied: The paths of the objects that came from the mirror.
+        rebuilt: For each other object that was mended, what was done.
+        rolled_back_to: The version that became the newest, because that did not restore.
+        broken: The versions that still do not restore. They are not dropped.
+    """
+
+    copied: list[str]
+    rebuilt: dict[str, str]
+    rolled_back_to: int | None
+    broken: list[int]
+
+
+def repair_store(
+    folder: Folder, mirror: Folder | None, dry_run: bool, progress: Progress | None
+) -> Repaired:
+    repair = _Repair(folder, History.open(mirror) if mirror else None, progress)
+    report = repair.mend()
+    target = repair.version_to_go_back_to(report)
+    if not dry_run:
+        repair.view.apply()
+        history = History.open(folder)
+        if target is not None:
+            roll_back(history, target, progress)
+        elif report.broken:
+            _stand_clear_of_damage(history, report, progress)
+    number = target.number if target else None
+    return Repaired(sorted(repair.copied), repair.rebuilt, number, report.broken)
+
+
+def _stand_clear_of_damage(history: History, report: Report, progress: Progress | None) -> None:
+    """The newest version may restore only through a merged layer, which may go at any time."""
+    newest = history.resolve()
+    with contextlib.suppress(DamagedStoreError):
+        chain = history.chain(newest, merges=())
+        if not any(is_within(each.path, ref.path) for each in report.problems for ref in chain):
+            return
+    compact_version(history, newest, progress)
+
+
+def discard_if_derived(history: History, path: str) -> bool:
+    """Deletes the merged or compacted layer of a damaged object, if its sources are still there."""
+    place, name, *_ = (*path.split("/"), "")
+    if place == MERGED and (merge := Merge.named(name)) in history.merges():
+        assert merge is not None
+        marker = merge.marker_path
+    elif (place == FULL and name[:12].isdigit()) or (place == LAYERS and "-full-" in name):
+        number = int(name[:12]) if place == FULL else number_of_layer(name)
+        if number not in history.numbers(FULL) or number in history.expiry().anchors:
+            return False
+        marker = numbered(FULL, number)
+    else:
+        return False
+    history.folder.remove(marker)
+    history.folder.sync([marker])
+    history.folder.remove(f"{place}/{name}")
+    return True
+
+
+class _Repair:
+    def __init__(self, folder: Folder, mirror: History | None, progress: Progress | None) -> None:
+        self.view, self._mirror, self._progress = Overlay(folder), mirror, progress
+        self.copied: set[str] = set()
+        self.rebuilt: dict[str, str] = {}
+        self._history = self._open()
+        self._history.check_not_being_copied_to()
+        self._verifier = Verifier(self._history)
+        if mirror is not None:
+            self._check_is_mirror(mirror)
+
+    def mend(self) -> Report:
+        """Verifies again after each round, since a mended object may lead to more damage."""
+        tried: set[str] = set()
+        while True:
+            self._verifier = Verifier(self._history, False, self._progress, self._verifier.known)
+            report = self._verifier.run()
+            damaged = [problem.path for problem in report.problems]
+            bad_copies = self.copied.intersection(damaged)
+            for path in bad_copies:
+                self.copied.remove(path)
+                self.view.undo(path)
+            copies = [path for path in damaged if path not in tried and self._copy(path)]
+            tried.update(damaged)
+            if not bad_copies and not copies and not any(map(self._rebuild, damaged)):
+                return report
+
+    def version_to_go_back_to(self, report: Report) -> Record | None:
+        """One that a rollback has abandoned or a prune has dropped is the last resort."""
+        sound, newest = self._verifier.sound, self._verifier.newest
+        if not newest or newest in sound:
+            return None
+        if not sound:
+            first = report.problems[0]
+            raise DamagedStoreError(
+                f"No version of {self.view} restores: {first.path} {first.reason}. Nothing was "
+                "changed. Only a mirror that has that object can mend it.",
+                *(first.path, first.reason),
+            )
+        live = not_abandoned(self._history, [*sound.values(), self._history.record(newest)])
+        return sound[max(sound, key=lambda number: (number in live, number))]
+
+    def _open(self) -> History:
+        try:
+            return History.open(self.view)
+        except (DamagedStoreError, UnsupportedError):
+            identity = self._lost_identity()
+            if identity is None:
+                raise
+        self._write(IDENTITY, identity, "was written again")
+        return History.open(self.view)
+
+    def _lost_identity(self) -> Identity | None:
+        """From what is left of it, or from the mirror, or from the newest version."""
+        left, head = (
+            self.view.get(IDENTITY, MAX_RECORD_BYTES) or b"",
+            self.view.require(HEAD, MAX_RECORD_BYTES),
+        )
+        store = parse_checked(self.view, HEAD, head, Head).store
+        candidates = [
+            Identity(n + 1, store, kind) for n in range(FORMAT) for kind in get_args(Kind)
+        ]
+        for part in (slice(-64, None), slice(None, -80)):  # Its checksum, and its fields.
+            for identity in candidates:
+                if with_checksum(identity)[part] in left:
+                    return identity
+        if re.match(rb'\{"format":\d+', left) and left.endswith(b'"}\n'):
+            return None  # A later release has written it.
+        if self._mirror is not None and self._mirror.identity.id == store:
+            return self._mirror.identity
+        history = History(self.view, Identity(FORMAT, store, "checkpoints"))
+        is_trained = RANDOM in Snapshot.open(history, history.resolve()).dense()
+        return history.identity if is_trained else None
+
+    def _check_is_mirror(self, mirror: History) -> None:
+        """Each record has the id of the one before, so the last that both have speaks for all."""
+        agrees = mirror.identity.id == self._history.identity.id
+        for number in reversed(mirror.numbers(VERSIONS)) if agrees else ():
+            with contextlib.suppress(DamagedStoreError):
+                agrees = mirror.record(number).id == self._history.record(number).id
+                break
+        if not agrees:
+            raise ConflictError(
+                f"{mirror.folder} is no mirror of {self.view}, or has been saved to since."
+            )
+
+    def _copy(self, path: str) -> bool:
+        if self._mirror is None or path in (HEAD, TAGS_HEAD) or is_within(path, EXPIRED):
+            return False  # The mirror's may be behind.
+        if path not in self._mirror.folder.sizes(path):
+            return False
+        self.view.take_from(self._mirror.folder, path)
+        self.copied.add(path)
+        return True
+
+    def _rebuild(self, path: str) -> bool:
+        """Returns whether it has changed anything."""
+        history, (place, _, name) = self._history, path.partition("/")
+        store = history.identity.id
+        if path in self.rebuilt:
+            return False
+        if path == HEAD:
+            self._write(path, Head(store, self._verifier.newest), "was written again")
+        elif path == TAGS_HEAD:
+            self._write(path, Head(store, max([0, *history.numbers(TAGS)])), "was written again")
+        elif place == TAGS:
+            self._undo_tag_change(int(name[:12]))
+        elif place == EXPIRED:
+            self._rebuild_expiry(path)
+        elif place == VERSIONS:
+            return self._stand_in(int(name[:12]))
+        elif discard_if_derived(history, path):
+            self.rebuilt[path] = "was deleted with its layer, which was made from others"
+        return path in self.rebuilt
+
+    def _undo_tag_change(self, number: int) -> None:
+        tags = Tags(self._history.identity.id, number, {}, [])
+        for earlier in (n for n in reversed(self._history.numbers(TAGS)) if n < number):
+            with contextlib.suppress(DamagedStoreError):
+                tags = self._history.find_tags(earlier) or tags
+                break
+        with contextlib.suppress(DamagedStoreError):
+            expiry = self._history.expiry()
+            names = {name: at for name, at in tags.names.items() if at not in expiry}
+            tags = replace(tags, names=names, closed=sorted({*tags.closed, *expiry.ranges}))
+        note = "now has the tags as they were one change earlier: check them"
+        self._write(numbered(TAGS, number), replace(tags, number=number), note)
+
+    def _rebuild_expiry(self, path: str) -> None:
+        history = self._history
+        try:
+            expiry = history.expiry()
+        except DamagedStoreError:  # Both copies. Any compacted layer may be one that must stay.
+            expiry = Expiry(history.identity.id, history.tags().closed, history.numbers(FULL))
+        record_expiry(self.view, expiry, [f"{EXPIRED}/{name}" for name in self.view.names(EXPIRED)])
+        self.rebuilt[path] = "was written again"
+
+    def _stand_in(self, number: int) -> bool:
+        """The version is lost with its step and its extra. Later ones can still use its layer."""
+        history, near = self._history, dict[int, Record]()
+        if number > self._verifier.newest:
+            self.view.remove(numbered(VERSIONS, number))
+            self.rebuilt[numbered(VERSIONS, number)] = "was deleted"
+            return True
+        for each in (number - 1, number, number + 1):
+            with contextlib.suppress(DamagedStoreError):
+                near[each] = history.record(each)
+        if number in near:
+            return False  # It is whole, and only does not follow the one before.
+        parent, child = near.get(number - 1), near.get(number + 1)
+        parent_id = parent.id if parent else None if number == 1 else self._stand_in_id(number - 1)
+        record = Record(
+            store=history.identity.id,
+            number=number,
+            id=(child and child.parent) or self._stand_in_id(number),
+            parent=parent_id,
+            base=parent.base if parent else number,
+            rests_on=parent.rests_on if parent else (),
+            restored_from=None,
+            step=parent.step if parent else 0,
+            time=parent.time if parent else datetime.now(UTC),
+            extra=None,
+            layer=self._only_layer_of(number)
+            if number < self._verifier.newest
+            else _no_layer(number),
+            lost=True,
+        )
+        if child is not None and child.base <= number:
+            record = replace(record, base=child.base, rests_on=child.rests_on)
+        if number < self._verifier.newest:
+            record_expiry(self.view, Expiry(record.store, [(number, number)], []), [])
+        self._write(numbered(VERSIONS, number), record, "has a stand-in, and its version is lost")
+        return True
+
+    def _stand_in_id(self, number: int) -> str:
+        return hashlib.sha256(f"{self._history.identity.id}/{number}".encode()).hexdigest()[:32]
+
+    def _only_layer_of(self, number: int) -> LayerRef:
+        names = [name for name in self.view.names(LAYERS) if re.match(LAYER_NAME, name)]
+        own = [name for name in names if number_of_layer(name) == number and "-full-" not in name]
+        root = self.view.get(f"{LAYERS}/{own[0]}/zarr.json", MAX_MANIFEST_BYTES) if own else None
+        if root is None or len(own) > 1:  # One may be of a save that was killed.
+            return _no_layer(number)
+        sizes = self.view.sizes(f"{LAYERS}/{own[0]}").values()
+        digest = hashlib.sha256(root).hexdigest()
+        return LayerRef(own[0], digest, len(root), 0, sum(sizes), len(sizes), 0)
+
+    def _write(self, path: str, document: Identity | Head | Tags | Record, note: str) -> None:
+        self.view.replace(path, with_checksum(document))
+        self.rebuilt[path] = note
+
+
+def _no_layer(number: int) -> LayerRef:
+    return LayerRef(f"{number}-{'0' * 16}", "", 0, 0, 0, 0, 0)
