@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import json
 import os
 import signal
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from deltastore.cli import main
 from tests.support.needs import has_torchrec
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -134,3 +136,13 @@ def real_data():
     if "DELTASTORE_TEST_DATA" not in os.environ:
         pytest.skip("DELTASTORE_TEST_DATA does not name a folder of real data")
     return Path(os.environ["DELTASTORE_TEST_DATA"])
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments, code=0):
+        assert main([str(argument) for argument in arguments]) == code
+        out, err = capsys.readouterr()
+        return json.loads(out) if "--json" in arguments else out + err
+
+    return run

@@ -82,6 +82,7 @@ def calls(folder):
         "DeltaStore.tag": (store.tag, {"name": "a"}),
         "DeltaStore.untag": (lambda name: (store.tag("a"), store.untag(name)), {"name": "a"}),
         "DeltaStore.drop": (lambda versions: DeltaStore(other).drop(versions), {"versions": 1}),
+        "DeltaStore.repair": (DeltaStore(other).repair, {}),
         "DeltaStore.rollback": (DeltaStore(other).rollback, {"version": 2}),
         "DeltaStore.copy": (copy, {"destination": None}),
         "Checkpointer.due": (checkpointer.due, {"seconds": 1}),

@@ -2,75 +2,33 @@
 
 A trainer, a follower, a compactor, a pruner, a tagger and a mirror each have a process. A seventh,
 which is never killed, trains the same model without a break. Version N must equal its step N.
+
+With --faults, one job meets flipped bits, NaNs and full disks instead, with nobody to help it.
 """
 
 import argparse
 import collections
 import contextlib
-import hashlib
 import multiprocessing
 import random
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from soak_faults import soak_faults
+from soak_job import Job
 
-from deltastore import (
-    Checkpointer,
-    ConflictError,
-    DeltaStore,
-    Follower,
-    NoStoreError,
-    NotFoundError,
-)
+from deltastore import ConflictError, DeltaStore, Follower, NoStoreError, NotFoundError
 
-ROWS, MOST_VERSIONS = 5000, 1_000_000
+MOST_VERSIONS = 1_000_000
 AHEAD = 6  # How far the trainer may get before the checker. Prunes keep more than that.
 TAGS = ("production", "best", "old")
 
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(["__main__", "torch._dynamo", "s3fs"])
-
-
-class Job:
-    """Two tables, a dense layer, their optimizer, and a slow copy of one table in `state=`."""
-
-    def __init__(self, seed: int) -> None:
-        torch.set_num_threads(1)
-        torch.manual_seed(seed)
-        tables = [nn.Embedding(ROWS, 8, sparse=True) for _ in range(2)]
-        self.model = nn.ModuleList([*tables, nn.Linear(8, 1)])
-        self.optimizer = torch.optim.Adagrad(self.model.parameters(), lr=0.1)
-        self.average = nn.Embedding(ROWS, 8).requires_grad_(False)
-        torch.sparse.check_sparse_tensor_invariants.disable()
-
-    def train(self) -> None:
-        (users, items, head), ids = self.model, torch.randint(ROWS, (2, 100))
-        self.optimizer.zero_grad()
-        (head(users(ids[0]) * items(ids[1])) - 1).square().mean().backward()
-        self.optimizer.step()
-        self.average.weight[ids[0]] += users(ids[0]).detach() / 10
-
-    def attach(self, url: str) -> Checkpointer:
-        state = {"average": self.average}
-        return Checkpointer(
-            self.model, url, optimizer=self.optimizer, state=state, chunk_bytes=1 << 14
-        )
-
-    def weights_digest(self) -> int:
-        return digest(*self.model.parameters())
-
-    def state_digest(self) -> int:
-        sums = [self.optimizer.state[each]["sum"] for each in self.model.parameters()]
-        return digest(*self.model.parameters(), *sums, self.average.weight, torch.get_rng_state())
-
-
-def digest(*tensors: Tensor) -> int:
-    data = b"".join(each.detach().numpy().tobytes() for each in tensors)
-    return int.from_bytes(hashlib.sha256(data).digest()[:8]) or 1
 
 
 class Shared:
@@ -263,11 +221,16 @@ def main() -> None:
     parser.add_argument("url", help="a new folder or S3 prefix, for the store and its mirror")
     parser.add_argument("--kills", type=int, default=2000, help="default: 2000")
     parser.add_argument("--interval", type=float, default=0.1, help="mean pause after a kill")
+    parser.add_argument("--faults", type=int, metavar="N", help="in place of kills; local only")
+    parser.add_argument("--keep-last", type=int, metavar="N", help="for the job under --faults")
     args = parser.parse_args()
     with contextlib.suppress(NoStoreError):
         DeltaStore(f"{args.url.rstrip('/')}/store").versions()
         parser.error(f"{args.url} has been used before. Name a new place.")
-    soak(args.url, args.kills, args.interval)
+    if args.faults is None:
+        soak(args.url, args.kills, args.interval)
+    else:
+        soak_faults(Path(args.url) / "store", args.faults, args.keep_last)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from deltastore.cli import (
@@ -54,6 +55,13 @@ class _PrintVersion(argparse.Action):
         parser.exit()
 
 
+class _PlainFormatter(logging.Formatter):
+    """Our own messages and other libraries' warnings may quote names from a file."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return plain(super().formatMessage(record))
+
+
 def build_parser() -> argparse.ArgumentParser:
     raw = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
@@ -87,9 +95,13 @@ def _public_class(error: DeltaStoreError) -> type:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(arguments)
-    logging.basicConfig(format="deltastore: %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PlainFormatter("deltastore: %(message)s"))
+    logging.basicConfig(handlers=[handler])
     try:
-        code: int = args.run(args)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: logging.warning("%s", message)
+            code: int = args.run(args)
         sys.stdout.flush()
         return code
     except DeltaStoreError as error:

@@ -46,9 +46,12 @@ def pinned_bytes(size: int) -> Tensor:
 
 
 def free_bytes(device: torch.device) -> int:
-    """Does not count torch's cached blocks, which the next training step will want again."""
-    free, _ = torch.get_device_module(device).mem_get_info(device)
-    return int(free)
+    """Does not count torch's cached blocks, which the next training step will want again.
+
+    A device that does not say, such as MPS, counts as full.
+    """
+    ask = getattr(torch.get_device_module(device), "mem_get_info", None)
+    return int(ask(device)[0]) if ask else 0
 
 
 def run_on_cores(tasks: Sequence[Task]) -> None:

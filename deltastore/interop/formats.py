@@ -3,9 +3,12 @@
 import contextlib
 import difflib
 import importlib
+import logging
 import operator
 import posixpath
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
 from types import ModuleType
 from typing import Any, cast
 
@@ -13,10 +16,12 @@ from deltastore.errors import InvalidInputError
 from deltastore.interop.destination import destination
 from deltastore.interop.foreign import Foreign
 from deltastore.interop.sources import find_files
-from deltastore.storage import Encoding, Folder
+from deltastore.storage import RETRY_DELAYS, BrokenUploadError, Encoding, Folder
 from deltastore.store import Progress, Version, to_integer
 from deltastore.store.read import Snapshot
 from deltastore.store.write import Committer, Draft, Transaction, commit_copy
+
+log = logging.getLogger("deltastore")
 
 IMPORT_FORMATS = ("zarr", "safetensors", "torch", "dcp")
 EXPORT_FORMATS = (*IMPORT_FORMATS, "parquet")
@@ -46,13 +51,23 @@ def export_version(
     force: bool,
     progress: Progress | None,
 ) -> None:
-    with destination(out, store, force) as (folder, name):
-        _module(form).export(snapshot, folder, name, progress)
+    _export(out, store, force, lambda *at: _module(form).export(snapshot, *at, progress))
 
 
 def export_changes(old: Snapshot, new: Snapshot, store: Folder, out: Folder, force: bool) -> None:
-    with destination(out, store, force) as (folder, name):
-        _module("parquet").export_changes(old, new, folder, name)
+    _export(out, store, force, partial(_module("parquet").export_changes, old, new))
+
+
+def _export(out: Folder, store: Folder, force: bool, write: Callable[[Folder, str], None]) -> None:
+    for delay in (*RETRY_DELAYS, None):
+        try:
+            with destination(out, store, force) as (folder, name):
+                return write(folder, name)
+        except BrokenUploadError as error:
+            if delay is None:
+                raise
+            log.warning("Starting again after this: %s", error)
+            time.sleep(delay)
 
 
 def read_state_dict(snapshot: Snapshot) -> dict[str, Any]:

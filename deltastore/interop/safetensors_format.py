@@ -33,6 +33,7 @@ _CODES = {
     "float8_e5m2": "F8_E5M2",
 }
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_OTHER_METADATA = ("format", *STEP_KEYS)
 _MAX_HEADER_BYTES = 100_000_000
 
 
@@ -93,6 +94,9 @@ def read(folder: Folder, path: str, allow_pickle: bool) -> Iterator[Foreign]:
                 )
         except (*MALFORMED, AttributeError):
             raise InvalidInputError(f"{path} is truncated, or not a safetensors file.") from None
+        for name, kept in about.items():  # That is how `save_model` notes a tied tensor.
+            if isinstance(kept, str) and kept in header and name not in _OTHER_METADATA:
+                tensors.setdefault((name,), tensors[kept,])
         steps = [str(about.get(key)) for key in STEP_KEYS]
         step = next((int(text) for text in steps if text.isdecimal()), None)
         yield Foreign(tensors, step=step, contents=_contents(about))

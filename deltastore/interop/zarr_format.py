@@ -4,7 +4,12 @@ An export is a full layer, index included, so it imports again exactly and with 
 """
 
 import contextlib
-from collections.abc import Iterator
+import logging
+import math
+import operator
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
@@ -16,10 +21,12 @@ from deltastore.errors import InvalidInputError
 from deltastore.interop.foreign import Foreign, Path, Source
 from deltastore.storage import (
     DTYPE_NAMES,
+    MAX_CHUNK_BYTES,
     Array,
     Encoding,
     Folder,
     ZarrArray,
+    ceil_div,
     group_metadata,
     in_native_order,
     map_in_threads,
@@ -30,6 +37,7 @@ from deltastore.storage import (
 from deltastore.store import Progress
 from deltastore.store.format import (
     FUSED_STATE_KEYS,
+    MAX_MANIFEST_BYTES,
     MAX_RECORD_BYTES,
     MODEL,
     WEIGHT,
@@ -43,7 +51,13 @@ from deltastore.store.format import (
 from deltastore.store.read import Snapshot
 from deltastore.store.write import Transaction, copy_version, draft_of_copy
 
+log = logging.getLogger("deltastore")
+
 _MODEL_GROUP = "@model"
+_ROOT_OF_EXPORT = re.compile(
+    rb'\{"zarr_format":3,"node_type":"group","attributes":\{"codec":"\w+","tables"'
+)
+_MOST_FILLED_BYTES = 4 << 30
 
 
 class _Origin(msgspec.Struct):
@@ -104,6 +118,10 @@ def open_own_export(folder: Folder, path: str) -> tuple[Kind, Snapshot] | None:
     group = f"{path}/{_MODEL_GROUP}/zarr.json"
     data = folder.get(group, 3 * MAX_RECORD_BYTES)
     if data is None:
+        if _ROOT_OF_EXPORT.match(folder.get(f"{path}/zarr.json", MAX_MANIFEST_BYTES) or b""):
+            raise InvalidInputError(
+                f"{path} in {folder} is an export that lacks {group}. Copy all of it again."
+            )
         return None
     sealed = bytes(parse_document(folder, group, data, _Group).attributes.origin) + b"\n"
     origin = parse_checked(folder, group, sealed, _Origin)
@@ -122,10 +140,11 @@ def read(folder: Folder, path: str, allow_pickle: bool) -> Iterator[Foreign]:
     except (OSError, ValueError):
         raise InvalidInputError(f"{path} in {folder} cannot be read as a Zarr group.") from None
     tensors: dict[Path, Source] = {}
+    _check_absent_chunks(folder, path, arrays)
     for name, array in arrays.items():
         dtype = str(array.attrs.get("dtype", array.dtype.name))
         if dtype not in DTYPE_NAMES or stored_name(dtype) != array.dtype.name:
-            raise InvalidInputError(f"{name} in {path} has dtype {dtype}, which is not numeric.")
+            raise InvalidInputError(f"{name!r} in {path} has dtype {dtype}, which is not numeric.")
         group, _, column = unquote(name).rpartition("/")
         table = group.replace("/", ".")
         key: Path = (column_key(table, "weight_id" if column == "ids" else column),)
@@ -134,6 +153,58 @@ def read(folder: Folder, path: str, allow_pickle: bool) -> Iterator[Foreign]:
             key = ("state", column_key(table, WEIGHT), state)
         tensors[key] = Source.reading(dtype, array.shape, partial(_rows, array, dtype))
     yield Foreign(tensors)
+
+
+def _check_absent_chunks(folder: Folder, path: str, arrays: Mapping[str, Any]) -> None:
+    """Zarr leaves out a chunk that has only the fill value. A copy that was cut looks the same."""
+    filled = 0
+    for name, array in arrays.items():
+        shape, chunk, item = array.shape or (1,), array.chunks or (1,), array.dtype.itemsize
+        if max(math.prod(shape[1:]), math.prod(chunk)) * item > MAX_CHUNK_BYTES:
+            raise InvalidInputError(f"{name!r} in {path} has rows or chunks of over 1 GiB.")
+        if not math.prod(shape):
+            continue
+        grid = list(map(ceil_div, shape, chunk))
+        in_grid = (
+            at
+            for at in _stored_chunks(folder, f"{path}/{name}", array)
+            if all(map(operator.lt, at, grid))
+        )
+        per_row = Counter(at[0] if at else 0 for at in in_grid)
+        filled += min(array.nbytes, (math.prod(grid) - per_row.total()) * math.prod(chunk) * item)
+        if filled > _MOST_FILLED_BYTES:
+            raise InvalidInputError(
+                f"{name!r} in {path} has the shape {list(shape)}, and lacks chunks for most of "
+                "that. An import fills in at most 4 GiB."
+            )
+        whole = [at for at, count in per_row.items() if count == math.prod(grid[1:])]
+        rows = shape[0] - sum(min(chunk[0], shape[0] - at * chunk[0]) for at in whole)
+        if rows:
+            log.warning(
+                "%r lacks chunks, so %d of its %d rows get Zarr's fill value, %s.",
+                *(name, rows, shape[0], array.fill_value),
+            )
+
+
+def _stored_chunks(folder: Folder, path: str, array: Any) -> Iterator[tuple[int, ...]]:
+    """Their places in the grid of chunks. A shard's index says which of its own it has."""
+    for key, size in folder.sizes(path).items():
+        found = re.fullmatch(r"c?([\d./]*)", key.removeprefix(f"{path}/"))
+        at = tuple(map(int, re.findall(r"\d+", found[1]))) if found else None
+        if at is None or len(at) not in (array.ndim, array.ndim or 1):
+            continue
+        if not array.shards:
+            yield at
+            continue
+        inner, (codec, *_) = list(map(ceil_div, array.shards, array.chunks)), array.metadata.codecs
+        length = 16 * math.prod(inner)
+        checksum = 4 * (len(codec.index_codecs) > 1)
+        start = 0 if codec.index_location.name == "start" else max(0, size - length - checksum)
+        index = folder.require_range(key, start, length)
+        if len(index) != length:
+            raise InvalidInputError(f"{key!r} in {folder} is truncated.")
+        present = np.argwhere(np.frombuffer(index, "<i8")[::2].reshape(inner) != -1)
+        yield from map(tuple, (present + np.multiply(at, inner)).tolist())
 
 
 def _rows(array: Any, dtype: str, start: int, stop: int) -> Array:

@@ -15,8 +15,9 @@ from torch.nn.parameter import is_lazy
 from deltastore.loading.options import LoadOptions, Pairing, by_new_name, renamed
 from deltastore.loading.plan import LoadPlan
 from deltastore.loading.rows import Binding
+from deltastore.loading.ties import StoredTensor
 from deltastore.model import LiveModel
-from deltastore.store.format import MODEL, WEIGHT, Tagged, weight_key
+from deltastore.store.format import ALIAS, MODEL, WEIGHT, Tagged, weight_key
 from deltastore.store.read import DenseState, Snapshot
 from deltastore.tables import (
     Action,
@@ -78,6 +79,7 @@ class _Planner:
     copies: list[Action] = field(default_factory=list)
     values: dict[str, Any] = field(default_factory=dict)
     columns: list[Binding] = field(default_factory=list)
+    _first_keys: dict[int, str] = field(default_factory=dict)
 
     def add(self, key: str, live: Any) -> str | None:
         """Plans one entry of the model's, or returns the reason why it does not fit."""
@@ -90,10 +92,15 @@ class _Planner:
             pairing.tables.pop(as_table, None)
             if options.exact and not _is_same_tie(self.dense, stored, live, options.rename):
                 return "is not tied to the same table as in the store"
-            return None
+            owner, column = live.value
+            is_weight = (live.tag, column) == (ALIAS, WEIGHT) and not options.exact
+            return self._tie_problem(weight_key(owner), key) if is_weight else None
         name_in_store = weight_key(table) if stored is None and table is not None else stored
         if key in self.model.own_layout or not _is_wanted(name_in_store, options):
             return None
+        first = self._first_keys.setdefault(id(live), key) if isinstance(live, Tensor) else key
+        if first != key and (problem := self._tie_problem(first, key)):
+            return problem
         if stored is not None:
             return self._from_entry(key, live, MODEL + stored)
         if key in self.model.optional:
@@ -102,6 +109,21 @@ class _Planner:
         if table is None:
             return "is not in the store"
         return self._from_column(pairing.tables.pop(as_table), WEIGHT, live)
+
+    def _tie_problem(self, first: str, second: str) -> str | None:
+        """The model has one tensor under both keys, so the store must have one value for them."""
+        names = [self._stored_names.get(key) for key in (first, second)]
+        if names[0] is None or names[1] is None or not _is_wanted(names[1], self.options):
+            return None
+        one, other = (StoredTensor.of(self.snapshot, self.dense, str(name)) for name in names)
+        if one.has_values_of(other):
+            return None
+        return f"is tied to {first!r} in the model, and has other values than that in the store"
+
+    @cached_property
+    def _stored_names(self) -> dict[str, str]:
+        keys = [key.removeprefix(MODEL) for key in self.dense.keys(MODEL)]
+        return by_new_name([*keys, *map(weight_key, self.snapshot.tables)], self.options.rename)
 
     def _from_entry(self, key: str, live: Any, entry: str) -> str | None:
         dense, exact = self.dense, self.options.exact

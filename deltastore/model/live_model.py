@@ -69,6 +69,11 @@ class LiveModel(Inventory):
         for shard in self.shards:
             shard.flush()
 
+    def release(self) -> None:
+        """Ends the reads that a `flush` has begun."""
+        for cache in caches_of(self.shards):
+            cache.release()
+
     def wait_for_devices(self) -> None:
         for device in self._devices:
             wait_for_device(device)

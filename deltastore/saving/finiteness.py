@@ -52,6 +52,11 @@ def _counts(columns: Sequence[Array], rows: int) -> Ids:
     return counts
 
 
+def _infinities_and_nans(arrays: Sequence[Array]) -> Ids:
+    bad = [array for array in arrays if not is_finite(array)]
+    return np.array([sum(test(array).sum() for array in bad) for test in (np.isinf, np.isnan)])
+
+
 @dataclass
 class _Known:
     """Of a shard: its rows that are not finite, with their `counts`. So many are `harmless`."""
@@ -72,7 +77,7 @@ class Finiteness:
     def __init__(self, open_baseline: Callable[[], Snapshot], *, refuses: bool) -> None:
         self._open_baseline, self._refuses = open_baseline, refuses
         self._shards: dict[Region, _Known] = {}
-        self._dense: dict[str, int] = {}  # How many are harmless.
+        self._dense: dict[str, Ids] = {}  # How many infinities and NaNs are harmless.
         self._found: dict[Region, list[tuple[Ids, Ids, int]]] = {}
         self._written: dict[Region, list[Selection]] = {}
         self._lock = threading.Lock()
@@ -134,10 +139,15 @@ class Finiteness:
             arrays = [array for array in _new_values(entry) if not is_finite(array)]
             if arrays and self._refuses:
                 raise InvalidInputError(f"{key!r} has a NaN or an infinity. {_NOT_SAVED}")
+            if not arrays and key not in before:
+                continue
+            found = _infinities_and_nans(arrays)
             if arrays and key not in self._dense:
-                infinite = sum(int(np.isinf(array).sum()) for array in arrays)
-                self._dense[key] = 0 if key in before else self._read_dense(key, rank, infinite)
-            grew = bool(arrays) and _counts(arrays, 1)[0] > self._dense[key]
+                is_new = key not in before
+                self._dense[key] = (
+                    self._read_dense(key, rank, found * (1, 0)) if is_new else 0 * found
+                )
+            grew = bool(arrays) and (found > self._dense[key]).any()
             if grew or (key in before and isinstance(entry, Patched)):  # A patch shows only some.
                 turned.add(key)
         return turned
@@ -158,18 +168,18 @@ class Finiteness:
         ids, counts = (np.concatenate(each) for each in zip(*found, strict=True))
         return _Known(ids, counts, 0 if has_turned else int(counts.sum()))
 
-    def _read_dense(self, key: str, rank: int, infinite: int) -> int:
-        def read(baseline: Snapshot) -> int:
+    def _read_dense(self, key: str, rank: int, infinite: Ids) -> Ids:
+        def read(baseline: Snapshot) -> Ids:
             dense = baseline.dense(rank)
             if key not in dense:
                 return infinite
-            return int(_counts(dense.pack_of(key).entry_arrays(key), 1)[0])
+            return _infinities_and_nans(dense.pack_of(key).entry_arrays(key))
 
         try:
             baseline = self._open_baseline()
             return baseline.retrying(partial(read, baseline))
         except DeltaStoreError as error:
-            return infinite if isinstance(error, NotFoundError) else 0
+            return infinite if isinstance(error, NotFoundError) else 0 * infinite
 
 
 def _new_values(entry: Encoded | Patched) -> Sequence[Array]:

@@ -276,7 +276,14 @@ class Saver:
         if self._process != os.getpid():
             self._take_over_in_child()
         self._join_pending()
-        return self._turns.take(action, first=partial(self._begin, call, on_failure))
+
+        def run() -> T:
+            try:
+                return action()
+            finally:
+                self.model.live.release()
+
+        return self._turns.take(run, first=partial(self._begin, call, on_failure))
 
     def _begin(self, call: Call, on_failure: Callable[[BaseException], None] | None) -> None:
         try:

@@ -27,8 +27,8 @@ from deltastore.storage.dtypes import (
     rows_differ,
     stored_name,
 )
-from deltastore.storage.failures import OutOfSpaceError
-from deltastore.storage.folder import Folder, Url, is_within
+from deltastore.storage.failures import BrokenUploadError, OutOfSpaceError
+from deltastore.storage.folder import RETRY_DELAYS, Folder, Url, is_within
 from deltastore.storage.overlay import Overlay
 from deltastore.storage.parallel import (
     Spread,

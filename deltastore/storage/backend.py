@@ -17,6 +17,13 @@ def target_of(name: str) -> str | None:
     return name[len(TEMPORARY) + 32 :] if name.startswith(TEMPORARY) else None
 
 
+class UploadError(Exception):
+    """Carries a filesystem's error, which a library that wrote to the file may have hidden."""
+
+    def __init__(self, cause: Exception) -> None:
+        self.cause = cause
+
+
 class Backend(Protocol):
     """Objects under one root, by relative path. Thread-safe; raises the filesystem's errors."""
 

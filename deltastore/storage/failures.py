@@ -39,6 +39,10 @@ class OutOfSpaceError(StorageError):
     """The disk is full, or a quota is used up."""
 
 
+class BrokenUploadError(StorageError):
+    """A large object was lost on its way. Writing it again from the start may well succeed."""
+
+
 def without_credentials(text: str) -> str:
     return _QUERY.sub("", _USER_INFO.sub("", text))
 
@@ -48,7 +52,11 @@ def explain(error: Exception, url: str, options: Mapping[str, Any]) -> str:
     cause = without_credentials(f"{type(error).__name__}: {error}")
     passwords = _USER_INFO.findall(url)
     for secret in [*_secrets(options), *passwords, *map(unquote, passwords)]:
-        cause = cause.replace(secret, "***") if secret else cause
+        # A short one is part of many words by chance, and starring those would only give it away.
+        pattern = (
+            re.escape(secret) if len(secret) > 7 else rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])"
+        )
+        cause = re.sub(pattern, "***", cause) if secret else cause
     if is_out_of_space(error):
         advice = "Free some space, as with `deltastore prune`, and try again."
     elif isinstance(error, ImportError):
@@ -59,7 +67,7 @@ def explain(error: Exception, url: str, options: Mapping[str, Any]) -> str:
 
 
 def is_out_of_space(error: Exception) -> bool:
-    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or _status(error) == 507
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or status_of(error) == 507
 
 
 def is_transient(error: Exception) -> bool:
@@ -68,7 +76,7 @@ def is_transient(error: Exception) -> bool:
         return True
     if _is_one_of(error, _LOST_CONNECTION):
         return not _is_one_of(error, _REFUSED_LOGIN)
-    status = _status(error)
+    status = status_of(error)
     if status is not None:
         code = _s3_response(error).get("Error", {}).get("Code")
         return status in _TRANSIENT_STATUSES or code in _TRANSIENT_S3_CODES
@@ -78,7 +86,7 @@ def is_transient(error: Exception) -> bool:
     return isinstance(error, OSError) and error.errno in _TRANSIENT_ERRNOS
 
 
-def _status(error: Exception) -> int | None:
+def status_of(error: Exception) -> int | None:
     """The HTTP status, from where Azure's client, aiohttp, gcsfs or botocore puts it."""
     candidates = [getattr(error, name, None) for name in ("status_code", "status", "code")]
     candidates.append(_s3_response(error).get("ResponseMetadata", {}).get("HTTPStatusCode"))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import io
 import logging
 import os
 import posixpath
@@ -10,11 +11,13 @@ import re
 import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, BinaryIO, Literal, TypeVar
 
-from deltastore.errors import DamagedStoreError, InvalidInputError, StorageError
-from deltastore.storage.backend import Backend
+from deltastore.errors import DamagedStoreError, DeltaStoreError, InvalidInputError, StorageError
+from deltastore.storage.backend import Backend, UploadError
 from deltastore.storage.failures import (
+    BrokenUploadError,
     OutOfSpaceError,
     explain,
     is_out_of_space,
@@ -30,6 +33,7 @@ Url = str | os.PathLike[str]
 
 RETRY_DELAYS = (0.1, 0.4, 1.6, 4.0)
 SLOW_SECONDS = 5.0
+_READ_AHEAD = 4 << 20
 _jitter = random.SystemRandom()  # The global generator is part of the state being saved.
 
 
@@ -150,15 +154,26 @@ class Folder:
 
     @contextlib.contextmanager
     def open(self, path: str, mode: Literal["rb", "wb"]) -> Iterator[BinaryIO]:
-        """For objects too large to hold. Failures while it is open count as its own."""
+        """For objects too large to hold. Failures while it is open count as its own.
+
+        Reads are retried. A write cannot be, and raises BrokenUploadError where that would help.
+        """
+        if self._remote and mode == "rb":
+            size = self.sizes(path).get(path)
+            if size is None:
+                raise StorageError(f"Cannot read {path} in {self}: it does not exist.")
+            yield io.BufferedReader(_Ranges(partial(self.require_range, path), size), _READ_AHEAD)
+            return
         backend = self._call("open", path, lambda backend: backend)
         try:
             with backend.open(path, mode) as file:
                 yield file
             return
-        except OSError as error:
-            message = self._explain("read" if mode == "rb" else "write", path, error)
-        raise StorageError(message)
+        except (OSError, UploadError) as error:
+            cause = error.cause if isinstance(error, UploadError) else error
+            message = self._explain("read" if mode == "rb" else "write", path, cause)
+            failure = BrokenUploadError if self._remote and is_transient(cause) else StorageError
+        raise failure(message)
 
     def sync(self, paths: list[str]) -> None:
         self._call("sync", "", lambda backend: backend.sync(paths))
@@ -169,6 +184,8 @@ class Folder:
         def create(backend: Backend) -> bool:
             try:
                 backend.create(path, data)
+            except DeltaStoreError:
+                raise
             except Exception as error:
                 # The write may have landed although its reply was lost.
                 try:
@@ -236,6 +253,8 @@ class Folder:
             started = time.monotonic()
             try:
                 result = action(self._backend())
+            except DeltaStoreError:
+                raise
             except Exception as error:
                 message = self._explain(verb, path, error)
                 failure = OutOfSpaceError if is_out_of_space(error) else StorageError
@@ -256,3 +275,27 @@ class Folder:
     def _explain(self, verb: str, path: str, error: Exception) -> str:
         where = f"{path} in {self}" if path else str(self)
         return f"Cannot {verb} {where} {explain(error, self._url, self._options)}"
+
+
+class _Ranges(io.RawIOBase):
+    """A file whose every read is a request for a range."""
+
+    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
+        self._read, self._size, self._offset = read, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._offset = offset + (0, self._offset, self._size)[whence]
+        return self._offset
+
+    def readinto(self, buffer: Any) -> int:
+        size = min(len(buffer), self._size - self._offset, 16 * _READ_AHEAD)
+        data = self._read(self._offset, size) if size > 0 else b""
+        buffer[: len(data)] = data
+        self._offset += len(data)
+        return len(data)

@@ -9,17 +9,23 @@ import posixpath
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, BinaryIO, cast
 
 import fsspec
+from fsspec.asyn import sync
 
-from deltastore.storage.backend import temporary_name
+from deltastore.errors import UnsupportedError
+from deltastore.storage.backend import UploadError, temporary_name
 from deltastore.storage.drivers import check_release, protocol_of
+from deltastore.storage.failures import status_of
 from deltastore.storage.parallel import is_exiting, run_all, thread_pool
 
 _AZURE = {"abfs", "abfss", "az"}
 _OBJECT_STORES = {"s3", "gs", "gcs", *_AZURE}
+_CHECKSUMS = {"ContentMD5": "md5", "ChecksumSHA256": "sha256"}
 _COPY_SECONDS = 3600
+_MOST_PARTS, _PART_BYTES = 9000, 50 << 20  # S3 allows 10,000. That is the size in s3fs.
 _MOST_BYTES_IN_ONE_PUT = 64 << 20
 # fsspec shares instances across the process, and most synchronous ones are not thread-safe.
 _serial = threading.RLock()
@@ -46,7 +52,7 @@ class RemoteBackend:
         protocols = {protocol} if isinstance(protocol, str) else set(protocol)
         self._flat = bool(protocols & _OBJECT_STORES)
         self._sftp, self._s3 = "sftp" in protocols, "s3" in protocols
-        self._azure = bool(protocols & _AZURE)
+        self._azure, self._checksum_header = bool(protocols & _AZURE), "ContentMD5"
         # An s3fs that can split a read would first ask for the size. Earlier ones lack the option.
         splits = self._s3 and "max_concurrency" in inspect.signature(self._fs._cat_file).parameters
         self._get_options = {"max_concurrency": 1} if splits else {}
@@ -72,6 +78,7 @@ class RemoteBackend:
                 raise
 
     def put(self, path: str, *pieces: bytes) -> None:
+        self._check_writable()
         data = b"".join(pieces)
         with self._turn():
             self._make_parent(path)
@@ -79,25 +86,28 @@ class RemoteBackend:
 
     @contextlib.contextmanager
     def open(self, path: str, mode: str) -> Iterator[BinaryIO]:
-        with self._turn():
-            if mode == "wb":
-                self._make_parent(path)
-            file = self._fs.open(self._full(path), mode)
+        """Only for writing: `Folder` reads by ranges."""
+        self._check_writable()
+        upload = _Upload(self._turn)
         try:
-            yield cast(BinaryIO, _InTurn(file, self._turn))
-        finally:
-            with self._turn():
-                file.close()
+            upload.attempt(self._make_parent, path)
+            upload.file = upload.attempt(self._fs.open, self._full(path), mode)
+            try:
+                yield cast(BinaryIO, upload)
+            finally:
+                upload.attempt(upload.file.close)
+        except Exception:
+            if upload.failure is None:
+                raise
+        if upload.failure is not None:
+            raise UploadError(upload.failure)
 
     def sync(self, paths: list[str]) -> None:
         """An object store's reply means durable, and fsspec offers others no way to ask."""
 
     def create(self, path: str, data: bytes) -> None:
         if self._flat:
-            with self._turn():
-                self._fs.pipe_file(
-                    self._full(path), data, mode="create", **self._all_or_nothing(data)
-                )
+            self._put_whole(path, data, mode="create")
             return
         with _serial:  # Only SFTP has a way to keep other processes out: its plain rename.
             if self._fs.exists(self._full(path)):
@@ -106,8 +116,7 @@ class RemoteBackend:
 
     def replace(self, path: str, data: bytes) -> None:
         if self._flat:
-            with self._turn():
-                self._fs.pipe_file(self._full(path), data, **self._all_or_nothing(data))
+            self._put_whole(path, data)
             return
         with _serial:
             self._stage(path, data, self._rename)
@@ -137,13 +146,14 @@ class RemoteBackend:
 
     def remove(self, path: str) -> None:
         # fsspec's own `rm` and `mv` would take brackets and stars in the URL for patterns.
-        found = self._find(path, withdirs=self._azure or not self._flat)
+        has_folders = not self._flat or self._gcs_bucket_is("bucket_hns_enabled")
+        found = self._find(path, withdirs=self._azure or has_folders)
         folders = [name for name, item in found.items() if item.get("type") == "directory"]
         run_all(lambda name: self._drop(self._fs.rm_file, name), found.keys() - set(folders))
         if self._azure:
             # With a hierarchical namespace, folders are objects too. adlfs makes up the others.
             folders = [name for name in folders if "metadata" in found[name]] + [self._full(path)]
-        elif self._flat:
+        elif not has_folders:
             folders = []  # s3fs reports a prefix that is being written as one.
         for folder in sorted(folders, reverse=True):
             self._drop(self._fs.rm_file if self._azure else self._fs.rmdir, folder)
@@ -156,9 +166,11 @@ class RemoteBackend:
 
         def copy(path: str) -> None:
             new = target + path.removeprefix(source)
+            part = paths[path] // _MOST_PARTS
+            options = {"block": part} if self._s3 and part > _PART_BYTES else {}
             with self._turn():
                 self._make_parent(new)
-                self._fs.cp_file(self._full(path), self._full(new))
+                self._fs.cp_file(self._full(path), self._full(new), **options)
             if self._azure:
                 self._wait_for_copy(new, paths[path])
 
@@ -174,12 +186,33 @@ class RemoteBackend:
         with contextlib.suppress(Exception):  # A retry would start from half a source.
             self.remove(source)
 
-    def _all_or_nothing(self, data: bytes) -> dict[str, str]:
-        """Makes an S3 server reject an upload that was cut. Some would keep what had arrived."""
-        if not self._s3 or len(data) > _MOST_BYTES_IN_ONE_PUT:
-            return {}
-        digest = hashlib.md5(data, usedforsecurity=False).digest()
-        return {"ContentMD5": base64.b64encode(digest).decode()}
+    def _put_whole(self, path: str, data: bytes, **options: str) -> None:
+        """A checksum makes an S3 server reject an upload that was cut. Some would keep it."""
+        self._check_writable()
+        header, checksum = self._checksum_header, {}
+        if self._s3 and len(data) <= _MOST_BYTES_IN_ONE_PUT:
+            digest = hashlib.new(_CHECKSUMS[header], data, usedforsecurity=False).digest()
+            checksum = {header: base64.b64encode(digest).decode()}
+        try:
+            with self._turn():
+                self._fs.pipe_file(self._full(path), data, **options, **checksum)
+        except Exception as error:
+            if status_of(error) != 501 or "ContentMD5" not in checksum:
+                raise
+            self._checksum_header = "ChecksumSHA256"  # What a directory bucket takes instead.
+            self._put_whole(path, data, **options)
+
+    def _check_writable(self) -> None:
+        if self._gcs_bucket_is("zonal_bucket"):
+            raise UnsupportedError(
+                "A zonal GCS bucket shows an object before all of it is written, and cannot copy "
+                "one. Write to a regional bucket."
+            )
+
+    def _gcs_bucket_is(self, what: str) -> bool:
+        """gcsfs asks once, and remembers. Its earlier releases know only one kind of bucket."""
+        ask = getattr(self._fs, f"_is_{what}", None)
+        return bool(ask and sync(self._fs.loop, ask, self._root.partition("/")[0]))
 
     def _wait_for_copy(self, path: str, size: int) -> None:
         """adlfs only starts a copy. Until Azure has finished it, the new blob is empty."""
@@ -237,17 +270,28 @@ class RemoteBackend:
         return contextlib.nullcontext()
 
 
-class _InTurn:
-    """A file whose every call waits for its turn on the connection."""
+class _Upload:
+    """A file whose every call waits for its turn on the connection. It keeps its first failure."""
 
-    def __init__(self, file: Any, turn: Callable[[], Any]) -> None:
-        self._file, self._turn = file, turn
+    def __init__(self, turn: Callable[[], Any]) -> None:
+        self._turn = turn
+        self.file: Any = None
+        self.failure: Exception | None = None
 
     def __getattr__(self, name: str) -> Any:
-        attribute = getattr(self._file, name)
+        attribute = getattr(self.file, name)
+        return partial(self.attempt, attribute) if callable(attribute) else attribute
 
-        def call(*arguments: Any) -> Any:
+    def write(self, data: bytes) -> Any:
+        if isinstance(self.file, fsspec.spec.AbstractBufferedFile):
+            # Parts grow with the file, so that S3's 10,000 are enough for its largest object.
+            self.file.blocksize = max(self.file.blocksize, self.file.tell() // 2000)
+        return self.attempt(self.file.write, data)
+
+    def attempt(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        try:
             with self._turn():
-                return attribute(*arguments)
-
-        return call if callable(attribute) else attribute
+                return action(*arguments)
+        except Exception as error:
+            self.failure = self.failure or error
+            raise

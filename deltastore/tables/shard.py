@@ -89,6 +89,9 @@ class Cache(Protocol):
     def drop(self) -> None:
         """Forgets the copies after a write to the tables. It must come after a `flush`."""
 
+    def release(self) -> None:
+        """Lets go of what reads since the last `flush` have held open."""
+
 
 class Shard(ABC):
     """A rectangle of one table that lives on this rank. Its ids count from its own first row.

@@ -1,4 +1,5 @@
-import json
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -6,22 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
+from prometheus_client import parser
 
 from deltastore import DeltaStore
-from deltastore.cli import main
-from tests.support.layers import spoil
+from tests.support.layers import flip, spoil
 from tests.support.plain import Job
 from tests.support.stores import files, rows, small_store
-
-
-@pytest.fixture
-def cli(capsys):
-    def run(*arguments, code=0):
-        assert main([str(argument) for argument in arguments]) == code
-        out, err = capsys.readouterr()
-        return json.loads(out) if "--json" in arguments else out + err
-
-    return run
 
 
 def test_log_lists_versions(url, cli):
@@ -141,9 +132,32 @@ def test_prune_says_what_it_does(url, cli):
     small_store(url)
     text = cli("prune", url, "--keep-last", 1, "--keep-within", "0s", "--dry-run")
     assert "Would drop versions: 1-2" in text
-    assert "deltastore compact --version 3" in text
+    assert f"deltastore compact {url} --version 3" in text
     cli("compact", url)
     assert cli("prune", url, "--keep-last", 1, "--json")["layers"] == 2
     assert "was pruned" in cli("show", url, "--version", 1, code=1)
     assert "at least 1" in cli("prune", url, "--keep-last", 0, code=2)
     assert cli("verify", url, "--quick").startswith("OK. Versions: 1.")
+
+
+def test_verify_prints_the_command_that_mends(tmp_path, cli):
+    store, _ = small_store(url := tmp_path / "my run; $x")
+    store.copy(tmp_path / "mirror")
+    flip(*url.glob("layers/3-*/zarr.json"))
+    command = re.search("To mend it: deltastore (.*)", cli("verify", url, code=4))[1]
+    text = cli(*shlex.split(command), "--dry-run")
+    assert "rolled back to version 2" in text and "--drop 3" in text
+    assert "copied from the mirror" in cli(*shlex.split(command), "--from", tmp_path / "mirror")
+    assert cli("verify", url).startswith("OK") and "Nothing to mend" in cli("repair", url)
+
+
+def test_status(tmp_path, cli):
+    small_store(url := tmp_path / 'a "quoted" run')
+    assert "Version 3 (step 20)" in cli("status", url, "--max-age", "1h")
+    assert "STALE" in cli("status", url, "--max-age", "0s", code=1)
+    found = cli("status", url, "--json")
+    assert found | {"stale": False, "version": 3, "layers": 3, "versions": 3} == found
+    families = parser.text_string_to_metric_families(cli("status", url, "--prometheus"))
+    samples = {sample.name: sample for family in families for sample in family.samples}
+    assert samples["deltastore_step"].value == 20
+    assert samples["deltastore_age_seconds"].labels == {"store": str(url)}

@@ -10,6 +10,7 @@ from torch import nn
 
 from deltastore import Checkpointer, DeltaStore, load
 from deltastore.devices import HeldDownload, copies, runtime
+from deltastore.devices.runtime import free_bytes
 from tests.support import kernel_job, plain, recommender, zch
 from tests.support.devices import on_each_device
 from tests.support.plain import assert_resumes_exactly, restored
@@ -211,3 +212,7 @@ def test_dense_state_of_any_shape_and_type_comes_back(rig, url):
         checkpointer.restore()
     assert_same(whole(model.state_dict()), whole(saved.state_dict()))
     assert DeltaStore(url).verify().ok
+
+
+def test_a_device_that_does_not_tell_its_free_memory_holds_no_copy():
+    assert not hasattr(torch.mps, "mem_get_info") and free_bytes(torch.device("mps")) == 0

@@ -37,11 +37,14 @@ def kept_versions(root):
 
 def chain(root, number):
     """Each layer's folder and manifest, oldest first."""
-    base = document(root / f"versions/{number:012}.json")["base"]
-    compacted = [n for n in range(base, number + 1) if (root / f"full/{n:012}.json").exists()]
-    numbers = range(max(compacted, default=base), number + 1)
+    own = document(root / f"versions/{number:012}.json")
+    spans = [*own.get("rests_on", ()), (own["base"], number)]
+    numbers = [n for first, last in spans for n in range(first, last + 1)]
+    compacted = [n for n in numbers if (root / f"full/{n:012}.json").exists()]
+    numbers = [n for n in numbers if n >= max(compacted, default=0)]
     records = [document(root / f"versions/{n:012}.json") for n in numbers]
-    assert all(child["parent"] == parent["id"] for parent, child in itertools.pairwise(records))
+    for parent, child in itertools.pairwise(records):
+        assert child["parent"] == parent["id"] or child["number"] > parent["number"] + 1
     if compacted:
         records[0] = document(root / f"full/{numbers[0]:012}.json")
     for record in records:

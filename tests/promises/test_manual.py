@@ -107,7 +107,7 @@ def test_the_commands_keep_their_json_keys(url, tmp_path, capsys):
 
     small_store(url)
     version, out = "number step time kind rows bytes restored_from extra", tmp_path / "out.zarr"
-    version += " abandoned tags"
+    version += " abandoned tags stall duration not_finite"
     show, diff = run("show", url), run("diff", url, 1)
     table = show.pop("tables")["user"]
     columns = table.pop("columns")

@@ -252,11 +252,12 @@ def test_the_pieces_of_a_sharded_tensor_are_patched_and_restore_on_other_ranks(u
 
 
 def test_damage_does_not_block_every_later_save(url):
-    with new_stores_in(2), Checkpointer(model := Experts(), url) as checkpointer:
+    with new_stores_in(2), Checkpointer(model := Experts(), url, maintain=False) as checkpointer:
         checkpointer.save(0).result()
         spoil(url, "layers/1-*/@dense/0/c.0")
         model.experts.data[-1, -1, -1] += 1
         checkpointer.save(1)
         with pytest.raises(DamagedStoreError):
             checkpointer.wait()
-        assert checkpointer.save(1).result().number == 2
+        version = checkpointer.save(1).result()
+        assert (version.number, version.kind) == (2, "full")

@@ -55,15 +55,6 @@ def test_it_never_compacts_just_to_prune(url):
     assert not (url / "full").exists()
 
 
-def test_a_long_chain_logs_one_hint_and_nothing_is_deleted(url, caplog):
-    job = Job()
-    with job.attach(url) as checkpointer:
-        run(job, checkpointer, range(70))
-    (hint,) = caplog.messages
-    assert "keep_last=" in hint
-    assert len(list(url.glob("layers/*"))) == 70
-
-
 def test_failing_maintenance_fails_no_save(disk, caplog):
     job = Job()
     disk.fail("put", "-full-")

@@ -58,7 +58,8 @@ def fail_writes_on_rank_one(url, budget):
         LocalBackend.put = put
         with pytest.raises(StorageError):
             checkpointer.save(1)
-        assert len(DeltaStore(url).versions()) == 1
+        checkpointer.wait()
+        assert len(DeltaStore(url).versions()) == 2
         job.train(2)
         checkpointer.save(2)
     assert_same(job.state(), restored(partial(Job, "row"), url))
@@ -69,7 +70,7 @@ def fail_writes_on_rank_one(url, budget):
 def test_one_ranks_failed_write_fails_everywhere_and_loses_nothing(url, budget):
     (message,) = set(on_ranks(3, fail_writes_on_rank_one, url, budget))
     assert message.startswith("Rank 1: Cannot write")
-    assert len(list((url / "layers").iterdir())) == 2
+    assert len(list((url / "layers").iterdir())) == 3
 
 
 def lose_a_rank(url, victim, hang):

@@ -54,3 +54,11 @@ def open_array(layer, array):
     bundle = bundle_with(layer, array)
     store = zarr.storage.ZipStore(bundle, mode="r") if bundle else layer
     return zarr.open_array(store, path=array, mode="r")
+
+
+def flip(path, member=None):
+    """Flips one bit in the middle of a file, or of a member of a bundle."""
+    data = bytearray(path.read_bytes())
+    at = members(bytes(data))[member] if member else range(len(data))
+    data[(at.start + at.stop) // 2] ^= 1
+    path.write_bytes(data)

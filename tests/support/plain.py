@@ -112,3 +112,9 @@ def train_and_save_at(job, checkpointer, steps):
         checkpointer.save(step)
         states.append(job.state())
     return states
+
+
+def settle(checkpointer):
+    """Waits for the pending save and the maintenance after it, as a long pause would."""
+    checkpointer.wait()
+    checkpointer._saver._context.maintenance.finish()

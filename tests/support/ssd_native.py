@@ -23,6 +23,12 @@ from fbgemm_gpu.tbe.ssd import training
 WAYS = 32
 calls = Counter()
 
+snapshots = weakref.WeakValueDictionary()  # Those that are open.
+
+
+class Snapshot(dict):
+    pass
+
 
 class Proxy:
     def __init__(self, real, **replacements):
@@ -88,7 +94,8 @@ class Backend:
                 place.pop(key, None)
 
     def create_snapshot(self):
-        return dict(self.storage)
+        snapshots[object()] = snapshot = Snapshot(self.storage)
+        return snapshot
 
     def get_keys_in_range_by_snapshot(self, start, stop, offset, snapshot):
         calls["key scans"] += 1

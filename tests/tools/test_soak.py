@@ -19,3 +19,10 @@ def test_a_short_soak(where, tmp_path, request):
     command = [sys.executable, SOAK, url, *options]
     printed = subprocess.check_output(command, env=os.environ | keys, text=True)
     assert int(re.search(r"All (\d+) acknowledged versions were exact", printed)[1]) > 1
+
+
+@pytest.mark.parametrize("options", [[], ["--keep-last", "3"]], ids=["default", "keep_last"])
+def test_a_short_soak_of_flipped_bits_nans_and_full_disks(tmp_path, options):
+    command = [sys.executable, SOAK, tmp_path, "--faults", "4", *options]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert "4 faults, and every resume was exact" in result.stdout, result.stderr

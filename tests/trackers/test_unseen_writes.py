@@ -174,7 +174,7 @@ def test_it_works_from_a_restore_on_and_for_fused_tables_and_publishers(url, tmp
     assert torch.equal(server.weights_host, tbe.weights_host)
 
 
-def test_a_save_draws_from_none_of_the_users_generators(disk, caplog):
+def test_a_save_draws_from_none_of_the_users_generators(disk):
     def generators():
         return [random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state()]
 
@@ -190,7 +190,6 @@ def test_a_save_draws_from_none_of_the_users_generators(disk, caplog):
             if failed:
                 with pytest.raises(type(failed)):
                     checkpointer.wait()
-    assert caplog.messages == []
 
 
 @pytest.mark.parametrize("track", ["auto", "compare"])

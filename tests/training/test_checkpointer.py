@@ -22,6 +22,7 @@ from tests.support.plain import (
     assert_resumes_exactly,
     ids_at,
     restored,
+    settle,
     train_and_save_at,
 )
 from tests.support.states import assert_same
@@ -223,13 +224,13 @@ def test_two_hundred_saves_leak_nothing(url):
             if step == 150:
                 tracemalloc.start()
             if step in (20, 160, 199):
-                checkpointer.wait()
+                settle(checkpointer)
                 seen.append(usage())
     tracemalloc.stop()
     threads, descriptors, memory = zip(*seen, strict=True)
     assert threads[2] <= threads[0]
     assert descriptors[2] <= descriptors[0]
-    assert memory[2] - memory[1] < 100_000
+    assert memory[2] - memory[1] < 200_000  # It remembers up to 4,096 records.
 
 
 def test_buffers_that_their_module_resizes_on_load_are_restored(url):

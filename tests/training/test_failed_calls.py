@@ -29,7 +29,7 @@ from tests.support.stores import rows, small_store
 @pytest.mark.parametrize("budget", [0, 1 << 30])
 @pytest.mark.parametrize("tables", [torch.optim.Adagrad, partial(torch.optim.SGD, momentum=0.5)])
 @pytest.mark.parametrize("fault", [("put", ".zip"), ("create", "versions")])
-def test_a_failed_save_is_raised_once_and_loses_nothing(disk, fault, tables, budget):
+def test_a_failed_save_is_raised_once_and_loses_nothing(disk, caplog, fault, tables, budget):
     job = Job(tables)
     with job.attach(disk.url, staging_bytes=budget) as checkpointer:
         train_and_save_at(job, checkpointer, [0])
@@ -37,11 +37,15 @@ def test_a_failed_save_is_raised_once_and_loses_nothing(disk, fault, tables, bud
         disk.fail(*fault)
         job.train(1)
         assert isinstance(checkpointer.save(1).exception(), StorageError)
+        assert "The save of step 1 failed" in caplog.text
         disk.heal()
-        with pytest.raises(StorageError, match="No space left"):
-            checkpointer.save(1)
-        assert len(DeltaStore(disk.url).versions()) == 1
-        assert checkpointer.save(1).result().kind == "delta"
+        job.train(2)
+        with pytest.raises(StorageError, match=r"No space left.*Step 2 is being saved"):
+            checkpointer.save(2)
+    assert [(v.step, v.kind) for v in DeltaStore(disk.url).versions()] == [
+        (0, "full"),
+        (2, "delta"),
+    ]
     assert_same(job.state(), restored(partial(Job, tables), disk.url))
 
 
@@ -163,15 +167,21 @@ def test_bad_arguments_write_nothing_and_lose_nothing(url):
         job.train(1)
         with pytest.raises(InvalidInputError, match="step must be"):
             checkpointer.save(1.5)
-        with pytest.raises(UnsupportedError, match=r"\.item\(\)"):
-            checkpointer.save(1, extra={"loss": torch.ones(())})
+        with pytest.raises(UnsupportedError, match=r"\.tolist\(\)"):
+            checkpointer.save(1, extra={"loss": torch.ones(2)})
+        doubled = []
+        for _ in range(40):
+            doubled = [doubled, doubled]
+        with pytest.raises(UnsupportedError, match="past 524,288 values"):
+            checkpointer.save(1, extra=doubled)
         with pytest.raises(NotFoundError, match="no version 3"):
             checkpointer.restore(3)
         box.value = threading.Lock()
         with pytest.raises(UnsupportedError, match=r"state\['box'\]\['value'\] is a lock"):
             checkpointer.save(1)
         box.value = None
-        assert checkpointer.save(1).result().number == 2
+        version = checkpointer.save(1, extra={"loss": torch.full((1,), 0.5)}).result()
+        assert (version.number, version.extra) == (2, {"loss": 0.5})
     assert_same(job.state(), restored(Job, url))
 
 

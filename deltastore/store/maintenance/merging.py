@@ -18,9 +18,9 @@ from deltastore.store.write import Draft, Transaction, copy_tables, merge_dense
 log = logging.getLogger("deltastore")
 
 # Times are given as the bytes of a full layer that a restore reads meanwhile.
-_PER_RESTORE = 4 << 20
-_PER_LAYER = 512 << 10
-_PER_TABLE = 128 << 10
+_PER_RESTORE = 8 << 20
+_PER_LAYER = 1 << 20
+_PER_TABLE = 512 << 10
 _PER_DELTA_BYTE = 2  # Its rows are scattered.
 _ALLOWED = 0.6  # What the deltas may add to a restore. The rest, up to 1, is for the model's error.
 _MOST_LAYERS = 32

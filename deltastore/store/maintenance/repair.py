@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import get_args
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from deltastore.errors import ConflictError, DamagedStoreError, UnsupportedError
@@ -30,6 +31,7 @@ from deltastore.store.format import (
     TAGS,
     TAGS_HEAD,
     VERSIONS,
+    Compacted,
     Expiry,
     Head,
     Identity,
@@ -227,6 +229,11 @@ class _Repair:
             return self._stand_in(int(name[:12]))
         elif discard_if_derived(history, path):
             self.rebuilt[path] = "was deleted with its layer, which was made from others"
+        elif place == FULL:
+            with contextlib.suppress(DamagedStoreError):
+                record = history.record(int(name[:12]))
+                layer = self._only_layer_of(record.number, compacted=True)
+                self._write(path, Compacted(store, record.id, layer), "was written again")
         return path in self.rebuilt
 
     def _undo_tag_change(self, number: int) -> None:
@@ -291,9 +298,13 @@ class _Repair:
     def _stand_in_id(self, number: int) -> str:
         return hashlib.sha256(f"{self._history.identity.id}/{number}".encode()).hexdigest()[:32]
 
-    def _only_layer_of(self, number: int) -> LayerRef:
+    def _only_layer_of(self, number: int, *, compacted: bool = False) -> LayerRef:
         names = [name for name in self.view.names(LAYERS) if re.match(LAYER_NAME, name)]
-        own = [name for name in names if number_of_layer(name) == number and "-full-" not in name]
+        own = [
+            name
+            for name in names
+            if (number_of_layer(name), "-full-" in name) == (number, compacted)
+        ]
         root = self.view.get(f"{LAYERS}/{own[0]}/zarr.json", MAX_MANIFEST_BYTES) if own else None
         if root is None or len(own) > 1:  # One may be of a save that was killed.
             return _no_layer(number)
@@ -301,7 +312,7 @@ class _Repair:
         digest = hashlib.sha256(root).hexdigest()
         return LayerRef(own[0], digest, len(root), 0, sum(sizes), len(sizes), 0)
 
-    def _write(self, path: str, document: Identity | Head | Tags | Record, note: str) -> None:
+    def _write(self, path: str, document: Struct, note: str) -> None:
         self.view.replace(path, with_checksum(document))
         self.rebuilt[path] = note
 

@@ -55,6 +55,9 @@ class FusedKernel:
     def flush(self) -> None:
         self.tbe.flush()
 
+    def release(self) -> None:
+        pass
+
     def drop(self) -> None:
         """FBGEMM's reset leaves a prefetched batch pointing at lines, and those lines locked."""
         tbe = self.tbe

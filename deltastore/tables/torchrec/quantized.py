@@ -28,6 +28,9 @@ class QuantizedCache:
     def flush(self) -> None:
         pass
 
+    def release(self) -> None:
+        pass
+
     def drop(self) -> None:
         if self.tbe.lxu_cache_weights.numel():  # A scripted TBE has no `reset_cache_states`.
             self.tbe.lxu_cache_state.fill_(-1)

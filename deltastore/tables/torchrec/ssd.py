@@ -49,6 +49,10 @@ class SsdKernel:
             self.capture.log_lookups()
         self.rows.refresh()
 
+    def release(self) -> None:
+        """A snapshot keeps RocksDB from deleting what training overwrites."""
+        self.rows.refresh()
+
     def drop(self) -> None:
         self.rows.refresh()  # The first write has emptied L1.
 

@@ -12,7 +12,6 @@ import pytest
 from deltastore import DeltaStore, DeltaStoreError, Rows
 from deltastore.cli import main
 from deltastore.store.format import Manifest
-from deltastore.store.maintenance import compaction
 from deltastore.store.read import keys
 from deltastore.store.write import transaction, windows
 from tests.support.layers import new_stores_in, open_array
@@ -104,24 +103,25 @@ def test_dask_survives_a_worker_killed_midway(url, large, tmp_path):
     assert_compacted(url, *large)
 
 
-def test_watch_compacts_only_once_the_chain_is_dearer_than_a_full_layer(url):
+def test_watch_merges_and_compacts_only_where_a_prune_can_follow(url):
     store = DeltaStore(url)
     store.commit({"t": rows(range(4000), dim=64)}, step=0)
     command = [sys.executable, "-m", "deltastore", "compact", url, "--watch", "--json"]
     command += ["--interval", "0.05s"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as watcher:
         try:
-            for step in range(1, 3):
+            for step in range(1, 40):
                 store.commit({"t": rows([step], dim=64)}, step=step)
-            history = store._open()
-            assert not compaction.compaction_is_due(history.chain(history.newest()))
-            store.commit({"t": rows(range(4000), dim=64)}, step=3)
-            assert json.loads(watcher.stdout.readline())["version"]["number"] == 4
+            assert "version" in json.loads(watcher.stdout.readline())
+            assert (url / "merged").exists() and not (url / "full").exists()
+            store.prune(keep_last=1)
+            while not list(url.glob("full/*.json")):
+                assert watcher.stdout.readline()
             watcher.send_signal(signal.SIGINT)
             assert watcher.wait(60) == 130
         finally:
             watcher.kill()
-    assert [path.name for path in (url / "full").iterdir()] == ["000000000004.json"]
+    assert [path.name for path in (url / "full").iterdir()] == ["000000000040.json"]
 
 
 def test_compacting_twice_or_at_once_makes_one_layer(url):

@@ -4,9 +4,11 @@ from datetime import timedelta
 import pytest
 
 from deltastore import DamagedStoreError, DeltaStore, InvalidInputError, NotFoundError
-from deltastore.storage.folder import Folder
+from deltastore.storage import Encoding, Folder, local
+from deltastore.store.write import Draft
 from deltastore.store.write.committer import Committer
 from tests.support.faults import Disk
+from tests.support.layers import flip
 from tests.support.plain import Job, restored
 from tests.support.states import assert_same
 from tests.support.stores import contents, files, rows, small_store
@@ -176,8 +178,9 @@ def requests_in_a_store_of(versions):
         committer = Committer(Folder(disk.url), "rows")
         committer.sync()
         for step in range(3, versions + 1):  # Only records are added: they share one empty delta.
-            options = {"full": False, "step": step, "extra": None, "restored_from": None}
-            committer.append(committer.next_record(committer.parent.layer, **options))
+            delta = Draft("", 3, Encoding(), {}, frozenset(), full=False)
+            record = committer.next_record(committer.parent.layer, delta, step=step, extra=None)
+            committer.append(record)
         DeltaStore(disk.url).compact()
         counts = []
         for action in (
@@ -193,3 +196,58 @@ def requests_in_a_store_of(versions):
 
 def test_requests_do_not_grow_with_the_history():
     assert requests_in_a_store_of(10_000) == requests_in_a_store_of(10)
+
+
+def test_the_newest_version_that_restores_is_never_dropped(url):
+    store = grow(url, range(1, 7))
+    expected = contents(store, 2)
+    flip(next(url.glob("layers/3-*/*.zip")), "t/weight/c.0.0")
+    with pytest.raises(InvalidInputError, match="2 is the newest that restores"):
+        store.drop(1, 2)
+    assert store.prune(keep_last=2, dry_run=True).kept == [2, 5, 6]
+    assert store.prune(keep_last=2).kept == [2, 5, 6]
+    assert contents(store, 2) == expected
+
+
+def test_it_tells_of_deleted_rows_that_only_a_compaction_removes(url):
+    store = DeltaStore(url, codec="none")
+    secret = rows([1, 2])
+    store.commit({"t": secret}, step=0)
+    store.commit({"t": rows([], deleted=[2])}, step=1)
+
+    def holds_it():
+        return any(secret.columns["weight"][1].tobytes() in data for data in files(url).values())
+
+    assert store.prune(keep_last=1).compact_version == 2 and holds_it()
+    store.compact()
+    assert store.prune().compact_version is None and not holds_it()
+
+
+@pytest.mark.parametrize("removals", range(5))
+def test_a_prune_that_is_killed_on_a_full_disk_leaves_a_store_that_verifies(
+    url, monkeypatch, removals
+):
+    job, write, remove, done = Job(), local._write, local.LocalBackend.remove, []
+    with job.attach(url, maintain=False) as checkpointer:
+        for step in range(5):
+            job.train(step)
+            checkpointer.save(step, full=True)
+
+    def write_if_room(path, *pieces):
+        if any(pieces) and len(done) < 3:
+            raise OSError(28, "No space left on device")
+        return write(path, *pieces)
+
+    def remove_until_killed(self, path):
+        if len(done) == removals:
+            raise KeyboardInterrupt
+        done.append(remove(self, path))
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(local, "_write", write_if_room)
+        patch.setattr(local.LocalBackend, "remove", remove_until_killed)
+        DeltaStore(url).prune(keep_last=1)
+    assert DeltaStore(url).verify().ok
+    DeltaStore(url).prune(keep_last=1)
+    assert len(list(url.glob("layers/*"))) == 1 and not list(url.glob("expired-*"))
+    assert DeltaStore(url).verify().restorable == [5]

@@ -1,8 +1,11 @@
 import itertools
+from functools import partial
 
 import pytest
 
-from deltastore import ConflictError, DeltaStore, Follower, InvalidInputError
+from deltastore import ConflictError, DamagedStoreError, DeltaStore, Follower, InvalidInputError
+from tests.promises import plain_reader
+from tests.support.layers import flip, new_stores_in
 from tests.support.plain import Job, Net, restored, train_and_save_at
 from tests.support.states import assert_same
 from tests.support.stores import applied, contents, rows, small_store
@@ -40,7 +43,8 @@ def test_abandoned_versions_do_not_push_out_the_good_ones(url):
 
 
 def test_it_overtakes_a_writer_that_commits_during_every_full_copy(url):
-    store, expected = small_store(url)
+    with new_stores_in(2):
+        store, expected = small_store(url)
     writer, steps, stopped = DeltaStore(url), itertools.count(100), []
 
     def keep_writing(done, total):
@@ -58,3 +62,48 @@ def test_it_overtakes_a_writer_that_commits_during_every_full_copy(url):
 def test_it_needs_a_version(url):
     with pytest.raises(InvalidInputError, match="Name the version"):
         small_store(url)[0].rollback()
+
+
+def test_it_copies_no_table_and_outlives_every_prune(url):
+    make = partial(Job, model=partial(Net, rows=50_000))
+    job = make()
+    with job.attach(url) as checkpointer:
+        states = train_and_save_at(job, checkpointer, range(4))
+    store = DeltaStore(url)
+    version = store.rollback(2)
+    assert version.rows == 0 and version.bytes < store.versions()[0].bytes / 20
+    assert store.tags() == {}
+    assert store.prune(keep_last=1).kept == [5]
+    assert sorted(path.name[0] for path in url.glob("layers/*")) == ["1", "2", "5"]
+    assert_same(restored(make, url), states[1])
+    with job.attach(url) as checkpointer:
+        checkpointer.restore()
+        (state,) = train_and_save_at(job, checkpointer, [7])
+    assert store.versions()[-1].kind == "delta"
+    _, columns = plain_reader.table(url, 6, "items")
+    assert (columns["weight"] == job.model.items.weight.detach().numpy()).all()
+    assert store.copy(url.with_name("mirror")).number == 6
+    for each in (url, url.with_name("mirror")):
+        assert DeltaStore(each).verify().restorable == [5, 6]
+        assert_same(restored(make, each), state)
+
+
+def test_a_prune_cannot_take_the_layers_that_it_is_about_to_rest_on(disk):
+    store, expected = small_store(disk.url)
+    store.compact()
+
+    def prune_first(operation, path):
+        if (operation, path) == ("create", "versions/000000000004.json"):
+            DeltaStore(disk.url).prune(keep_last=1)
+
+    disk.before = prune_first
+    store.rollback(1)
+    assert contents(store) == expected[1] and store.verify().ok
+
+
+def test_a_version_that_does_not_restore_is_refused(url):
+    store, _ = small_store(url)
+    flip(next(url.glob("layers/2-*/*.zip")), "user/weight/c.0.0")
+    with pytest.raises(DamagedStoreError):
+        store.rollback(2)
+    assert len(store.versions()) == 3

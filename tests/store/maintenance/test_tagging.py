@@ -13,6 +13,7 @@ from deltastore import (
     UnsupportedError,
 )
 from deltastore.cli import main
+from deltastore.store.maintenance.tagging import tag_version
 from tests.support.faults import Disk
 from tests.support.layers import new_stores_in
 from tests.support.stores import contents, files, rows, small_store
@@ -139,7 +140,7 @@ def test_damaged_tags_stop_a_prune_and_no_read(url, caplog, spoil):
 @pytest.mark.parametrize(("mode", "kept"), [("min", [2, 6, 8]), ("max", [1, 6, 8])])
 def test_the_best_are_kept_and_only_a_finite_number_counts(url, mode, kept):
     store = DeltaStore(url)
-    for step, loss in enumerate([0.9, 0.2, math.nan, -math.inf, "0", 0.5, True]):
+    for step, loss in enumerate([0.9, 0.2, math.nan, -math.inf, None, 0.5, None]):
         store.commit({"t": rows([step])}, step=step, extra={"loss": loss})
     store.commit({}, step=9)
     with pytest.raises(InvalidInputError, match="los'"):
@@ -176,3 +177,33 @@ def test_the_commands(url, capsys):
     assert json.loads(run("prune", "--drop", "2", "3", "--json"))["kept"] == [1, 4]
     assert main(["prune", str(url), "--drop", "1", "--keep-last", "1"]) == 2
     assert main(["tag", str(url), "--delete"]) == 2
+
+
+@pytest.mark.parametrize("score", ["0.1", True, [0.1]])
+def test_a_score_that_is_no_number_is_refused(url, score):
+    store = DeltaStore(url)
+    for step, loss in enumerate([score, 0.5, 0.7]):
+        store.commit({}, step=step, extra={"loss": loss})
+    with pytest.raises(InvalidInputError, match="needs a number, and version 1"):
+        store.prune(keep_best=1, best_by="loss")
+    assert len(store.versions()) == 3
+
+
+def test_abandoned_versions_are_not_among_the_best(url):
+    store = DeltaStore(url)
+    for step, loss in enumerate([0.5, 0.4, 0.6, 0.1, 0.2]):
+        store.commit({"t": rows([step])}, step=step, extra={"loss": loss})
+    store.rollback(3)
+    assert store.prune(keep_best=2, best_by="loss").kept == [1, 2, 6]
+
+
+@pytest.mark.parametrize("stored", ["Caf\u00e9", "Cafe\u0301"])
+@pytest.mark.parametrize("typed", ["Caf\u00e9", "Cafe\u0301"])
+def test_an_accent_is_found_however_it_was_typed(url, stored, typed):
+    store, _ = small_store(url)
+    tag_version(store._open(), stored, store._open().record(1))  # As release 0.2 took it.
+    assert store.rollback(typed).restored_from == 1
+    store.tag(typed, 2)
+    assert [version.number for version in store.tags().values()] == [2]
+    store.untag(typed)
+    assert store.tags() == {}

@@ -1,6 +1,9 @@
 import pytest
+from msgspec.structs import replace
 
 from deltastore import DamagedStoreError, DeltaStore
+from deltastore.store.format.records import Head, with_checksum
+from deltastore.store.write.draft import PartPlan
 from tests.support.layers import new_stores_in
 from tests.support.stores import contents, rows, small_store
 
@@ -99,3 +102,22 @@ def test_a_lost_newest_record_does_not_pass_for_a_crash(url):
         with pytest.raises(DamagedStoreError, match=r"versions/000000000003\.json"):
             call(DeltaStore(url))
     assert DeltaStore(url).verify().newest_restorable == 2
+
+
+def test_a_head_far_past_the_records_is_damage(url):
+    store, _ = small_store(url)
+    (url / "head.json").write_bytes(with_checksum(Head(store._open().identity.id, 10**11)))
+    report = store.verify()
+    assert [problem.path for problem in report.problems] == ["head.json"]
+    assert report.restorable == [1, 2, 3]
+    assert list(store.repair().rebuilt) == ["head.json"] and len(store.versions()) == 3
+
+
+def test_it_finds_a_false_chunk_size_under_right_checksums(url, each_format, monkeypatch):
+    written = PartPlan.written
+    monkeypatch.setattr(PartPlan, "written", lambda plan: replace(written(plan), chunk_rows=9))
+    store = DeltaStore(url)
+    store.commit({"t": rows([1, 5])}, step=0)
+    with pytest.raises(DamagedStoreError):
+        store.read("t")
+    assert store.verify().broken == [1]

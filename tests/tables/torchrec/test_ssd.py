@@ -19,7 +19,7 @@ from tests.support import ssd_native
 from tests.support.processes import on_ranks
 from tests.support.recommender import DIM, Recommender
 from tests.support.ssd_job import ROWS, SPREAD, Job, emulated
-from tests.support.ssd_native import calls
+from tests.support.ssd_native import calls, snapshots
 from tests.support.states import assert_same
 from tests.support.stores import contents
 
@@ -35,6 +35,7 @@ def test_it_trains_saves_compacts_and_resumes_like_a_plain_tbe(
     job.train(0)
     with job.attach(url, chunk_bytes=1024) as checkpointer:
         checkpointer.save(0).result()
+        assert not snapshots
         job.assert_stored(url)
         for step in (1, 3, 5):
             job.train(step, step + 1)

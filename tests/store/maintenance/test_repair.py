@@ -1,0 +1,108 @@
+import shutil
+
+import pytest
+
+from deltastore import ConflictError, DamagedStoreError, DeltaStore, Repaired
+from deltastore.store.maintenance.merging import merge_layers
+from tests.support.layers import flip, new_stores_in
+from tests.support.plain import Job, restored, train_and_save_at
+from tests.support.states import assert_same
+from tests.support.stores import contents, files, rows, small_store
+
+
+def varied_store(url):
+    """It has every kind of object."""
+    store, expected = DeltaStore(url), {}
+    for step in range(1, 13):
+        expected[step] = contents(
+            store, store.commit({"t": rows([0, step], step)}, step=step).number
+        )
+        if step == 3:
+            store.compact()
+            store.tag("old")
+            store.prune(keep_last=1)
+    history = store._open()
+    merge_layers(history, history.newest(), history.chain(history.newest()), 5)
+    store.compact(version=5)
+    return expected
+
+
+@pytest.mark.parametrize("damage", [flip, lambda path: path.unlink()], ids=["flip", "unlink"])
+@pytest.mark.parametrize("has_mirror", [True, False])
+def test_any_one_object(tmp_path, damage, has_mirror):
+    clean, url = tmp_path / "clean", tmp_path / "store"
+    expected = varied_store(clean)
+    source = shutil.copytree(clean, tmp_path / "mirror") if has_mirror else None
+    for path in files(clean):
+        shutil.rmtree(url, ignore_errors=True)
+        damage(shutil.copytree(clean, url) / path)
+        store, before = DeltaStore(url), files(url)
+        try:
+            planned = store.repair(source=source, dry_run=True)
+        except DamagedStoreError:  # All versions rest on it, or nothing tells the store's kind.
+            assert not has_mirror and path.startswith(("layers/3-full", "deltastore")), path
+            continue
+        assert files(url) == before
+        assert store.repair(source=source) == planned, path
+        assert contents(store) == expected[planned.rolled_back_to or 12], path
+        if has_mirror:
+            assert not planned.broken and planned.rolled_back_to is None, path
+        else:
+            assert store.verify().broken == planned.broken, path
+            for name in store.tags():
+                store.untag(name)
+            store.drop(*planned.broken)
+        report = store.verify()
+        assert report.ok or (not has_mirror and not report.broken), path
+        for version in store.versions():
+            assert contents(store, version.number) == expected[version.step], path
+        store.commit({}, step=99)
+        store.prune(keep_last=1)
+
+
+def test_a_sound_store_is_left_as_it_is(url):
+    store, _ = small_store(url)
+    before = files(url)
+    assert store.repair() == Repaired([], {}, None, []) and files(url) == before
+
+
+@pytest.mark.parametrize("format", [1, 2, 3])
+@pytest.mark.parametrize("pattern", ["layers/3-*/zarr.json", "versions/*4.json"])
+def test_a_job_resumes_from_the_newest_version_that_restores(url, pattern, format):
+    job = Job()
+    with new_stores_in(format), job.attach(url, maintain=False) as checkpointer:
+        states = train_and_save_at(job, checkpointer, range(4))
+    flip(*url.glob(pattern))
+    with pytest.raises(DamagedStoreError, match=f"`deltastore repair {url}`"):
+        restored(Job, url)
+    number = DeltaStore(url).repair().rolled_back_to
+    assert number == (2 if "layers" in pattern else 3)
+    assert_same(restored(Job, url), states[number - 1])
+
+
+def test_a_pruned_version_whose_layers_are_left_is_the_last_resort(url):
+    store, expected = small_store(url)
+    store.prune(keep_last=1)
+    flip(*url.glob("layers/2-*/zarr.json"))
+    assert store.repair().rolled_back_to == 1
+    assert contents(store) == expected[1]
+
+
+def test_a_damaged_copy_is_not_taken(url):
+    store, _ = small_store(url)
+    store.copy(mirror := url.with_name("mirror"))
+    flip(*url.glob("layers/3-*/*.zip"), "user/weight/c.0.0")
+    flip(*mirror.glob("layers/3-*/*.zip"), "item/weight/c.0.0")
+    before = files(url / "layers")
+    assert store.repair(source=mirror) == Repaired([], {}, 2, [3])
+    assert files(url / "layers").items() >= before.items()
+
+
+def test_only_a_true_mirror_is_taken(url):
+    store, _ = small_store(url)
+    store.copy(mirror := url.with_name("mirror"))
+    for each in (store, DeltaStore(mirror)):
+        each.commit({"user": rows([1])}, step=30)
+    for source in (mirror, small_store(url.with_name("other"))[0]):
+        with pytest.raises(ConflictError, match="is no mirror"):
+            store.repair(source=source)
