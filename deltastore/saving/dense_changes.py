@@ -198,13 +198,15 @@ def saved_entries(snapshot: Snapshot, rank: int, world_size: int) -> dict[str, S
     """What a rank knows once it has restored that version. It goes by the stored bytes."""
     found, version, with_pieces = {}, snapshot.record.number, world_size == snapshot.ranks
     dense = snapshot.dense(rank if with_pieces else 0)
+    as_saved = snapshot.entries_as_saved(rank if with_pieces else 0)
     for key in dense.keys():  # noqa: SIM118 (it is no dict)
         pack = dense.pack_of(key)
         entry = pack.entries[key]
         if tag_of(entry.value) == SHARDED and not (with_pieces and pack.rank == rank):
             continue
         saved = SavedEntry.of(pack.entry_arrays(key), None) if entry.arrays else None
-        if saved is not None and pack.rank == rank:
+        if saved is not None and pack.rank == rank and key in as_saved:
+            entry = as_saved[key]
             patches = [patch for some in pack.patches_of(key).values() for patch in some]
             saved = replace(
                 saved,

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import itertools
+import logging
 import pickle
 from collections.abc import Callable, Generator, Iterable
 from functools import partial
@@ -12,6 +13,7 @@ from deltastore.errors import CoordinationError, DeltaStoreError
 from deltastore.ranks import Ranks
 from deltastore.storage import Folder
 
+log = logging.getLogger("deltastore")
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -23,7 +25,7 @@ class Helpers:
     """
 
     def __init__(self, ranks: Ranks, folder: Folder) -> None:
-        self._ranks, self._folder = ranks, folder
+        self._ranks, self._folder, self._is_alone = ranks, folder, False
         self._ranks.begin_call("maintenance")
 
     def spread(self, function: Callable[[T], R], items: Iterable[T], /) -> Generator[R, None, None]:
@@ -37,6 +39,9 @@ class Helpers:
                 results = list[R]()
                 ranks.agree(partial(_run, function, own), partial(_collect, results))
             except CoordinationError:
+                if not self._is_alone:
+                    log.warning("The other ranks no longer answer, so rank 0 maintains alone.")
+                self._is_alone = True
                 results = list(map(function, batch))
             yield from results
 

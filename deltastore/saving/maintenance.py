@@ -87,10 +87,10 @@ class BackgroundMaintenance:
         self.finish(cancel=cancel)
         if self._helpers is not None:
             self._helpers.close()
-        maintainer, self._maintainer = self._maintainer, None
-        if maintainer is not None and self._maintain and not cancel:
+        had_work, self._has_work = self._has_work, False
+        if self._maintainer is not None and had_work and self._maintain and not cancel:
             with contextlib.suppress(DeltaStoreError):
-                maintainer.sweep_merges()
+                self._maintainer.sweep_merges()
 
     def _wait_for_worker(self) -> None:
         if self._worker is not None:

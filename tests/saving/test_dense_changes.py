@@ -73,7 +73,7 @@ def test_an_averaged_model_costs_its_changed_rows(url, compacted):
 
 
 def test_a_lost_patch_breaks_the_versions_that_need_it(url):
-    Averaging().run(url, 5)
+    Averaging().run(url, 5, maintain=False)
     (bundle,) = url.glob("layers/3-*/*.zip")
     data = bundle.read_bytes()
     at = data.index(b'"patches"')

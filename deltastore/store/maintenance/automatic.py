@@ -60,6 +60,7 @@ class Maintainer:
         self._weights: dict[LayerRef, Weight] = {}
         self._unchecked: Iterator[int] = iter(())
         self._credit = self._rounds = 0
+        self._damaged_path, self._left_as_they_are = "", set[int]()
         self.broken: int | None = None
         self.length: tuple[int, int] | None = None
         self.damage_found = 0
@@ -77,7 +78,7 @@ class Maintainer:
         if history.cache is None or len(history.cache) > _MOST_CACHED_RECORDS:
             history.cache = {}
         history.check_identity()
-        steps: list[Callable[[], object]] = []
+        steps: list[Callable[[], object]] = [self._see_if_repaired]
         if self._shortens:
             steps += [self._sweep, lambda: shortened.append(self._shorten()), self._check_some]
         if self._retention.has_rules:
@@ -193,13 +194,22 @@ class Maintainer:
         # The chains of the last few go by themselves.
         seen = {starts[record.number] for record in kept[-(self._retention.keep_last or 1) :]}
         for record in kept:
-            if starts[record.number] not in seen and record.number - starts[record.number] > 1:
-                full, *deltas = history.chain(record, merges=())
-                if sum(ref.bytes for ref in deltas[:-1]) > _WORTH_REWRITING * full.bytes:
-                    with contextlib.suppress(NotFoundError):  # Another prune has dropped it.
-                        compact_version(history, record, self.progress, self._spread)
-                    self._prune()
-            seen.add(starts[record.number])
+            start, number = starts[record.number], record.number
+            if start not in seen and number - start > 1 and number not in self._left_as_they_are:
+                try:
+                    self._compact_if_it_frees_much(record)
+                except DamagedStoreError as error:
+                    self._left_as_they_are.add(number)
+                    self.damage_found += 1
+                    log.warning("Version %d is damaged: %s", number, error)
+            seen.add(start)
+
+    def _compact_if_it_frees_much(self, record: Record) -> None:
+        full, *deltas = self._history.chain(record, merges=())
+        if sum(ref.bytes for ref in deltas[:-1]) > _WORTH_REWRITING * full.bytes:
+            with contextlib.suppress(NotFoundError):  # Another prune has dropped it.
+                compact_version(self._history, record, self.progress, self._spread)
+            self._prune()
 
     def _meet(self, error: DamagedStoreError) -> None:
         """Raises the error, unless it can be mended or a full save would leave it behind."""
@@ -210,19 +220,33 @@ class Maintainer:
                 "%s in %s %s. It will be made again.", error.path, history.folder, error.reason
             )
             return
-        if is_within(error.path, MERGED):
-            return  # Someone else has replaced it.
         newest = history.newest()
         if newest is None or newest.base == self.broken:
             return
         try:
-            rests_on_it = any(is_within(error.path, ref.path) for ref in history.chain(newest, ()))
+            rests_on_it = self._layer_with(error.path, newest) is not None
         except DamagedStoreError:
             rests_on_it = True
         if not rests_on_it:
+            if is_within(error.path, MERGED):
+                return  # Someone else has replaced it.
             raise error
         self.damage_found += 1
-        self.broken = newest.base
+        self.broken, self._damaged_path = newest.base, error.path
         log.error(
             "Version %d rests on damage, and the next save must be full: %s", newest.number, error
         )
+
+    def _layer_with(self, path: str, record: Record) -> LayerRef | None:
+        layers = {*self._history.chain(record), *self._history.chain(record, merges=())}
+        return next((ref for ref in layers if is_within(path, ref.path)), None)
+
+    def _see_if_repaired(self) -> None:
+        newest = self._history.newest() if self.broken is not None else None
+        if newest is not None and newest.base == self.broken:
+            with contextlib.suppress(DamagedStoreError):
+                ref = self._layer_with(self._damaged_path, newest)
+                for item in list_layer(self._history.folder, ref).objects if ref else ():
+                    if item.path == self._damaged_path:
+                        item.check()
+                self.broken = None

@@ -14,7 +14,7 @@ from typing import get_args
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deltastore.errors import ConflictError, DamagedStoreError, UnsupportedError
+from deltastore.errors import ConflictError, DamagedStoreError, NotFoundError, UnsupportedError
 from deltastore.storage import Folder, Overlay, is_within
 from deltastore.store.format import (
     EXPIRED,
@@ -48,7 +48,8 @@ from deltastore.store.format import (
 from deltastore.store.maintenance.compaction import compact_version
 from deltastore.store.maintenance.pruning import record_expiry
 from deltastore.store.maintenance.rollback import roll_back
-from deltastore.store.maintenance.verification import Report, Verifier
+from deltastore.store.maintenance.tagging import untag_version
+from deltastore.store.maintenance.verification import Report, Verifier, read_back
 from deltastore.store.read import History, Snapshot, not_abandoned
 from deltastore.store.results import Progress
 
@@ -79,36 +80,52 @@ def repair_store(
     if not dry_run:
         repair.view.apply()
         history = History.open(folder)
+        if target is not None and _has_healed(history, repair.newest):
+            target = None
         if target is not None:
             roll_back(history, target, progress)
-        elif report.broken:
-            _stand_clear_of_damage(history, report, progress)
+        _stand_clear_of_damage(history, report, progress)
     number = target.number if target else None
     return Repaired(sorted(repair.copied), repair.rebuilt, number, report.broken)
 
 
-def _stand_clear_of_damage(history: History, report: Report, progress: Progress | None) -> None:
-    """The newest version may restore only through a merged layer, which may go at any time."""
+def _has_healed(history: History, broken: int) -> bool:
+    """A job that is still running may have made a full save meanwhile."""
     newest = history.resolve()
-    with contextlib.suppress(DamagedStoreError):
-        chain = history.chain(newest, merges=())
-        if not any(is_within(each.path, ref.path) for each in report.problems for ref in chain):
-            return
-    compact_version(history, newest, progress)
+    return newest.spans[0][0] > broken
+
+
+def _stand_clear_of_damage(history: History, report: Report, progress: Progress | None) -> None:
+    """Compacts the versions that may restore only through a merged layer, which can go any time."""
+    served = [merge.last + 1 for merge in history.merges()] if report.problems else []
+    for number in (n for n in report.restorable if served and n >= min(served)):
+        record = history.record(number)
+        with contextlib.suppress(DamagedStoreError):
+            chain = history.chain(record, merges=())
+            if not any(is_within(each.path, ref.path) for each in report.problems for ref in chain):
+                continue
+        with contextlib.suppress(NotFoundError):  # It has just been pruned.
+            compact_version(history, record, progress)
 
 
 def discard_if_derived(history: History, path: str) -> bool:
-    """Deletes the merged or compacted layer of a damaged object, if its sources are still there."""
+    """Deletes the merged or compacted layer of a damaged object, if its sources are still sound."""
     place, name, *_ = (*path.split("/"), "")
-    if place == MERGED and (merge := Merge.named(name)) in history.merges():
-        assert merge is not None
-        marker = merge.marker_path
-    elif (place == FULL and name[:12].isdigit()) or (place == LAYERS and "-full-" in name):
-        number = int(name[:12]) if place == FULL else number_of_layer(name)
-        if number not in history.numbers(FULL) or number in history.expiry().anchors:
+    merge = Merge.named(name) if place == MERGED else None
+    try:
+        if merge is not None and merge in history.merges():
+            marker, chain = merge.marker_path, history.chain(history.record(merge.last + 1), ())
+            sources = [ref for ref in chain[:-1] if number_of_layer(ref.name) >= merge.first]
+        elif (place == FULL and name[:12].isdigit()) or (place == LAYERS and "-full-" in name):
+            number = int(name[:12]) if place == FULL else number_of_layer(name)
+            if number not in history.numbers(FULL) or number in history.expiry().anchors:
+                return False
+            marker = numbered(FULL, number)
+            sources = history.chain(history.record(number), (), uncompacted=number)
+        else:
             return False
-        marker = numbered(FULL, number)
-    else:
+        read_back(history.folder, sources)
+    except DamagedStoreError:
         return False
     history.folder.remove(marker)
     history.folder.sync([marker])
@@ -118,20 +135,23 @@ def discard_if_derived(history: History, path: str) -> bool:
 
 class _Repair:
     def __init__(self, folder: Folder, mirror: History | None, progress: Progress | None) -> None:
-        self.view, self._mirror, self._progress = Overlay(folder), mirror, progress
+        self.view, self._mirror = Overlay(folder), mirror
         self.copied: set[str] = set()
         self.rebuilt: dict[str, str] = {}
         self._history = self._open()
         self._history.check_not_being_copied_to()
-        self._verifier = Verifier(self._history)
+        self._verifier = Verifier(self._history, progress=progress)
         if mirror is not None:
             self._check_is_mirror(mirror)
+
+    @property
+    def newest(self) -> int:
+        return self._verifier.newest
 
     def mend(self) -> Report:
         """Verifies again after each round, since a mended object may lead to more damage."""
         tried: set[str] = set()
         while True:
-            self._verifier = Verifier(self._history, False, self._progress, self._verifier.known)
             report = self._verifier.run()
             damaged = [problem.path for problem in report.problems]
             bad_copies = self.copied.intersection(damaged)
@@ -144,8 +164,8 @@ class _Repair:
                 return report
 
     def version_to_go_back_to(self, report: Report) -> Record | None:
-        """One that a rollback has abandoned or a prune has dropped is the last resort."""
-        sound, newest = self._verifier.sound, self._verifier.newest
+        """It may have been pruned. One that a rollback has abandoned is the last resort."""
+        sound, newest = self._verifier.sound, self.newest
         if not newest or newest in sound:
             return None
         if not sound:
@@ -218,7 +238,7 @@ class _Repair:
         if path in self.rebuilt:
             return False
         if path == HEAD:
-            self._write(path, Head(store, self._verifier.newest), "was written again")
+            self._write(path, Head(store, self.newest), "was written again")
         elif path == TAGS_HEAD:
             self._write(path, Head(store, max([0, *history.numbers(TAGS)])), "was written again")
         elif place == TAGS:
@@ -261,7 +281,7 @@ class _Repair:
     def _stand_in(self, number: int) -> bool:
         """The version is lost with its step and its extra. Later ones can still use its layer."""
         history, near = self._history, dict[int, Record]()
-        if number > self._verifier.newest:
+        if number > self.newest:
             self.view.remove(numbered(VERSIONS, number))
             self.rebuilt[numbered(VERSIONS, number)] = "was deleted"
             return True
@@ -283,16 +303,18 @@ class _Repair:
             step=parent.step if parent else 0,
             time=parent.time if parent else datetime.now(UTC),
             extra=None,
-            layer=self._only_layer_of(number)
-            if number < self._verifier.newest
-            else _no_layer(number),
+            layer=self._only_layer_of(number) if number < self.newest else _no_layer(number),
             lost=True,
         )
         if child is not None and child.base <= number:
             record = replace(record, base=child.base, rests_on=child.rests_on)
-        if number < self._verifier.newest:
+        if number < self.newest:
             record_expiry(self.view, Expiry(record.store, [(number, number)], []), [])
         self._write(numbered(VERSIONS, number), record, "has a stand-in, and its version is lost")
+        with contextlib.suppress(DamagedStoreError):
+            for name in history.tags().of(number):
+                untag_version(history, name)
+                self.rebuilt[numbered(VERSIONS, number)] += f", as is its tag {name!r}"
         return True
 
     def _stand_in_id(self, number: int) -> str:

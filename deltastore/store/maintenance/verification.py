@@ -95,10 +95,10 @@ class _Readable:
 
 
 class Verifier:
-    """One pass over a store. It notes each problem that it meets, and goes on.
+    """Goes through a store. It notes each problem that it meets, and goes on.
 
     Afterwards, `sound` also has the pruned versions whose layers are still there, and restore.
-    `known` has the layers that an earlier pass has found sound, and gains those of this one.
+    If it runs again, it skips the layers that it has found sound.
     """
 
     def __init__(
@@ -106,17 +106,27 @@ class Verifier:
         history: History,
         quick: bool = False,
         progress: Progress | None = None,
-        known: dict[LayerRef, _CheckedLayer] | None = None,
     ) -> None:
         self._history, self._folder = history, history.folder
         self._quick, self._progress = quick, progress
         self._problems: dict[str, Problem] = {}
         self._bytes = self._objects = self._total = 0
-        self.known = {} if known is None else known
+        self._known: dict[LayerRef, _CheckedLayer] = {}
         self.sound: dict[int, Record] = {}
         self.newest = 0
 
     def run(self) -> Report:
+        """What a prune takes meanwhile looks like damage, but only in one pass."""
+        earlier: set[str] = set()
+        while True:
+            before, report = self._history.maintenance_marks(), self._one_pass()
+            if self._problems.keys() <= earlier or self._history.maintenance_marks() == before:
+                return report
+            earlier = set(self._problems)
+
+    def _one_pass(self) -> Report:
+        self._problems, self.sound = {}, {}
+        self._bytes = self._objects = 0
         history = self._history
         copying = self._folder.get(COPYING, MAX_RECORD_BYTES) is not None
         merges = history.merges()
@@ -178,10 +188,11 @@ class Verifier:
             ref = self._attempt(partial(self._history.merged, merge, record))
             self._total += ref.bytes if ref else 0
             layer = ref and self.check_layer(ref)
-            if self._problems != had:
-                if merge not in self._history.merges():  # A newer one has replaced it meanwhile.
-                    self._problems = had
-            elif layer and record and Chain(record, compacted).can_use(merge):
+            if self._problems != had and merge not in self._history.merges():
+                self._problems = had  # A newer one has replaced it meanwhile.
+            elif not layer or layer.damaged_tables or layer.dense_is_damaged:
+                continue
+            elif record and Chain(record, compacted).can_use(merge):
                 sound.setdefault(record.number, []).append((merge, layer))
         return sound
 
@@ -220,8 +231,9 @@ class Verifier:
 
     def check_layer(self, ref: LayerRef) -> _CheckedLayer | None:
         """None if not even its manifest can be read."""
-        if ref in self.known:
-            return self.known[ref]
+        if ref in self._known:
+            self._bytes, self._objects = self._bytes + ref.bytes, self._objects + ref.objects
+            return self._known[ref]
         problems = len(self._problems)
         layer = self._attempt(partial(list_layer, self._folder, ref))
         if layer is None:
@@ -243,7 +255,7 @@ class Verifier:
             checked.damaged_tables |= {item.table for item in lost if item.table is not None}
             checked.dense_is_damaged |= any(item.dense for item in lost)
         if len(self._problems) == problems:
-            self.known[ref] = checked
+            self._known[ref] = checked
         return checked
 
     def _check_size(self, item: StoredObject, sizes: dict[str, int]) -> None:
@@ -278,11 +290,7 @@ class Verifier:
 
 def verify_store(history: History, quick: bool = False, progress: Progress | None = None) -> Report:
     """`quick` checks that objects are there and of the right size, without reading them."""
-    while True:
-        before = history.maintenance_marks()
-        report = Verifier(history, quick, progress).run()
-        if report.ok or history.maintenance_marks() == before:
-            return report
+    return Verifier(history, quick, progress).run()
 
 
 def read_back(

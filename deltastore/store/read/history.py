@@ -349,12 +349,16 @@ class History:
             raise self.folder.damaged(numbered(FULL, record.number), "is missing") from None
         return compacted
 
-    def chain(self, record: Record, merges: Collection[Merge] | None = None) -> list[LayerRef]:
+    def chain(
+        self, record: Record, merges: Collection[Merge] | None = None, *, uncompacted: int = 0
+    ) -> list[LayerRef]:
         """The layers that a version is read from: a full one, and the deltas since.
 
         Those of `merges` that fit, by default of all, take the place of the layers that they hold.
+        The compacted layer of version `uncompacted` is passed over.
         """
-        compacted, usable = self.numbers(FULL), set(self.merges() if merges is None else merges)
+        compacted = [number for number in self.numbers(FULL) if number != uncompacted]
+        usable = set(self.merges() if merges is None else merges)
         while True:
             chain = Chain(record, compacted)
             steps = list(itertools.islice(_walk_back(chain, record.number, usable), _MOST_LAYERS))

@@ -1,7 +1,7 @@
 """One version's tables and dense state, read by laying its deltas over its full layer."""
 
 import bisect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -10,7 +10,15 @@ import numpy as np
 from deltastore.errors import DamagedStoreError, InvalidInputError, NotFoundError
 from deltastore.storage import Encoding, Folder, Ids, is_within, run_all, run_in_stages
 from deltastore.store.arguments import to_names
-from deltastore.store.format import LayerRef, Merge, Record, Table, dequantize, written_rows
+from deltastore.store.format import (
+    LayerRef,
+    Merge,
+    PackedEntry,
+    Record,
+    Table,
+    dequantize,
+    written_rows,
+)
 from deltastore.store.read.blocks import RowRequest, StoredBlock, fetched_together, load_block
 from deltastore.store.read.dense import DenseState
 from deltastore.store.read.fetching import ChunkCache
@@ -116,6 +124,18 @@ class Snapshot:
         """A rank's dense entries."""
         assert self._packs is not None
         return self._packs.open(rank)
+
+    def entries_as_saved(self, rank: int) -> Mapping[str, PackedEntry]:
+        """A compacted layer may be deleted again, so no later version may refer to it alone."""
+        last = self.layers[-1]
+        if rank not in last.pack_ranks:
+            return {}
+        if last.ref == self.record.layer:
+            return self.pack(rank).entries
+        try:
+            return PackReader(Layer.open(last.folder, self.record.layer), rank).entries
+        except DamagedStoreError:
+            return {}
 
     def read(self, table: str, ids: Selection, columns: Iterable[str] | None = None) -> Rows:
         """`ids` must all exist: see `existing` and `batches`. Quantized columns come as floats."""

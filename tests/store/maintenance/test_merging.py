@@ -246,3 +246,13 @@ def merge_column_shards(url):
 def test_column_shards_that_saved_different_rows(url):
     on_ranks(2, merge_column_shards, url)
     assert any(ref.merge and ref.merge.first for ref in chain_of(url))
+
+
+def test_a_watcher_goes_on_once_the_damage_is_repaired(url):
+    long_run(url, maintain=False)
+    DeltaStore(url).copy(mirror := url.with_name("mirror"))
+    flip(next(url.glob("layers/20-*/*.zip")), "items/weight/c.0.0")
+    maintainer = maintainer_of(url)
+    assert [maintainer.make_round(), maintainer.make_round(), maintainer.broken] == [None, None, 1]
+    DeltaStore(url).repair(source=mirror)
+    assert maintainer.make_round().number == 25

@@ -1,8 +1,9 @@
 import shutil
 
 import pytest
+from torch import nn
 
-from deltastore import ConflictError, DamagedStoreError, DeltaStore, Repaired
+from deltastore import Checkpointer, ConflictError, DamagedStoreError, DeltaStore, Repaired, load
 from deltastore.store.maintenance.merging import merge_layers
 from tests.support.layers import flip, new_stores_in
 from tests.support.plain import Job, restored, train_and_save_at
@@ -106,3 +107,49 @@ def test_only_a_true_mirror_is_taken(url):
     for source in (mirror, small_store(url.with_name("other"))[0]):
         with pytest.raises(ConflictError, match="is no mirror"):
             store.repair(source=source)
+
+
+def test_later_versions_do_without_a_compaction_that_their_job_resumed_from(url):
+    model = nn.ModuleDict({"table": nn.Embedding(50, 4), "frozen": nn.Linear(100, 100)})
+    for steps in (range(3), range(3, 5)):
+        with Checkpointer(model, url, maintain=False) as checkpointer:
+            checkpointer.restore()
+            for step in steps:
+                model.frozen.weight.data[step] += 1
+                assert checkpointer.save(step).result().bytes < 20_000 or not step
+        DeltaStore(url).compact(version=3)
+    flip(*url.glob("layers/3-full-*/zarr.json"))
+    assert DeltaStore(url).repair().broken == [] and not list(url.glob("full/*"))
+    expected = model.frozen.weight.clone()
+    model.frozen.weight.data.zero_()
+    load(model, url)
+    assert_same(model.frozen.weight.data, expected.data)
+
+
+def test_a_compacted_layer_stays_if_its_sources_are_worse(url):
+    store, expected = small_store(url)
+    store.compact()
+    flip(*url.glob("layers/2-*/zarr.json"))
+    flip(*url.glob("layers/3-full-*/*.zip"), "zarr.json")
+    assert store.repair() == Repaired([], {}, None, [2])
+    assert contents(store) == expected[3]
+
+
+def test_what_a_prune_takes_meanwhile_is_no_damage(url):
+    store, _ = small_store(url)
+    store.tag("old", 1)
+
+    def compact_and_prune(done, total):
+        if not (url / "full").exists():
+            DeltaStore(url).compact()
+            DeltaStore(url).prune(keep_last=1)
+
+    assert store.repair(progress=compact_and_prune) == Repaired([], {}, None, [])
+
+
+def test_a_lost_version_loses_its_tags_so_that_copies_go_on(url):
+    store, _ = small_store(url)
+    store.tag("best", 2)
+    flip(url / "versions/000000000002.json")
+    assert "its tag 'best'" in store.repair().rebuilt["versions/000000000002.json"]
+    assert store.copy(url.with_name("mirror")).number == 3
