@@ -6,4 +6,4 @@ from deltastore.kernels.fingerprints import (
     fingerprint_keys,
     fingerprints,
 )
-from deltastore.kernels.rows import flagged, gather
+from deltastore.kernels.rows import flagged, gather, scatter, split_planes

@@ -15,14 +15,14 @@ table. No fingerprint is ever stored.
 
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from deltastore.kernels.jit import Code, Value, Variable, compile_kernel
+from deltastore.kernels.jit import Array, Code, Ids, Value, Variable, compile_kernel
 from deltastore.kernels.rows import address, check_output, gather, has_whole_rows
-from deltastore.storage import Array, Ids, ceil_div
 
 MULTIPLIERS: list[int] = (np.frombuffer(hashlib.shake_128().digest(16), "<i8") | 1).tolist()
 
@@ -38,7 +38,7 @@ def fingerprint_keys(position: int, width: int) -> Array:
 
     The shape is (n, 2, 8): for each eight words of the column, the keys of each half.
     """
-    size = ceil_div(width, _VECTOR_BYTES) * 2 * _VECTOR_BYTES
+    size = math.ceil(width / _VECTOR_BYTES) * 2 * _VECTOR_BYTES
     random = hashlib.shake_128(str(position).encode()).digest(size)
     return np.frombuffer(random, "<u4").reshape(-1, 2, 8)
 

@@ -1,4 +1,4 @@
-"""Finds rows by their flags, and copies rows by their ids."""
+"""Finds rows by their flags, copies rows by their ids, and cuts words into planes of bytes."""
 
 import ctypes
 import functools
@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from deltastore.kernels.jit import Code, Value, Variable, compile_kernel
-from deltastore.storage import Array, Ids
+from deltastore.kernels.jit import Array, Code, Ids, Value, Variable, compile_kernel
 
 _ROWS_AHEAD = 24  # So many cache misses are under way at once.
-_FLAGS_AT_ONCE = 32
+_FLAGS_AT_ONCE = _WORDS_AT_ONCE = 32
+_NARROW_BYTES = 256  # Up to here, each width gets code of its own.
 
 
 def has_whole_rows(array: Array) -> bool:
@@ -45,6 +45,27 @@ def gather(column: Array, ids: Ids, out: Array) -> None:
     rows = address(column), column.strides[0], row_bytes(column), len(column)
     if len(out) != len(ids) or _gather_kernel()(*rows, address(ids), len(ids), address(out)):
         raise IndexError("The ids do not fit the column and its output.")
+
+
+def scatter(column: Array, ids: Ids, values: Array) -> None:
+    """Does `column[ids] = values`."""
+    like = values.dtype == column.dtype and values.shape == (len(ids), *column.shape[1:])
+    if not (like and has_whole_rows(column) and has_whole_rows(values) and column.flags.writeable):
+        column[ids] = values
+        return
+    ids, width = np.ascontiguousarray(ids, np.int64), row_bytes(column)
+    kernel = _scatter_kernel(width if width <= _NARROW_BYTES else 0)
+    target, source = (address(column), column.strides[0]), (address(values), values.strides[0])
+    if kernel(*target, *source, width, len(column), address(ids), len(ids)):
+        raise IndexError("The ids do not fit the column.")
+
+
+def split_planes(words: Array, out: Array) -> None:
+    """Does `out[:] = words.reshape(-1, 4).T`, for bytes."""
+    check_output(out, np.empty((0, len(words) // 4), np.uint8))
+    if words.strides != (1,) or out.size != len(words) or len(out) != 4:
+        raise ValueError("The words must be contiguous bytes, and as many as the planes hold.")
+    _planes_kernel()(address(words), out.shape[1], address(out))
 
 
 def flagged(flags: Array, scratch: Ids) -> Ids:
@@ -95,5 +116,43 @@ def _flagged_kernel() -> Callable[..., int]:
         search(code.constant(0), rest, _FLAGS_AT_ONCE)
         search(rest, size, 1)
         return count.value
+
+    return compile_kernel(write, 3)
+
+
+@functools.cache
+def _scatter_kernel(fixed_width: int) -> Callable[..., int]:
+    def write(code: Code, *arguments: Value) -> Value:
+        """Returns how many ids were out of range."""
+        target, stride, source, source_stride, width, rows, ids, count = arguments
+        width = code.constant(fixed_width) if fixed_width else width
+        refused = Variable(code.constant(0))
+        with code.loop(code.constant(0), count) as at:
+            later = target + code.load(ids + (at + _ROWS_AHEAD).at_most(count - 1) * 8) * stride
+            code.prefetch(later)
+            code.prefetch(later + width - 1)
+            row = code.load(ids + at * 8)
+            refused.value += 1
+            with code.when(row < rows):
+                code.copy(target + row * stride, source + at * source_stride, width)
+                refused.value -= 1
+        return refused.value
+
+    return compile_kernel(write, 8)
+
+
+@functools.cache
+def _planes_kernel() -> Callable[..., int]:
+    def write(code: Code, words: Value, count: Value, out: Value) -> None:
+        def split(start: Value, stop: Value, lanes: int) -> None:
+            with code.loop(start, stop, lanes) as first:
+                some = code.load(words + first * 4, 8, 4 * lanes)
+                for plane in range(4):
+                    picked = some.pick(some, range(plane, 4 * lanes, 4))
+                    code.store(out + count * plane + first, picked)
+
+        rest = count & -_WORDS_AT_ONCE
+        split(code.constant(0), rest, _WORDS_AT_ONCE)
+        split(rest, count, 1)
 
     return compile_kernel(write, 3)

@@ -12,11 +12,12 @@ from deltastore.errors import noting
 from deltastore.loading.options import LoadOptions, to_rename
 from deltastore.loading.plan import LoadPlan
 from deltastore.loading.planner import plan_load
+from deltastore.loading.restore import FoundVersion
 from deltastore.model import LiveModel
 from deltastore.storage import Folder, Url
 from deltastore.store import Version, to_flag
 from deltastore.store.format import BOOKKEEPING
-from deltastore.store.read import History, Snapshot, describe
+from deltastore.store.read import History, reading_ahead
 
 log = logging.getLogger("deltastore")
 
@@ -53,15 +54,16 @@ def load(
         skip_unused=not strict,
     )
     live, started = LiveModel(model), time.perf_counter()
-    history = History.open(Folder(url, storage_options))
-    record = history.resolve(version, step)
-    plan = plan_load(Snapshot.open(history, record), live, options)
+    with reading_ahead(folder := Folder(url, storage_options)) as view:
+        history = History.open(view)
+        found = FoundVersion.of(history, history.resolve(version, step))
+    plan = plan_load(found.open(folder), live, options)
     for name, reason in plan.skipped.items():
         log.warning("Skipped %r: it %s.", name, reason)
     with noting("The model is partly loaded."):
         plan.apply()
     log_loaded("Loaded", plan, started)
-    return dataclasses.replace(describe(history, [record])[0], skipped=plan.skipped)
+    return dataclasses.replace(found.version, skipped=plan.skipped)
 
 
 def log_loaded(verb: str, plan: LoadPlan, started: float) -> None:

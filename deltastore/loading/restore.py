@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from deltastore.errors import InvalidInputError, NoStoreError
 from deltastore.loading.options import LoadOptions, Resume
@@ -13,8 +14,16 @@ from deltastore.model import LiveModel, Stateful
 from deltastore.ranks import Ranks
 from deltastore.storage import Folder
 from deltastore.store import Version
-from deltastore.store.format import BOOKKEEPING, FROZEN, FUSED_STATE_KEYS, RANDOM, Record
-from deltastore.store.read import History, Snapshot, describe
+from deltastore.store.format import (
+    BOOKKEEPING,
+    FROZEN,
+    FUSED_STATE_KEYS,
+    RANDOM,
+    Identity,
+    LayerRef,
+    Record,
+)
+from deltastore.store.read import History, Snapshot, describe, reading_ahead
 from deltastore.store.write import Committer
 
 log = logging.getLogger("deltastore")
@@ -43,34 +52,60 @@ class RestoreRequest:
         return str(self.folder), self.version, self.step, self.strict, dict(self.rename)
 
 
+class FoundVersion(NamedTuple):
+    """What the leader has looked up, so that no other rank need."""
+
+    identity: Identity
+    record: Record
+    chain: list[LayerRef]
+    version: Version
+
+    @staticmethod
+    def of(history: History, record: Record) -> "FoundVersion":
+        version = describe(history, [record])[0]
+        return FoundVersion(history.identity, record, history.chain(record), version)
+
+    def open(self, folder: Folder) -> Snapshot:
+        return Snapshot.open(History(folder, self.identity), self.record, self.chain)
+
+
 def find_version(
     request: RestoreRequest, committer: Committer, ranks: Ranks
-) -> tuple[Record, Version] | None:
+) -> FoundVersion | None:
     """`committer` is one for the request's store. None if the job's own store is still empty."""
 
-    def resolve(summaries: Sequence[object]) -> tuple[Record, Version] | None:
+    def resolve(summaries: Sequence[object]) -> FoundVersion | None:
         if any(each != request.summary for each in summaries):
             raise InvalidInputError(
                 "The ranks ask to restore different versions. Name the same one."
             )
-        history, newest = committer.sync(), (request.version, request.step) == (None, None)
-        if request.is_own and newest and committer.parent is None:
-            return None
-        if history is None:
-            raise NoStoreError(f"There is no store at {request.folder}. Check the URL.")
-        record = committer.parent if newest else None
-        record = record or history.resolve(request.version, request.step)
-        return record, describe(history, [record])[0]
+        with reading_ahead(request.folder) as folder:
+            history, newest = (
+                committer.sync(folder),
+                (request.version, request.step) == (None, None),
+            )
+            if request.is_own and newest and committer.parent is None:
+                return None
+            if history is None:
+                raise NoStoreError(f"There is no store at {request.folder}. Check the URL.")
+            record = committer.parent if newest else None
+            return FoundVersion.of(
+                history, record or history.resolve(request.version, request.step)
+            )
 
     return ranks.agree(lambda: request.summary, resolve)
 
 
 def plan_restore(
-    request: RestoreRequest, record: Record, model: LiveModel, tables: Collection[str], ranks: Ranks
+    request: RestoreRequest,
+    found: FoundVersion,
+    model: LiveModel,
+    tables: Collection[str],
+    ranks: Ranks,
 ) -> LoadPlan:
     """`tables` are those of all ranks, and so is the plan's `skipped`."""
     with ranks.all_or_none():
-        snapshot = Snapshot.open(History.open(request.folder), record)
+        snapshot = found.open(request.folder)
         if FROZEN not in snapshot.dense():  # Release 0.1 saved it.
             model = model.walked_again(as_first_release=True)
         resume = Resume(request.state, tables, ranks.rank, ranks.size, request.whole_state)

@@ -19,6 +19,7 @@ from deltastore.store.format import (
     OPTIMIZER,
     RANDOM,
     SHARDED,
+    STATE,
     Encoded,
     Patched,
     Tagged,
@@ -27,6 +28,7 @@ from deltastore.store.format import (
     number_of_layer,
     tag_of,
     weight_key,
+    with_large_value_as_array,
 )
 from deltastore.store.read import History, Snapshot
 from deltastore.store.write import Draft, LayerWriter
@@ -55,6 +57,9 @@ class DenseSave:
         self.saved: dict[str, SavedEntry] = {}
 
     def start_scan(self, scan: Scan, entries: Mapping[str, Encoded]) -> DenseScan:
+        if self._format >= 3:
+            own = (key for key in entries if key.startswith(STATE) or key.endswith("_extra_state"))
+            entries = {**entries, **{key: with_large_value_as_array(entries[key]) for key in own}}
         if not self._ranks.is_leader:
             self._for_leader = _keys_for_leader(self._model, entries)
         before = {key: entry for key, entry in self._before.items() if key not in self._for_leader}

@@ -7,8 +7,10 @@ Nothing here knows what a version or a table is.
 from deltastore.storage.arrays import (
     MAX_CHUNK_BYTES,
     MOST_CHUNKS_PER_OBJECT,
+    ChunkError,
     Encoding,
     ZarrArray,
+    decode_chunk,
     group_metadata,
     path_segment,
 )
@@ -29,7 +31,6 @@ from deltastore.storage.dtypes import (
 )
 from deltastore.storage.failures import BrokenUploadError, OutOfSpaceError
 from deltastore.storage.folder import RETRY_DELAYS, Folder, Url, is_within
-from deltastore.storage.overlay import Overlay
 from deltastore.storage.parallel import (
     Spread,
     is_exiting,
@@ -40,3 +41,4 @@ from deltastore.storage.parallel import (
     thread_pool,
 )
 from deltastore.storage.places import Place, Stamp, check_object, stamp_of
+from deltastore.storage.views import Overlay, ReadAhead

@@ -146,32 +146,58 @@ class ZarrArray:
         size, crc = stamp_of(*pieces)
         return [*pieces, crc.to_bytes(4, "little")], (size + 4, crc)
 
-    def checked(self, folder: Folder, place: Place, stored: bytes) -> memoryview:
-        """A chunk's encoded bytes, once they match its stamp and this array."""
-        crc, data = int.from_bytes(stored[-4:], "little"), memoryview(stored)[:-4]
-        if crc != place.stamp[1] or google_crc32c.value(stored) != _RESIDUE:
-            raise place.damaged(folder, ALTERED)
-        if not codecs.holds(data, self.codec, self.chunk_bytes):
-            raise place.damaged(folder, "does not have its array's chunk size")
-        return data
+    def checked(self, folder: Folder, place: Place, stored: bytes) -> None:
+        try:
+            _encoded_bytes(stored, place.stamp, self.codec, self.chunk_bytes)
+        except ChunkError as error:
+            raise place.damaged(folder, str(error)) from None
 
     def decode(
         self, folder: Folder, place: Place, stored: bytes, out: Array | None = None
     ) -> Array:
-        """Returns a whole chunk, padding included. `out` must be contiguous and of that size."""
-        data = self.checked(folder, place, stored)
-        if out is None:
-            out = np.empty(self.chunk_shape, numpy_dtype(self.dtype))
         try:
-            codecs.decode(data, self.codec, as_bytes(out))
-        except RuntimeError:
-            raise place.damaged(folder, "cannot be decompressed") from None
-        return out
+            dtype = numpy_dtype(self.dtype)
+            return decode_chunk(stored, place.stamp, self.codec, dtype, self.chunk_shape, out)
+        except ChunkError as error:
+            raise place.damaged(folder, str(error)) from None
 
     @property
     def _typesize(self) -> int:
         # Byte arrays mostly hold packed float32, which shuffles best in fours.
         return 4 if self.dtype == "uint8" else numpy_dtype(self.dtype).itemsize
+
+
+class ChunkError(Exception):
+    """Says what is wrong with a chunk, to a caller that knows where it lies."""
+
+
+def decode_chunk(
+    stored: bytes,
+    stamp: Stamp,
+    codec: Codec,
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    out: Array | None = None,
+) -> Array:
+    """Returns a whole chunk, padding included. `out` must be contiguous and of that size."""
+    size = math.prod(shape) * dtype.itemsize
+    data = _encoded_bytes(stored, stamp, codec, size)
+    try:
+        raw = codecs.decode(data, codec, size, None if out is None else as_bytes(out))
+    except RuntimeError:
+        raise ChunkError("cannot be decompressed") from None
+    return np.ndarray(shape, dtype, raw) if out is None else out
+
+
+def _encoded_bytes(stored: bytes, stamp: Stamp, codec: Codec, size: int) -> memoryview:
+    if len(stored) != stamp[0]:
+        raise ChunkError(f"is truncated to {len(stored):,} of {stamp[0]:,} bytes")
+    crc, data = int.from_bytes(stored[-4:], "little"), memoryview(stored)[:-4]
+    if crc != stamp[1] or google_crc32c.value(stored) != _RESIDUE:
+        raise ChunkError(ALTERED)
+    if not codecs.holds(data, codec, size):
+        raise ChunkError("does not have its array's chunk size")
+    return data
 
 
 def group_metadata(attributes: bytes = b"{}") -> bytes:

@@ -1,7 +1,7 @@
 """What a store needs of a filesystem."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import BinaryIO, Protocol
 
@@ -30,7 +30,7 @@ class Backend(Protocol):
     def get(self, path: str, limit: int, start: int = 0) -> bytes:
         """Returns at most `limit` bytes of an object from `start`, or raises FileNotFoundError."""
 
-    def put(self, path: str, *pieces: bytes) -> Callable[[], None] | None:
+    def put(self, path: str, pieces: Iterable[bytes]) -> Callable[[], None] | None:
         """Writes a new object. If it returns a function, the data is durable only after that."""
 
     def open(self, path: str, mode: str) -> AbstractContextManager[BinaryIO]:

@@ -1,6 +1,7 @@
 """The element types that a store can hold, by name."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,10 @@ def rows_differ(first: Array, second: Array) -> Array:
     """For each row, whether any bit differs. Unlike `!=`, it takes a NaN as equal to itself."""
     if not first.size:
         return np.zeros(len(first), np.bool_)
-    return np.asarray((as_bytes(first) != as_bytes(second)).reshape(len(first), -1).any(1))
+    word = f"u{math.gcd(first.nbytes // len(first), 8)}"
+    differs = (as_bytes(first).view(word) != as_bytes(second).view(word)).reshape(len(first), -1)
+    # `any` is slow along short rows, so they too are taken several flags at a time.
+    return np.asarray(differs.view(f"u{math.gcd(differs.shape[1], 8)}").any(1))
 
 
 def ceil_div(size: int, step: int) -> int:

@@ -10,7 +10,7 @@ import random
 import re
 import shlex
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, BinaryIO, Literal, TypeVar
 
@@ -25,10 +25,12 @@ from deltastore.storage.failures import (
     without_credentials,
 )
 from deltastore.storage.local import LocalBackend
+from deltastore.storage.parallel import CONNECTIONS, in_order, thread_pool
 
 log = logging.getLogger("deltastore")
 
 T = TypeVar("T")
+R = TypeVar("R")
 Url = str | os.PathLike[str]
 
 RETRY_DELAYS = (0.1, 0.4, 1.6, 4.0)
@@ -98,6 +100,19 @@ class Folder:
         own, inner = (f._url if f._remote else os.path.realpath(f._url) for f in (self, other))
         return f"{inner.rstrip('/')}/".startswith(f"{own.rstrip('/')}/")
 
+    def map(self, read: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """For reads of small objects. Threads would only slow those that the page cache answers."""
+        items, results = list(items), list[R]()
+        started, busy = time.perf_counter(), time.thread_time()
+        while len(results) < len(items) and (not self._remote or len(items) == 1):
+            results.append(read(items[len(results)]))
+            if time.perf_counter() - started > 0.002 + 2 * (time.thread_time() - busy):
+                break
+        if len(results) < len(items):
+            with thread_pool(threads=CONNECTIONS) as pool:
+                results += in_order(pool, read, items[len(results) :], CONNECTIONS)
+        return results
+
     def get(self, path: str, limit: int) -> bytes | None:
         """Returns an object, or None if it is absent. One above `limit` bytes is damage."""
         data = self._read(path, 0, limit + 1)
@@ -136,14 +151,18 @@ class Folder:
         raise StorageError(f"{path} in {self} is listed, but cannot be read yet. Try again.")
 
     def put(self, path: str, *pieces: bytes) -> None:
-        self.start_put(path, *pieces)()
+        self.start_put(path, pieces)()
 
-    def start_put(self, path: str, *pieces: bytes) -> Callable[[], None]:
-        """Returns a function that waits until the data is durable. Call it once."""
+    def start_put(self, path: str, pieces: Iterable[bytes]) -> Callable[[], None]:
+        """Returns a function that waits until the data is durable. Call it once.
+
+        A local disk gets each piece as it comes.
+        """
+        pieces = list(pieces) if self._remote else pieces  # It may be tried again.
         if self._rewriting:
             self.replace(path, b"".join(pieces))
             return lambda: None
-        finish = self._call("write", path, lambda backend: backend.put(path, *pieces))
+        finish = self._call("write", path, lambda backend: backend.put(path, pieces))
         return lambda: self._call("write", path, lambda _: finish() if finish else None)
 
     def rewriting(self) -> "Folder":

@@ -5,7 +5,7 @@ import ctypes
 import errno
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO, cast
 
 from deltastore.storage.backend import temporary_name
@@ -14,6 +14,7 @@ from deltastore.storage.parallel import run_all
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Only Linux has it.
 _START_WRITING = 2
+_BYTES_AT_ONCE = 2 << 20
 
 
 class LocalBackend:
@@ -22,19 +23,27 @@ class LocalBackend:
 
     def get(self, path: str, limit: int, start: int = 0) -> bytes:
         try:
-            with open(self._full(path), "rb") as file:
-                size = os.fstat(file.fileno()).st_size
-                return file.read(min(limit, size - file.seek(min(start, size))))
+            descriptor = os.open(self._full(path), os.O_RDONLY)
+            try:
+                size = min(limit, max(0, os.fstat(descriptor).st_size - start))
+                data = os.pread(descriptor, size, start)
+                while len(data) < size and (
+                    more := os.pread(descriptor, size - len(data), start + len(data))
+                ):
+                    data += more
+                return data
+            finally:
+                os.close(descriptor)
         except (NotADirectoryError, IsADirectoryError):
             raise FileNotFoundError(path) from None
 
-    def put(self, path: str, *pieces: bytes) -> Callable[[], None]:
+    def put(self, path: str, pieces: Iterable[bytes]) -> Callable[[], None]:
         full = self._full(path)
         try:
-            return _write(full, *pieces)
+            return _write(full, pieces)
         except FileNotFoundError:
             os.makedirs(os.path.dirname(full), exist_ok=True)
-            return _write(full, *pieces)
+            return _write(full, pieces)
 
     @contextlib.contextmanager
     def open(self, path: str, mode: str) -> Iterator[BinaryIO]:
@@ -110,10 +119,10 @@ class LocalBackend:
         _sync_folder(os.path.dirname(self._full(target)))
 
     def _full(self, path: str) -> str:
-        return os.path.join(self._root, path) if path else self._root
+        return f"{self._root}/{path}" if path else self._root
 
 
-def _write(full: str, *pieces: bytes) -> Callable[[], None]:
+def _write(full: str, pieces: Iterable[bytes]) -> Callable[[], None]:
     """Sends a file on its way to the disk, and returns the way to wait for it.
 
     One fsync right after each write leaves the disk idle, and commits its journal every time.
@@ -122,11 +131,16 @@ def _write(full: str, *pieces: bytes) -> Callable[[], None]:
     # Only a file that stays open is sure to hear of errors. Many do, so they have no buffers.
     file = open(full, "xb", buffering=0)  # noqa: SIM115
     try:
+        sent = written = 0
         for rest in (memoryview(piece) for piece in pieces):
+            written += len(rest)
             while rest:
                 rest = rest[file.write(rest) :]
-        if _sync_file_range is not None:
-            _sync_file_range(file.fileno(), ctypes.c_int64(0), ctypes.c_int64(0), _START_WRITING)
+            if written - sent >= _BYTES_AT_ONCE:
+                # Whole pages only: one that is on its way may have to be waited for.
+                _start_writing(file, sent, written // _BYTES_AT_ONCE * _BYTES_AT_ONCE - sent)
+                sent = written // _BYTES_AT_ONCE * _BYTES_AT_ONCE
+        _start_writing(file, sent, 0)
     except BaseException:
         file.close()
         raise
@@ -138,6 +152,12 @@ def _write(full: str, *pieces: bytes) -> Callable[[], None]:
     return finish
 
 
+def _start_writing(file: BinaryIO, start: int, size: int) -> None:
+    """A size of 0 means up to the end."""
+    if _sync_file_range is not None:
+        _sync_file_range(file.fileno(), ctypes.c_int64(start), ctypes.c_int64(size), _START_WRITING)
+
+
 @contextlib.contextmanager
 def _staged(full: str, data: bytes) -> Iterator[str]:
     """Yields a synced temporary file beside `full`."""
@@ -145,7 +165,7 @@ def _staged(full: str, data: bytes) -> Iterator[str]:
     _make_folder(folder)
     temporary = os.path.join(folder, temporary_name(os.path.basename(full)))
     try:
-        _write(temporary, data)()
+        _write(temporary, [data])()
         yield temporary
     finally:
         with contextlib.suppress(FileNotFoundError):

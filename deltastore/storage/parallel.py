@@ -1,9 +1,10 @@
 """Thread pools for chunk I/O. Each lives for one operation, so none crosses a fork."""
 
+import itertools
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
@@ -15,6 +16,9 @@ R = TypeVar("R")
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # More than the cores, because many wait for a server. Each holds a few chunks, so there is a cap.
 THREADS = min(16, CORES + 6)
+CONNECTIONS = 40
+"""For small requests to a server, where only the number of round trips counts."""
+_READERS = 24
 _TASKS_AHEAD = 128
 
 
@@ -99,7 +103,7 @@ def run_all(function: Callable[[T], R], items: Iterable[T], *, local: bool = Fal
 
 
 def run_in_stages(
-    prepare: Callable[[T], Callable[[], None]], stages: Iterable[Iterable[T]], *, local: bool
+    prepare: Callable[[T], Callable[[], None]], stages: Sequence[Sequence[T]], *, local: bool
 ) -> None:
     """Prepares items on threads, and calls what that returns once all earlier stages have ended."""
 
@@ -109,7 +113,9 @@ def run_in_stages(
             future.result()
         finish()
 
-    pool, futures = thread_pool(local=local), list[Future[None]]()
+    if sum(map(len, stages)) == 1:
+        return prepare(next(itertools.chain(*stages)))()
+    pool, futures = thread_pool(local=local, threads=0 if local else _READERS), list[Future[None]]()
     try:
         earlier: list[Future[None]] = []
         for stage in stages:

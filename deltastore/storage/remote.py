@@ -8,7 +8,7 @@ import os
 import posixpath
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, BinaryIO, cast
 
@@ -19,7 +19,7 @@ from deltastore.errors import UnsupportedError
 from deltastore.storage.backend import UploadError, temporary_name
 from deltastore.storage.drivers import check_release, protocol_of
 from deltastore.storage.failures import status_of
-from deltastore.storage.parallel import is_exiting, run_all, thread_pool
+from deltastore.storage.parallel import CONNECTIONS, is_exiting, run_all, thread_pool
 
 _AZURE = {"abfs", "abfss", "az"}
 _OBJECT_STORES = {"s3", "gs", "gcs", *_AZURE}
@@ -45,6 +45,9 @@ class RemoteBackend:
         self._url, self._options = url, {**options, "use_listings_cache": False}
         if url.startswith(("sftp://", "ssh://")):  # They pass all options on to paramiko.
             del self._options["use_listings_cache"]
+        if url.startswith(("s3://", "s3a://")):  # botocore would allow only 10.
+            given = (fsspec.config.conf.get("s3", {}) | options).get("config_kwargs") or {}
+            self._options["config_kwargs"] = {"max_pool_connections": CONNECTIONS, **given}
         check_release(fsspec.get_filesystem_class(protocol_of(url)))
         self._fs, root = fsspec.core.url_to_fs(url, **self._options)
         self._root = root.rstrip("/")
@@ -77,7 +80,7 @@ class RemoteBackend:
                     return b""  # Object stores refuse a range that starts at the end, or past it.
                 raise
 
-    def put(self, path: str, *pieces: bytes) -> None:
+    def put(self, path: str, pieces: Iterable[bytes]) -> None:
         self._check_writable()
         data = b"".join(pieces)
         with self._turn():
@@ -236,7 +239,7 @@ class RemoteBackend:
         folder, name = posixpath.split(path)
         temporary = posixpath.join(folder, temporary_name(name))
         try:
-            self.put(temporary, data)
+            self.put(temporary, [data])
             rename(self._full(temporary), self._full(path))
         except Exception:
             self._drop(self._fs.rm_file, self._full(temporary))

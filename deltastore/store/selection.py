@@ -11,6 +11,8 @@ Selection = range | Ids
 Positions = slice | Ids
 """An index into an array that has one row per id of some selection."""
 
+_WORTH_A_KERNEL = 512  # Rows.
+
 
 def as_ids(rows: Selection) -> Ids:
     if isinstance(rows, range):
@@ -62,6 +64,13 @@ def between(rows: Selection, first: int, last: int) -> slice:
     return slice(int(rows.searchsorted(first)), int(rows.searchsorted(last, "right")))
 
 
+def overlaps(rows: Selection, first: int, last: int) -> bool:
+    if isinstance(rows, range):
+        return max(first, rows.start) <= min(last, rows.stop - 1)
+    at = rows.searchsorted(first)
+    return bool(at < len(rows) and rows[at] <= last)
+
+
 def common_ids(have: Selection, want: Selection) -> tuple[Positions, Positions, int]:
     """Finds the common ids: their positions in `have`, their positions in `want`, their count."""
     if isinstance(want, range):
@@ -75,6 +84,10 @@ def common_ids(have: Selection, want: Selection) -> tuple[Positions, Positions, 
     window = between(want, int(have[0]), int(have[-1]))
     if window.stop - window.start == len(have) and np.array_equal(want[window], have):
         return slice(0, len(have)), window, len(have)
+    if window.stop - window.start > len(have):  # The fewer are looked up among the more.
+        nearest = np.minimum(want.searchsorted(have), len(want) - 1)
+        hits = np.flatnonzero(want[nearest] == have)
+        return hits, nearest[hits], len(hits)
     nearest = have.searchsorted(want[window])
     hits = np.flatnonzero(have[nearest] == want[window])
     return nearest[hits], hits + window.start, len(hits)
@@ -82,9 +95,20 @@ def common_ids(have: Selection, want: Selection) -> tuple[Positions, Positions, 
 
 def assign(out: Array, at: Positions, values: Array) -> None:
     """Does `out[at] = values`, faster. `values` has the dtype of `out`, and a row per position."""
-    if out.ndim == 2 and out.size and out.strides[1] == values.strides[1] == out.itemsize:
+    if isinstance(at, slice):
+        out[at] = values
+    elif len(at) >= _WORTH_A_KERNEL:
+        from deltastore.kernels import scatter  # LLVM is slow to import.
+
+        scatter(out, at, values)
+    elif (
+        len(at) > 64
+        and out.ndim == 2
+        and out.size
+        and out.flags.c_contiguous
+        and values.flags.c_contiguous
+    ):
         row = np.dtype((np.void, out.shape[1] * out.itemsize))  # One move per row is 3x faster.
-        out, values = out.view(np.uint8).view(row)[:, 0], values.view(np.uint8).view(row)[:, 0]
-        if not isinstance(at, slice) and out.flags.c_contiguous:
-            return out.put(at, values)  # Faster again, but it would copy any other layout.
-    out[at] = values
+        out.view(np.uint8).view(row).put(at, values.view(np.uint8).view(row))
+    else:
+        out[at] = values

@@ -11,7 +11,7 @@ from deltastore.devices import Values, upload_beside_training
 from deltastore.errors import UnsupportedError
 from deltastore.kernels import fingerprints
 from deltastore.storage import Array, Ids
-from deltastore.store import Selection, union
+from deltastore.store import Selection, assign, union
 from deltastore.trackers.scan import Found, Scan, device_of, empty_prints
 
 Columns = Mapping[str, Values]
@@ -84,7 +84,7 @@ class Tracker:
         if isinstance(self._prints, Tensor):
             self._unsent.append((ids, now))
         else:
-            self._prints[slice(ids.start, ids.stop) if isinstance(ids, range) else ids] = now
+            assign(self._prints, slice(ids.start, ids.stop) if isinstance(ids, range) else ids, now)
 
     def send_notes(self) -> None:
         """For a background thread, after the last `note`. Brings them to the shard's device."""

@@ -187,13 +187,12 @@ class Checkpointer:
             found = find_version(request, committer, ranks)
             if found is None:
                 return None
-            record, version = found
             model.refresh()
-            plan = plan_restore(request, record, model.live, model.layout.tables, ranks)
+            plan = plan_restore(request, found, model.live, model.layout.tables, ranks)
             own = committer if request.is_own else None
             self._saver.go_on_from(plan, own, renamed=bool(request.rename))
         log_loaded("Restored", plan, started)
-        return dataclasses.replace(version, skipped=plan.skipped)
+        return dataclasses.replace(found.version, skipped=plan.skipped)
 
     def mark_dirty(self, table: str, ids: Any = None) -> None:
         """Says that rows, by default all, were written in a way that tracking cannot see.

@@ -8,13 +8,13 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from bench import measuring, scaling, scanning
+from bench import history, latency, measuring, scaling, scanning
 from bench.criteo import Criteo
 from bench.gpu import on_gpu
 from bench.measuring import Report
 from bench.ranks import many_ranks
 
-PARTS = ("criteo", "scan", "table", "growth", "ranks", "s3", "gpu")
+PARTS = ("criteo", "scan", "table", "growth", "history", "ranks", "s3", "gpu")
 
 
 def plot_against_dcp(report: Report, path: Path) -> None:
@@ -71,12 +71,17 @@ def run(part: str, report: Report, folder: Path, scale: float) -> None:
     elif part == "growth":
         scaling.growth(report, folder, scale)
         scaling.many_tables(report, folder, scale)
+    elif part == "history":
+        history.maintained(report, folder, scale)
+        history.long_history(report, folder)
+        history.many_small_parts(report, folder, scale)
     elif part == "ranks":
         many_ranks(report, folder, scale)
     elif part == "s3":
         sys.path.append(str(Path(__file__).parents[2]))
         with importlib.import_module("tests.support.s3").serve(folder) as server:
             scaling.on_s3(report, server.url(), server.options, scale)
+            latency.far_away(report, server.url(), server.options, scale)
     else:
         on_gpu(report, folder, scale)
 

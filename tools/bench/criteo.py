@@ -1,8 +1,6 @@
 """The main workload, beside the peers."""
 
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -15,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 import deltastore
 from bench import peers, scanning
 from bench.measuring import (
+    COMPACT,
     Note,
     Report,
     discard,
@@ -23,6 +22,7 @@ from bench.measuring import (
     extra_memory,
     in_turn,
     median_seconds,
+    python,
     repeats,
     seconds,
     size,
@@ -31,13 +31,6 @@ from bench.scaling import medians
 from bench.workloads import CRITEO, STEPS, Workload
 
 DELTAS = 20
-_COMPACT = """
-import sys, time, deltastore
-from bench.measuring import memory
-store, start = deltastore.DeltaStore(sys.argv[1]), time.perf_counter()
-store.compact()
-print(time.perf_counter() - start, memory("VmHWM"))
-"""
 _RESUME = """
 import sys, time, deltastore
 from bench.workloads import Workload
@@ -49,10 +42,18 @@ work.step(work.features())
 """
 
 
-def python(*arguments: object) -> list[float]:
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, check=True, capture_output=True, cwd=Path(__file__).parents[1])
-    return [float(word) for word in done.stdout.split()] if arguments[0] == "-c" else []
+_FIRST_SAVE = """
+import sys, time, deltastore, torch.distributed.checkpoint as dcp
+from bench.workloads import Workload
+work = Workload([int(rows) for rows in sys.argv[3:]], 16)
+work.step(work.features())
+start = time.perf_counter()
+if sys.argv[1] == "dcp":
+    dcp.save(work.state(), checkpoint_id=sys.argv[2])
+else:
+    deltastore.Checkpointer(work.model, sys.argv[2], optimizer=work.optimizer).save(0).result()
+print(time.perf_counter() - start)
+"""
 
 
 class Criteo:
@@ -72,10 +73,11 @@ class Criteo:
         report.table("Targets", "Measure", "Result", "Target", "Met", "Figures")
         self.time_lost(batches)
         full, dcp_save = self.full_saves()
+        self.first_saves()
         dcp_stall = self.first_stalls()
         self.stalls(batches, step, dcp_stall, dcp_save)
         self.notes += peers.single_files(work, self.peer)
-        with self.attach(self.url) as checkpointer:
+        with self.attach(self.url, maintain=False) as checkpointer:
             self.deltas(checkpointer)
             self.restores(checkpointer, full)
         start = time.perf_counter()
@@ -193,10 +195,20 @@ class Criteo:
         prepare()
         self.notes.append(("Peak extra memory of a full save", size(extra_memory(save))))
         attached.pop().close()
-        self.report.faster("Full save, durable, against `dcp.save`", *times, 1.2)
+        self.report.faster("Full save, durable, against `dcp.save`", *times, 1.5)
         self.report.against_dcp["First, full save: until durable"] = (*times, duration)
         discard(self.url, self.peer)
         return times
+
+    def first_saves(self) -> None:
+        """Each in a process of its own, which has compiled nothing and touched no spare memory."""
+        times: dict[str, list[float]] = {"ours": [], "dcp": []}
+        for _ in repeats(3):
+            for name, found in times.items():
+                found += python("-c", _FIRST_SAVE, name, self.peer, *self.sizes)
+                discard(self.peer)
+        ours, theirs = map(statistics.median, times.values())
+        self.report.faster("The same as a process's first save", ours, theirs, 1.5)
 
     def first_stalls(self) -> float:
         """Returns the stall of DCP's later calls."""
@@ -283,14 +295,14 @@ class Criteo:
             )
 
         self.notes.append(("Peak extra memory of a restore", size(extra_memory(restore))))
-        compare(f"Restore of a full layer and {DELTAS} deltas", 1.2)
+        compare(f"Restore of a full layer and {DELTAS} deltas", 3)
         restore()  # The compaction finds its input cached, as a save does.
         runs = []
         for _ in repeats(3):
             discard(self.url / "full", *self.url.glob("layers/*-full-*"))
-            runs.append(python("-c", _COMPACT, self.url))
+            runs.append(python("-c", COMPACT, self.url))
         taken, peak = statistics.median(run[0] for run in runs), max(run[1] for run in runs)
-        report.within("Compaction of that chain, against one full save", taken, full, 1.5)
+        report.within("Compaction of that chain, against one full save", taken, full, 1)
         report.target(
             "Its process's peak memory",
             f"{peak / 2**20:.0f} MiB",
@@ -298,5 +310,8 @@ class Criteo:
             peak < 2**29,
             "",
         )
-        compare("Restore after compaction", 2)
-        discard(self.peer)
+        compare("Restore after compaction", 4)
+        with self.attach(self.folder / "raw", codec="none") as raw:
+            raw.save(0).result()
+            report.faster('The same with `codec="none"`', *in_turn(raw.restore, dcp_load, 5), 4)
+        discard(self.folder / "raw", self.peer)

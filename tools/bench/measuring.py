@@ -5,6 +5,8 @@ import os
 import re
 import shutil
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,8 +15,21 @@ from unittest import mock
 
 Note = tuple[str, str]
 
+COMPACT = """
+import sys, time, deltastore
+from bench.measuring import memory
+store, start = deltastore.DeltaStore(sys.argv[1]), time.perf_counter()
+store.compact()
+print(time.perf_counter() - start, memory("VmHWM"))
+"""
 most_repeats = 1_000_000
 """A smoke test lowers it: its figures mean nothing, and only show that the benchmark runs."""
+
+
+def python(*arguments: object) -> list[float]:
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, check=True, capture_output=True, cwd=Path(__file__).parents[1])
+    return [float(word) for word in done.stdout.split()] if arguments[0] == "-c" else []
 
 
 def repeats(count: int) -> range:

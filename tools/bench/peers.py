@@ -4,12 +4,12 @@ import contextlib
 import os
 import zipfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from functools import partial
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import google_crc32c
 import numpy as np
 import safetensors.torch
 import torch
@@ -21,6 +21,8 @@ from torchrec.distributed.model_tracker.types import DeltaTrackerConfig
 import deltastore
 from bench.measuring import Note, discard, duration, median_seconds, repeats, seconds, size
 from bench.workloads import STEPS, Workload
+from deltastore.storage import codecs
+from deltastore.storage.parallel import CORES
 
 
 @contextlib.contextmanager
@@ -86,13 +88,18 @@ def limits(work: Workload, path: Path) -> Iterator[Note]:
     table = deltastore.Rows(np.arange(len(rows)), {"weight": rows})
     deltastore.DeltaStore(path).commit({"t": table}, step=0)
     (chunk,) = weight_chunks(*path.glob("layers/*"))
-    frames = {
-        "Decoding a chunk, on one core": chunk[:-4],  # Less its checksum.
-        "The same for Blosc's own encoder": blosc.compress(rows, b"zstd", 1, 1, 1 << 19, 4),
+    frame, raw = chunk[:-4], rows.view(np.uint8).reshape(-1)  # Less its checksum.
+    spare = np.ones((CORES, 64, len(raw)), np.uint8)
+    work_on: dict[str, Callable[[Any], object]] = {
+        "Copying in memory": lambda out: np.copyto(out, raw),
+        "The checksum": lambda _: google_crc32c.value(chunk),
+        "Decoding": lambda out: blosc.decompress(frame, out),
+        "Encoding": lambda _: codecs.encode(raw, "zstd", 4),
     }
-    for name, frame in frames.items():
-        decode = partial(blosc.decompress, frame, rows.copy())
-        yield name, f"{size(rows.nbytes / median_seconds(decode, 25))}/s"
+    with ThreadPoolExecutor(CORES) as pool:
+        for name, action in work_on.items():
+            taken = median_seconds(lambda: list(pool.map(lambda own: [*map(action, own)], spare)))
+            yield f"{name}, on all cores", f"{size(spare.nbytes / taken)}/s of rows"
     discard(path)
 
 

@@ -13,6 +13,7 @@ from torch import nn
 from zarr.codecs import BloscCodec, Crc32cCodec
 
 import deltastore
+from bench.history import settle
 from bench.measuring import (
     Report,
     discard,
@@ -79,7 +80,7 @@ def one_table(report: Report, folder: Path, scale: float) -> None:
     report.table(
         f"One table of {rows:,} x 64, which `dcp.save` writes in {duration(whole)}", *header
     )
-    with deltastore.Checkpointer(work.model, url) as checkpointer:
+    with deltastore.Checkpointer(work.model, url, maintain=False) as checkpointer:
         checkpointer.save(0).result()
         for share in (0.001, 0.01, 0.1, 1.0):
             versions, fulls = [], []
@@ -116,9 +117,8 @@ def one_table(report: Report, folder: Path, scale: float) -> None:
 
 
 def growth(report: Report, folder: Path, scale: float) -> None:
-    report.table(
-        "Growth, with 26,000 rows changed per save", "Case", "Stall", "Durable", "Bytes", "Restore"
-    )
+    header = ["Stall", "Durable", "Bytes", "Restore", "With `maintain=False`"]
+    report.table("Growth, with 26,000 rows changed per save", "Case", *header)
     rows = max(10_000, int(100_000 * scale))
     for title, sizes, saves in [
         (f"26 tables of {rows:,} x 16, 10 deltas", [rows] * 26, 10),
@@ -126,15 +126,17 @@ def growth(report: Report, folder: Path, scale: float) -> None:
         ("ten times the deltas", [rows] * 26, 100),
         ("the same rows in ten times the tables", [rows // 10] * 260, 10),
     ]:
-        work, versions = Workload(sizes, 16), []
-        with deltastore.Checkpointer(work.tables, folder / "store") as checkpointer:
-            checkpointer.save(0).result()
-            for _ in repeats(saves):
-                work.touch(26_000 // len(sizes))
-                versions.append(checkpointer.save(0).result())
-            restore = median_seconds(checkpointer.restore)
-        report.row(title, *cells(versions[-9:]), duration(restore))
-        discard(folder / "store")
+        work, versions, restores = Workload(sizes, 16), [], []
+        for maintain in (True, False):
+            with deltastore.Checkpointer(work.tables, folder / "store", maintain=maintain) as saver:
+                saver.save(0).result()
+                for _ in repeats(saves):
+                    work.touch(26_000 // len(sizes))
+                    versions.append(saver.save(0).result())
+                    settle(saver)
+                restores.append(median_seconds(saver.restore, 5))
+            discard(folder / "store")
+        report.row(title, *cells(versions[-9:]), *map(duration, restores))
 
 
 def many_tables(report: Report, folder: Path, scale: float) -> None:
@@ -156,6 +158,7 @@ def many_tables(report: Report, folder: Path, scale: float) -> None:
             for _ in repeats(15):
                 optimizer.step()
                 versions.append(checkpointer.save(0).result())
+                settle(checkpointer)
         bare = statistics.median(alone)
         step, (stall, durable, _) = statistics.median(steps), medians(versions)
         report.row(f"{count:,}", *map(duration, (step, bare, stall, durable)))
@@ -173,6 +176,7 @@ def requests_to_restore(url: str, options: Mapping[str, Any]) -> int:
         for _ in repeats(11):
             work.touch(100)
             checkpointer.save(0).result()
+        settle(checkpointer)
         with timing(AioEndpoint, "_send") as calls:
             checkpointer.restore()
     return len(calls)
@@ -190,6 +194,7 @@ def on_s3(report: Report, url: str, options: Mapping[str, Any], scale: float) ->
         for _ in repeats(5):
             work.touch(rows // 100)
             versions.append(checkpointer.save(0).result())
+        settle(checkpointer)
         stall, durable, _ = medians(versions)
         report.row("Full save", f"durable in {duration(full.duration or 0)}")
         report.row("Delta of 1%", f"stall {duration(stall)}, durable in {duration(durable)}")

@@ -9,6 +9,7 @@ from deltastore.store.format.dense_entries import (
     FROZEN,
     GRADIENT,
     GROUPS,
+    JSON,
     MODEL,
     OPTIMIZER,
     OPTIMIZER_TENSOR,
@@ -29,6 +30,7 @@ from deltastore.store.format.dense_entries import (
     entry_digest,
     name_in_model,
     side_key,
+    with_large_value_as_array,
 )
 from deltastore.store.format.layout import (
     group_documents,

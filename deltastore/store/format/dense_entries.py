@@ -10,12 +10,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
 from deltastore.storage import Array, Ids, as_bytes, ceil_div, numpy_dtype
 from deltastore.store.format.records import Count, prepare_parsing
-from deltastore.store.format.tagged_json import Encoded, Tagged, encode_tagged
+from deltastore.store.format.tagged_json import Encoded, Tagged, encode_tagged, tag_of
 
 # What an entry's key starts with.
 MODEL = "model/"
@@ -52,8 +53,12 @@ SORTED = "sorted"
 """`[table, column]`: that column, or with None the slots, by raw id within each bucket."""
 SHARDED = "sharded"
 """`{"dtype", "shape", "offsets"}`: a tensor of which each rank's entry has some pieces."""
+JSON = "json"
+"""The entry's value is the JSON in its last array. So a large one is written only as it changes."""
 ABSENT = "absent"
 """Rank 0 has this entry, and this rank does not."""
+
+_LARGE_JSON_BYTES = 64 << 10
 
 
 class PackedArray(Struct, array_like=True):
@@ -174,6 +179,19 @@ def encode_pieces(
     """One rank's pieces of a sharded tensor, each with its offsets in the whole."""
     layout = {"dtype": dtype, "shape": list(shape), "offsets": [list(at) for at, _ in pieces]}
     return Encoded(encode_tagged(Tagged(SHARDED, layout), "").node, [array for _, array in pieces])
+
+
+def with_large_value_as_array(entry: Encoded) -> Encoded:
+    """It is padded, since an array that changes its size is written whole, with all its entry."""
+    try:
+        text = msgspec.json.encode(entry.node)
+    except UnicodeEncodeError:
+        return entry
+    if len(text) < _LARGE_JSON_BYTES or tag_of(entry.node) == SHARDED:
+        return entry
+    step = 1 << (len(text).bit_length() - 3)
+    array = np.frombuffer(text + b" " * (-len(text) % step), np.uint8)
+    return Encoded(encode_tagged(Tagged(JSON, None), "").node, [*entry.arrays, array])
 
 
 def entry_digest(entry: Encoded) -> bytes:

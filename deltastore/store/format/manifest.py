@@ -7,6 +7,7 @@ reader allocates memory on the word of a damaged store.
 Every field that has a default, but for `chunk_bytes`, is new in format 2 and left out of format 1.
 """
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -218,6 +219,7 @@ def covers(schema: Table, parts: Iterable[Part]) -> bool:
     )
 
 
+@functools.lru_cache(maxsize=1024)
 def _check_column(name: str, column: Column) -> None:
     _expect(name not in (IDS, DELETED), "a column has a reserved name")
     _expect(column.dtype in DTYPE_NAMES, "a column has an unknown dtype")

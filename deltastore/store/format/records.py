@@ -187,12 +187,12 @@ class Record(Struct, frozen=True, omit_defaults=True):
 class Chain:
     """The numbers of the versions whose layers make up a version, with no merged layer.
 
-    `compacted` are the sorted numbers of those that have a compacted layer.
+    `spans` are its record's. `compacted` are the sorted numbers of those with a compacted layer.
     """
 
-    def __init__(self, record: Record, compacted: Sequence[int]) -> None:
+    def __init__(self, spans: Sequence[tuple[int, int]], compacted: Sequence[int]) -> None:
         self.ranges: list[range] = []
-        for first, last in reversed(record.spans):
+        for first, last in reversed(spans):
             at = bisect.bisect(compacted, last)
             nearest = compacted[at - 1] if at else 0
             self.ranges.insert(0, range(max(first, nearest), last + 1))

@@ -168,7 +168,7 @@ class Maintainer:
     def _is_worth_compacting(self, newest: Record, *, whole_merge_is_due: bool) -> bool:
         """A compacted layer stays for as long as its version. It pays where a prune can follow."""
         history = self._history
-        chain = Chain(newest, history.numbers(FULL))
+        chain = Chain(newest.spans, history.numbers(FULL))
         pruned = history.expiry().ranges
         if not any(
             first < each.stop and last >= each.start

@@ -11,19 +11,20 @@ from dataclasses import dataclass
 
 from deltastore.storage import TEMPORARY, Spread
 from deltastore.store.format import FORMAT, MERGED, LayerRef, Merge, Record, number_of_layer
-from deltastore.store.read import History, Layer, Snapshot, Tail
+from deltastore.store.read import MOST_LAYERS, History, Layer, Snapshot, Tail
 from deltastore.store.results import Progress
 from deltastore.store.write import Draft, Transaction, copy_tables, merge_dense
 
 log = logging.getLogger("deltastore")
 
 # Times are given as the bytes of a full layer that a restore reads meanwhile.
-_PER_RESTORE = 8 << 20
-_PER_LAYER = 1 << 20
-_PER_TABLE = 512 << 10
+_PER_RESTORE = 7 << 20
+_PER_TABLE = 600 << 10
+_PER_LAYER = 512 << 10
+_PER_PART = 192 << 10
+_SMALL_PART_BYTES, _PER_SMALL_BYTE = 64 << 10, 5  # One thread decodes those.
 _PER_DELTA_BYTE = 2  # Its rows are scattered.
 _ALLOWED = 0.6  # What the deltas may add to a restore. The rest, up to 1, is for the model's error.
-_MOST_LAYERS = 32
 _TIER_RATIO = 2
 
 
@@ -38,15 +39,17 @@ class Weight:
     def of(layer: Layer, *, is_first: bool) -> "Weight":
         ref, manifest = layer.ref, layer.manifest
         entries = manifest.tables.values()
-        parts = sum(len(entry.parts) for entry in entries)
-        parts += sum(len(index.ranges) for index in manifest.indexes)
         if is_first:
             whole = sum((entry.schema.rows or 0) * entry.schema.row_bytes for entry in entries)
-            return Weight(max(whole, ref.bytes), _PER_RESTORE + 2 * _PER_TABLE * parts)
+            return Weight(max(whole, ref.bytes), _PER_RESTORE + _PER_TABLE * len(entries))
         # A table that it holds whole is read from here, in place of the first layer.
         whole = sum((e.schema.rows or 0) * e.schema.row_bytes for e in entries if e.whole)
         scattered = max(0, ref.bytes - ref.dense_bytes - whole)
-        return Weight(_PER_DELTA_BYTE * scattered, _PER_LAYER + _PER_TABLE * parts)
+        # Ranks read their shares side by side, so a table's parts count as one.
+        tables = {at for index in manifest.indexes for at, _, _ in index.ranges}
+        parts = len(tables) + sum(bool(entry.parts) for entry in entries)
+        small = _PER_SMALL_BYTE * min(scattered, parts * _SMALL_PART_BYTES)
+        return Weight(_PER_DELTA_BYTE * scattered, _PER_LAYER + _PER_PART * parts + small)
 
     @property
     def total(self) -> int:
@@ -60,7 +63,7 @@ def start_of_merge(chain: Sequence[Weight]) -> int | None:
     and a byte is rewritten about once for each tier.
     """
     allowed, (_, *deltas) = _ALLOWED * chain[0].total, chain
-    if len(deltas) < 2 or (len(chain) <= _MOST_LAYERS and _total(deltas) <= allowed):
+    if len(deltas) < 2 or (len(chain) <= MOST_LAYERS and _total(deltas) <= allowed):
         return None
     for start in range(len(chain) - 3, 0, -1):
         left, merged = chain[1:start], chain[start:-1]

@@ -5,8 +5,10 @@ come the documents, of which the first new record goes last: with it, all new ve
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from deltastore.errors import ConflictError, DamagedStoreError, NotFoundError
 from deltastore.storage import Folder, map_in_threads, run_all, target_of
@@ -34,6 +36,7 @@ from deltastore.store.read import History, StoredObject, list_layer
 from deltastore.store.results import Progress
 
 _TRIES = 10
+_SMALL_LAYER_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -134,11 +137,21 @@ def _copy_layers(
         if ref.name not in present and ("-full-" in ref.name or number_of_layer(ref.name) > last)
     ]
     done, total = 0, sum(ref.bytes for ref in missing)
-    for ref in missing:
-        for size in _copy_layer(source.folder, mirror.folder, ref):
-            done += size
+    small = [ref for ref in missing if ref.bytes <= _SMALL_LAYER_BYTES]
+    large = [ref for ref in missing if ref.bytes > _SMALL_LAYER_BYTES]
+    # Small layers are copied side by side, and so are the objects of a large one.
+    small_ones = map_in_threads(partial(_copy_small_layer, source.folder, mirror.folder), small)
+    large_ones = (
+        {"": size} for ref in large for size in _copy_layer(source.folder, mirror.folder, ref)
+    )
+    paths: list[str] = []
+    with contextlib.closing(small_ones):
+        for sizes in itertools.chain(small_ones, large_ones):
+            done += sum(sizes.values())
+            paths += sizes
             if progress:
                 progress(done, total)
+    mirror.folder.sync(paths)
 
 
 def _copy_documents(source: History, mirror: History, wanted: _Contents) -> None:
@@ -187,6 +200,23 @@ def _copy_merges(source: History, mirror: History, newest: Record) -> None:
                 list(_copy_layer(source.folder, mirror.folder, ref))
                 marker = Compacted(newest.store, source.record(ref.merge.last + 1).id, ref)
                 mirror.folder.create(ref.merge.marker_path, with_checksum(marker))
+
+
+def _copy_small_layer(source: Folder, destination: Folder, ref: LayerRef) -> dict[str, int]:
+    """Starts afresh. Returns the size of each object, whose name is yet to be synced."""
+    layer = list_layer(source, ref)
+    sizes = layer.indexes | {item.path: item.size for item in layer.objects}
+    destination.remove(layer.path)
+    for path, size in sizes.items():
+        destination.put(path, source.require(path, size))
+    try:
+        for item in list_layer(destination, ref).objects:
+            item.check()
+    except DamagedStoreError:
+        for item in list_layer(source, ref).objects:
+            item.check()  # If the damage is the source's, say so.
+        raise
+    return sizes
 
 
 def _copy_layer(source: Folder, destination: Folder, ref: LayerRef) -> Iterator[int]:

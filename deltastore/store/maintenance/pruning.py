@@ -158,7 +158,7 @@ class Pruner:
         if not dropped:
             return kept
         successor = next(record for record in kept if record.number > dropped[-1].number)
-        chains = [Chain(record, compacted) for record in dropped]
+        chains = [Chain(record.spans, compacted) for record in dropped]
         try:  # Damage in a layer that all of them share is no reason to keep one.
             self._read_back(
                 ref
@@ -242,7 +242,7 @@ class _Layers:
         """The version whose compaction would free most, and how many bytes that is."""
         in_order, firsts = sorted(compacted), dict[int, tuple[int, Chain]]()
         for record in kept:  # Only a chain's first kept version frees what is before it.
-            chain = Chain(record, in_order)
+            chain = Chain(record.spans, in_order)
             firsts.setdefault(chain.start, (record.number, chain))
         # The new full layer takes the place of the old, so the gain is the deltas between them.
         gains = [

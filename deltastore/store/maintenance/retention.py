@@ -142,13 +142,13 @@ def _letters(name: str) -> str:
 def chain_starts(kept: Iterable[Record], compacted: Collection[int]) -> dict[int, int]:
     """Maps each version's number to that of the full layer which its chain starts from."""
     in_order = sorted(compacted)
-    return {record.number: Chain(record, in_order).start for record in kept}
+    return {record.number: Chain(record.spans, in_order).start for record in kept}
 
 
 def needed_numbers(kept: Iterable[Record], compacted: Collection[int]) -> set[int]:
     """The versions with a layer in some kept version's chain."""
     in_order, stops = sorted(compacted), dict[int, int]()
     for record in kept:
-        for numbers in Chain(record, in_order).ranges:
+        for numbers in Chain(record.spans, in_order).ranges:
             stops[numbers.start] = max(numbers.stop, stops.get(numbers.start, 0))
     return {number for start, stop in stops.items() for number in range(start, stop)}

@@ -144,7 +144,7 @@ class Verifier:
         after: dict[int, _Readable | None] = {}
         for number in sorted(needed):
             record, parent = records.get(number), records.get(number - 1)
-            chain = Chain(record, compacted) if record else None
+            chain = Chain(record.spans, compacted) if record else None
             readable = after.get(number - 1)
             if chain is not None:
                 is_first = chain.start == number
@@ -192,7 +192,7 @@ class Verifier:
                 self._problems = had  # A newer one has replaced it meanwhile.
             elif not layer or layer.damaged_tables or layer.dense_is_damaged:
                 continue
-            elif record and Chain(record, compacted).can_use(merge):
+            elif record and Chain(record.spans, compacted).can_use(merge):
                 sound.setdefault(record.number, []).append((merge, layer))
         return sound
 

@@ -14,7 +14,7 @@ from deltastore.store.read.describing import (
     summarize,
 )
 from deltastore.store.read.differences import changed_rows, difference, net_changes
-from deltastore.store.read.history import History
+from deltastore.store.read.history import MOST_LAYERS, History, reading_ahead
 from deltastore.store.read.layer import Layer, tables_of
 from deltastore.store.read.objects import StoredObject, list_layer
 from deltastore.store.read.raw_ids import raw_ids_in, read_raw, turnover

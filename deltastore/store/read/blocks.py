@@ -1,15 +1,31 @@
-"""Copies rows out of one stored block, into the arrays that a reader has asked to have filled."""
+"""Copies rows out of stored blocks, into the arrays that a reader has asked to have filled.
 
-import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+A chain of many small tables has many thousands of blocks, so the work for each is kept small.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
-from deltastore.storage import Array, Folder, Ids, Place
-from deltastore.store.format import DELETED, IDS, Part, Span, place_in_part
-from deltastore.store.read.fetching import ChunkCache, Neighbours
+import numpy as np
+
+from deltastore.storage import (
+    Array,
+    ChunkError,
+    Folder,
+    Ids,
+    Place,
+    decode_chunk,
+    numpy_dtype,
+    run_in_stages,
+)
+from deltastore.store.format import DELETED, IDS, Part, Span, bundle_path
+from deltastore.store.read.fetching import RUN_BYTES, ChunkCache, Run, is_small, runs_in
 from deltastore.store.read.layer import Layer
 from deltastore.store.selection import Positions, Selection, assign, common_ids
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -25,16 +41,19 @@ class RowRequest:
     spans: Mapping[str, Span | None] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class StoredBlock:
-    """Block number `index` of a part. `keep_cached` is for a chunk that will soon be reread."""
+    """Block number `index` of a part. `keep_cached` is for a chunk that will soon be reread.
+
+    `at_hand` is a range of its bundle that has been fetched, with its offset.
+    """
 
     layer: Layer
     table: str
     part: Part
     index: int
     cache: ChunkCache
-    neighbours: Neighbours | None = None
+    at_hand: tuple[int, bytes] | None = None
 
     @property
     def first(self) -> int:
@@ -55,86 +74,182 @@ class StoredBlock:
     def place(self, name: str) -> Place:
         return self.layer.place(self.table, self.part, name, self.index)
 
-    def places_to_fetch(self, columns: Iterable[str]) -> list[Place]:
-        """For its ids and those columns."""
-        names = {*columns} if self.part.is_consecutive(self.index) else {*columns, IDS, DELETED}
-        places = map(self.place, names & self.part.arrays.keys())
-        return [place for place in places if place not in self.cache]
+    def extent(self, columns: Collection[str]) -> tuple[int, int, int]:
+        """Where its ids and those columns start and stop in its bundle, and their largest chunk."""
+        part, start, stop, largest = self.part, 1 << 62, 0, 0
+        block, listed = part.blocks[self.index], not part.is_consecutive(self.index)
+        for name, (size, _), offset in zip(part.arrays, block.stamps, block.offsets, strict=True):
+            is_wanted = listed if name in (IDS, DELETED) else name in columns
+            if is_wanted and self._key(name) not in self.cache:
+                start, stop, largest = (
+                    min(start, offset),
+                    max(stop, offset + size),
+                    max(largest, size),
+                )
+        return start, stop, largest
 
     def ids(self, *, keep_cached: bool = False) -> Selection:
         """Consecutive ones cost no request."""
         if self.part.is_consecutive(self.index):
             return range(self.first, self.last + 1)
         name = DELETED if self.holds_tombstones else IDS
-        chunk = self.chunk(name, keep_cached=keep_cached)
-        return checked_ids(self.layer.folder, self.place(name), self.part, self.index, chunk)
+        try:
+            return checked_ids(self.part, self.index, self.chunk(name, keep_cached=keep_cached))
+        except ChunkError as error:
+            raise self.place(name).damaged(self.layer.folder, str(error)) from None
 
     def chunk(self, name: str, out: Array | None = None, *, keep_cached: bool = False) -> Array:
         """One array's whole chunk, decoded into `out` if that is given."""
-        array, folder = self.layer.array(self.table, self.part, name), self.layer.folder
-        place = place_in_part(self.layer.path, array, self.part, name, self.index)
+        if out is not None:
+            return self._read(name, out)
+        return self.cache.get(self._key(name), partial(self._read, name), keep_cached=keep_cached)
 
-        def read() -> Array:
-            stored = self.neighbours.fetch(place) if self.neighbours else place.fetch(folder)
-            return array.decode(folder, place, stored, out)
+    def _key(self, name: str) -> Hashable:
+        return self.layer.path, self.table, self.part.group, name, self.index
 
-        return self.cache.get(place, read, keep_cached=keep_cached) if out is None else read()
+    def _read(self, name: str, out: Array | None = None) -> Array:
+        part, manifest, stored = self.part, self.layer.manifest, b""
+        block, position = part.blocks[self.index], list(part.arrays).index(name)
+        stamp = block.stamps[position]
+        if self.at_hand is not None and (start := block.offsets[position] - self.at_hand[0]) >= 0:
+            stored = self.at_hand[1][start : start + stamp[0]]
+        if len(stored) != stamp[0]:
+            stored = self.place(name).fetch(self.layer.folder)
+        dtype, shape = numpy_dtype("int64"), tuple[int, ...]()
+        if name not in (IDS, DELETED):
+            column = manifest.tables[self.table].schema.columns[name]
+            dtype, shape = numpy_dtype(column.dtype), column.shape_within(part.arrays[name])
+        try:
+            return decode_chunk(
+                stored, stamp, manifest.codec, dtype, (part.chunk_rows, *shape), out
+            )
+        except ChunkError as error:
+            raise self.place(name).damaged(self.layer.folder, str(error)) from None
 
 
-def checked_ids(folder: Folder, place: Place, part: Part, index: int, chunk: Array) -> Ids:
+def checked_ids(part: Part, index: int, chunk: Array) -> Ids:
     """The ids of a part's block, from their decoded chunk."""
     ids, block = chunk[: part.rows_in(index)], part.blocks[index]
-    if (ids[0], ids[-1]) != (block.first, block.last) or (ids[1:] <= ids[:-1]).any():
-        raise place.damaged(folder, "holds ids that its index does not")
+    if ids[0] != block.first or ids[-1] != block.last or np.count_nonzero(ids[1:] <= ids[:-1]):
+        raise ChunkError("holds ids that its index does not")
     return ids
 
 
-def fetched_together(wanted: Sequence[tuple[StoredBlock, Iterable[str]]]) -> list[StoredBlock]:
-    """The blocks, set to share requests for their ids and those columns. A disk gains nothing."""
-    blocks = [block for block, _ in wanted]
-    if not blocks or blocks[0].layer.folder.is_local:
-        return blocks
-    bundled = (block.places_to_fetch(columns) for block, columns in wanted if block.part.bundle)
-    neighbours = Neighbours(blocks[0].layer.folder, itertools.chain(*bundled))
-    return [replace(block, neighbours=neighbours) for block in blocks]
+Wanted = tuple[StoredBlock, Collection[str], T]
+"""A block, the columns to fetch with its ids, and what it is wanted for."""
+_Writes = list[tuple[Array, Positions, Array]]
 
 
-def load_block(request: RowRequest, block: StoredBlock, only_layer: bool) -> Callable[[], None]:
-    """Fetches the requested rows that a block holds. Many calls may run at once.
+def for_each_block(
+    wanted: Iterable[Wanted[T]], prepare: Callable[[StoredBlock, T], _Writes]
+) -> None:
+    """Calls `prepare` for each block, and makes the writes that it returns, layer after layer.
 
-    A block of a table's oldest layer writes its rows at once. Any other leaves that to the function
-    that this returns, so that newer values can end up on top.
+    Large blocks are prepared on threads. Small ones that lie together share a request, and are
+    then prepared by one thread, since more would only take turns with the GIL.
     """
-    return partial(_write, _load(request, block, only_layer))
+    layers: dict[int, list[Wanted[T]]] = {}
+    for each in wanted:
+        layers.setdefault(each[0].layer.number, []).append(each)
+    if not layers:
+        return
+    folder = next(iter(layers.values()))[0][0].layer.folder
+
+    def start(task: Wanted[T] | list[Run[Wanted[T]]]) -> Callable[[], None]:
+        if not isinstance(task, list):
+            return partial(_write, prepare(task[0], task[2]))
+        fetched = folder.map(lambda run: folder.require_range(run.path, run.start, run.size), task)
+        return partial(finish, task, fetched)
+
+    def finish(runs: list[Run[Wanted[T]]], fetched: list[bytes]) -> None:
+        for run, data in zip(runs, fetched, strict=True):
+            for block, _, purpose in run.items:
+                block.at_hand = run.start, data
+                _write(prepare(block, purpose))
+                block.at_hand = None
+
+    stages: list[list[Wanted[T] | list[Run[Wanted[T]]]]] = []
+    together, size = list[Run[Wanted[T]]](), 0  # Runs of consecutive layers, as one task.
+    for number in sorted(layers):
+        alone, runs = _split(layers[number], folder)
+        size += sum(run.size for run in runs)
+        if together and not alone and size <= RUN_BYTES:
+            together += runs
+            continue
+        size = sum(run.size for run in runs)
+        together = runs if not alone and size <= RUN_BYTES else []
+        stages.append([together] if together else [*alone, *([run] for run in runs)])
+    run_in_stages(start, stages, local=folder.is_local)
 
 
-def _write(pending: Iterable[tuple[Array, Positions, Array]]) -> None:
+def _split(wanted: list[Wanted[T]], folder: Folder) -> tuple[list[Wanted[T]], list[Run[Wanted[T]]]]:
+    """One layer's blocks that are fetched alone, and the runs of the others."""
+    alone, bundles = list[Wanted[T]](), dict[str, list[tuple[int, int, Wanted[T]]]]()
+    for each in wanted:
+        block, columns, _ = each
+        start, stop, largest = block.extent(columns) if block.part.bundle else (0, 0, 0)
+        if largest and is_small(largest, folder) and is_small((stop - start) // 4, folder):
+            bundles.setdefault(block.part.bundle, []).append((start, stop, each))
+        else:
+            alone.append(each)
+    layer = wanted[0][0].layer.path
+    return alone, [
+        run for name, some in bundles.items() for run in runs_in(bundle_path(layer, name), some)
+    ]
+
+
+def ids_of(blocks: Sequence[StoredBlock], *, keep_cached: bool = False) -> list[Selection]:
+    found: list[Selection] = [range(0)] * len(blocks)
+
+    def read(block: StoredBlock, at: int) -> _Writes:
+        found[at] = block.ids(keep_cached=keep_cached)
+        return []
+
+    for_each_block(((block, (), at) for at, block in enumerate(blocks)), read)
+    return found
+
+
+def _write(pending: _Writes) -> None:
     for out, positions, values in pending:
         assign(out, positions, values)
 
 
-def _load(
-    request: RowRequest, block: StoredBlock, only_layer: bool
-) -> list[tuple[Array, Positions, Array]]:
-    wanted = _overlapping_spans(request, block)
+def load_block(block: StoredBlock, request: RowRequest, *, only_layer: bool) -> _Writes:
+    """Fetches the requested rows that a block holds. Many calls may run at once.
+
+    A block of a table's oldest layer writes its rows at once. Any other returns the writes, so that
+    newer values can end up on top.
+    """
+    wanted, ids = _overlapping_spans(request, block), request.ids
     if not wanted:
         return []
-    keep_cached = block.last > request.ids[-1]  # A reader's next window goes on from there.
-    in_block, in_out, count = common_ids(block.ids(keep_cached=keep_cached), request.ids)
+    keep_cached = block.last > ids[-1]  # A reader's next window goes on from there.
+    have = block.ids(keep_cached=keep_cached)
+    in_block: Positions
+    in_out: Positions
+    if (
+        isinstance(ids, range)
+        and not isinstance(have, range)
+        and ids.start == 0 <= block.first
+        and not keep_cached
+    ):
+        in_block, in_out, count = slice(len(have)), have, len(have)
+    else:
+        in_block, in_out, count = common_ids(have, ids)
     if not count:
         return []
     oldest = only_layer or block.layer.manifest.tables[block.table].whole
     fills_chunk = isinstance(in_out, slice) and count == block.part.chunk_rows
     pending = []
-    for name, (have, want) in wanted.items():
+    for name, (held, want) in wanted.items():
         out = request.out[name]
-        if oldest and fills_chunk and have == want and out[in_out].flags.c_contiguous:
+        if oldest and fills_chunk and held == want and out[in_out].flags.c_contiguous:
             block.chunk(name, out[in_out])  # Decodes straight into place, with no copy.
             continue
         values = block.chunk(name, keep_cached=keep_cached)[in_block]
-        if have != want:
-            start, stop = max(have[0], want[0]), min(have[1], want[1])
-            values = values[:, start - have[0] : stop - have[0]]
+        if held != want:
+            start, stop = max(held[0], want[0]), min(held[1], want[1])
+            values = values[:, start - held[0] : stop - held[0]]
             out = out[:, start - want[0] : stop - want[0]]
         if oldest:
             assign(out, in_out, values)

@@ -6,9 +6,9 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from deltastore.storage import Array, Ids, run_all
+from deltastore.storage import Array, Ids
 from deltastore.store.format import DELETED, FULL, WEIGHT, Record, Table
-from deltastore.store.read.blocks import RowRequest, StoredBlock, fetched_together
+from deltastore.store.read.blocks import RowRequest, ids_of
 from deltastore.store.read.history import History
 from deltastore.store.read.layer import Layer
 from deltastore.store.read.pack import Packs
@@ -36,7 +36,9 @@ class Deltas(Snapshot):
             return None
         records = history.records(old.number + 1, new)
         history.check_link(old, records[0])
-        layers = run_all(partial(Layer.open, history.folder), [each.layer for each in records])
+        layers = history.folder.map(
+            partial(Layer.open, history.folder), [each.layer for each in records]
+        )
         return Deltas(history, new, layers)
 
     @cached_property
@@ -56,10 +58,7 @@ class Deltas(Snapshot):
     def changed_ids(self, wanted: Sequence[tuple[str, range]]) -> list[Ids]:
         """For each table and range of its ids, the sorted ones that the deltas hold."""
         jobs = [(at, block) for at, pair in enumerate(wanted) for block in self.blocks(*pair)]
-        blocks = fetched_together([(block, ()) for _, block in jobs])
-        fetched = run_all(
-            partial(StoredBlock.ids, keep_cached=True), blocks, local=self._store.folder.is_local
-        )
+        fetched = ids_of([block for _, block in jobs], keep_cached=True)
         found: list[list[Ids]] = [[] for _ in wanted]
         for (at, _), ids in zip(jobs, fetched, strict=True):
             inside, _, _ = common_ids(ids, wanted[at][1])

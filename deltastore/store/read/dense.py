@@ -1,5 +1,6 @@
 """Reads a version's dense state: the entries of everything that is not per row."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from deltastore.storage import Array, numpy_dtype
 from deltastore.store.format import (
     ABSENT,
     ALIAS,
+    JSON,
     MALFORMED,
     SHARDED,
     TENSOR,
@@ -90,11 +92,10 @@ class DenseState:
         for key in keys:
             entry = self._entry(key)
             if tag_of(entry.value) != SHARDED:  # Which pieces are needed is not known yet.
-                self._reader_of[key].patches_of(key)
-                reader, places = self._reader_of[key].source(key)
-                wanted.setdefault(reader, []).extend(places)
-        for reader, places in wanted.items():
-            reader.arrays(places)
+                for reader, places in self._reader_of[key].places_of(key):
+                    wanted.setdefault(reader, []).extend(places)
+        if wanted:
+            next(iter(wanted)).folder.map(lambda each: each[0].arrays(each[1]), wanted.items())
 
     def pack_of(self, key: str) -> PackReader:
         """This rank's if that has the entry, and else rank 0's."""
@@ -105,7 +106,8 @@ class DenseState:
         reader, entry = self._reader_of[key], self._entry(key)
         arrays = reader.entry_arrays(key)
         try:
-            return decode_tagged(entry.value, arrays, revive)
+            node = json.loads(arrays[-1].tobytes()) if tag_of(entry.value) == JSON else entry.value
+            return decode_tagged(node, arrays, revive)
         except MALFORMED:
             raise reader.damaged(f"has a malformed entry {key!r}") from None
 

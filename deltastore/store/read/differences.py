@@ -1,8 +1,9 @@
 """Compares two versions, row by row."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,6 +18,8 @@ from deltastore.store.rows import Rows
 from deltastore.store.selection import Selection, as_ids
 
 _BATCH_BYTES = 8 << 20  # Comparing takes about ten times that.
+_FEW_DELTAS = 16
+_BYTES_PER_LAYER = 256 << 10  # What could be compared in the time that opening one takes.
 _Names = Sequence[str] | None
 _NONE: Ids = np.empty(0, np.int64)
 _opened = WeakKeyDictionary[Snapshot, tuple[Record, Deltas | None]]()  # Once for all tables.
@@ -34,11 +37,11 @@ class Difference:
 
 @dataclass(frozen=True)
 class _Batch:
-    """Rows that differ. `added` of them are new, and `distances` has how far each one moved."""
+    """Rows that differ. `added` of them are new, and `distances` gives how far each one moved."""
 
     rows: Rows
     added: int
-    distances: Array
+    distances: Callable[[], Array]
 
 
 def difference(
@@ -50,8 +53,9 @@ def difference(
         found.added += batch.added
         found.changed += len(batch.rows) - batch.added
         found.deleted += len(batch.rows.deleted)
-        best = np.argsort(-batch.distances, kind="stable")[:top]
-        found.top += zip(batch.rows.ids[best].tolist(), batch.distances[best].tolist(), strict=True)
+        distances = batch.distances()
+        best = np.argsort(-distances, kind="stable")[:top]
+        found.top += zip(batch.rows.ids[best].tolist(), distances[best].tolist(), strict=True)
         found.top = sorted(found.top, key=lambda pair: -pair[1])[:top]
     return found
 
@@ -101,7 +105,7 @@ def _compare(old: Snapshot, new: Snapshot, table: str, columns: _Names) -> Itera
     """First the rows that were added or changed, and then the ids that were deleted."""
     schemas = [snapshot.tables[table] for snapshot in (old, new) if table in snapshot.tables]
     size = max(1, _BATCH_BYTES // max(32 + schema.row_bytes for schema in schemas))
-    in_deltas = _ids_in_deltas(old, new, table)
+    in_deltas = new.retrying(partial(_ids_in_deltas, old, new, table))
 
     def candidates(snapshot: Snapshot) -> Iterator[Ids]:
         if in_deltas is not None:
@@ -116,7 +120,7 @@ def _compare(old: Snapshot, new: Snapshot, table: str, columns: _Names) -> Itera
     if table not in new.tables or resized or schemas[0].keyed:
         for ids in candidates(old):
             deleted = np.setdiff1d(ids, _present(new, table, ids), assume_unique=True)
-            yield _Batch(Rows([], {}, deleted), 0, np.empty(0))
+            yield _Batch(Rows([], {}, deleted), 0, partial(np.empty, 0))
 
 
 def _compare_rows(old: Snapshot, new: Snapshot, table: str, ids: Ids, columns: _Names) -> _Batch:
@@ -125,38 +129,59 @@ def _compare_rows(old: Snapshot, new: Snapshot, table: str, ids: Ids, columns: _
     if len(common):
         had = [name for name in old.schema(table).columns if columns is None or name in columns]
         before = old.read(table, _as_range_if_consecutive(common), had).columns
-    existed = np.isin(ids, common, assume_unique=True)
+    existed = np.ones(len(ids), np.bool_)
+    if len(common) < len(ids):
+        existed = np.isin(ids, common, assume_unique=True)
     differs = ~existed | (before.keys() != after.keys())
     for name in before.keys() & after.keys():
-        was, now = before[name], after[name][existed]
+        was, now = before[name], _chosen(after[name], existed)
         if (was.dtype, was.shape) != (now.dtype, now.shape):
             differs[:] = True
         else:
             differs[existed] |= rows_differ(was, now)
-    squares = np.zeros(int(differs.sum()))
-    for name in [WEIGHT] if WEIGHT in after else after:
-        wide_enough = np.complex128 if after[name].dtype.kind == "c" else np.float64
-        moved = after[name][differs].astype(wide_enough)  # A new row moved from zero.
-        with np.errstate(all="ignore"):
-            if name in before and before[name].shape[1:] == moved.shape[1:]:
-                moved[existed[differs]] -= before[name][differs[existed]].astype(wide_enough)
-            squares += (np.abs(moved) ** 2).sum(tuple(range(1, moved.ndim)))
-    rows = Rows(ids[differs], {name: values[differs] for name, values in after.items()})
-    distances = np.sqrt(np.where(np.isnan(squares), np.inf, squares))
+    rows = Rows(ids[differs], {name: _chosen(values, differs) for name, values in after.items()})
+
+    def distances() -> Array:
+        squares = np.zeros(len(rows))
+        for name in [WEIGHT] if WEIGHT in after else after:
+            wide_enough = np.complex128 if after[name].dtype.kind == "c" else np.float64
+            moved = rows.columns[name].astype(wide_enough)  # A new row moved from zero.
+            with np.errstate(all="ignore"):
+                if name in before and before[name].shape[1:] == moved.shape[1:]:
+                    moved[existed[differs]] -= before[name][differs[existed]].astype(wide_enough)
+                squares += (np.abs(moved) ** 2).sum(tuple(range(1, moved.ndim)))
+        return np.sqrt(np.where(np.isnan(squares), np.inf, squares))
+
     return _Batch(rows, len(ids) - len(common), distances)
 
 
+def _chosen(values: Array, flags: Array) -> Array:
+    return values if flags.all() else np.compress(flags, values, 0)
+
+
 def _ids_in_deltas(old: Snapshot, new: Snapshot, table: str) -> Ids | None:
-    """The ids in the deltas from `old` to `new`. None if those do not tell what has changed."""
+    """At least the ids in the deltas from `old` to `new`. None if all ids must be compared."""
+    first, last = old.record.number, new.record.number
     if old.record == new.record:
         return _NONE
+    if table not in new.tables or not new.record.base <= first < last:
+        return None
+    layers = new.layers_of(table)
+    later = {layer.path for layer in layers if layer.number > first}
+    # A merged layer may also have rows from before, and then a few deltas are quicker to read.
+    is_exact = any(layer.number == first for layer in layers)
+    if is_exact or (len(later) < len(layers) and last - first > _FEW_DELTAS):
+        blocks = (block for block in new.blocks(table, None) if block.layer.path in later)
+        return last_events(blocks, None)[0]
+    size = sum(layer.ref.bytes for layer in new.layers)
     with contextlib.suppress(DamagedStoreError):  # A prune may have taken one.
-        if new not in _opened or _opened[new][0] != old.record:
-            assert new.history is not None
-            _opened[new] = old.record, Deltas.between(new.history, old.record, new.record)
-        deltas = _opened[new][1]
-        if deltas is not None and table in deltas.tables and not deltas.holds_whole(table):
-            return last_events(deltas.blocks(table, None), None)[0]
+        if last - first <= max(_FEW_DELTAS, size // _BYTES_PER_LAYER):
+            if new not in _opened or _opened[new][0] != old.record:
+                assert new.history is not None
+                _opened[new] = old.record, Deltas.between(new.history, old.record, new.record)
+            deltas = _opened[new][1]
+            if deltas is not None and not deltas.holds_whole(table):
+                return last_events(deltas.blocks(table, None), None)[0]
     return None
 
 

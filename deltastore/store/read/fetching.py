@@ -5,10 +5,13 @@ that lie near each other together.
 import operator
 import random
 import threading
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
-from deltastore.storage import Array, Folder, Place
+from deltastore.storage import Array, Folder
+
+T = TypeVar("T")
 
 BUDGET = 128 << 20
 _chance = random.SystemRandom()  # The global generator is part of the state being restored.
@@ -16,8 +19,7 @@ _chance = random.SystemRandom()  # The global generator is part of the state bei
 # A larger chunk is worth a request of its own.
 _SMALL_ON_DISK, _SMALL_ON_SERVER = 256 << 10, 1 << 20
 _GAP_BYTES = 32 << 10
-_RUN_BYTES = 8 << 20
-_MOST_BYTES = 128 << 20
+RUN_BYTES = 8 << 20
 
 
 class ChunkCache:
@@ -40,6 +42,8 @@ class ChunkCache:
 
     def get(self, key: Hashable, read: Callable[[], Array], *, keep_cached: bool) -> Array:
         """Keeps the chunk only if `keep_cached`. Nobody may write to it."""
+        if not keep_cached and key not in self._chunks:
+            return read()
         with self._lock:
             chunk = self._take(key)
         if chunk is None:
@@ -59,46 +63,30 @@ class ChunkCache:
         return chunk
 
 
-class _Run:
-    """A range of an object. It keeps its bytes from the first of its chunks to the last."""
+@dataclass(slots=True)
+class Run(Generic[T]):
+    """A range of a bundle, for one request, and the `items` whose chunks are in it."""
 
-    def __init__(self, path: str, start: int) -> None:
-        self.path, self.start, self.stop, self.chunks = path, start, start, 0
-        self._data: bytes | None = None
-        self._lock = threading.Lock()
+    path: str
+    start: int
+    stop: int
+    items: list[T]
 
-    def take(self, folder: Folder, offset: int, size: int) -> bytes:
-        with self._lock:
-            data = self._data or folder.require_range(self.path, self.start, self.stop - self.start)
-            self.chunks -= 1
-            self._data = data if self.chunks else None
-        return data[offset - self.start : offset - self.start + size]
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
 
 
-class Neighbours:
-    """Takes the places that are about to be fetched. Thread-safe."""
-
-    def __init__(self, folder: Folder, places: Iterable[Place] = ()) -> None:
-        self._folder, self._runs = folder, dict[Place, _Run]()
-        largest = _SMALL_ON_DISK if folder.is_local else _SMALL_ON_SERVER
-        small = {place for place in places if place.size <= largest}
-        run, total = None, 0
-        for place in sorted(small, key=operator.attrgetter("path", "offset")):
-            assert place.offset is not None
-            if run is None or not _extends(run, place.path, place.offset):
-                run = _Run(place.path, place.offset)
-            total += place.offset + place.size - run.stop
-            if total > _MOST_BYTES:
-                break
-            run.stop, run.chunks = max(run.stop, place.offset + place.size), run.chunks + 1
-            self._runs[place] = run
-
-    def fetch(self, place: Place) -> bytes:
-        run = self._runs.pop(place, None) if self._runs else None
-        if run is None or place.offset is None:
-            return place.fetch(self._folder)
-        return place.whole(self._folder, run.take(self._folder, place.offset, place.size))
+def is_small(size: int, folder: Folder) -> bool:
+    return size <= (_SMALL_ON_DISK if folder.is_local else _SMALL_ON_SERVER)
 
 
-def _extends(run: _Run, path: str, offset: int) -> bool:
-    return path == run.path and offset <= min(run.stop + _GAP_BYTES, run.start + _RUN_BYTES)
+def runs_in(path: str, ranges: list[tuple[int, int, T]]) -> list[Run[T]]:
+    """Joins ranges of one object, each with its start, its stop and an item."""
+    runs: list[Run[T]] = []
+    for start, stop, item in sorted(ranges, key=operator.itemgetter(0)):
+        if not runs or start > min(runs[-1].stop + _GAP_BYTES, runs[-1].start + RUN_BYTES):
+            runs.append(Run(path, start, stop, []))
+        runs[-1].stop = max(runs[-1].stop, stop)
+        runs[-1].items.append(item)
+    return runs

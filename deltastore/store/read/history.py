@@ -1,5 +1,6 @@
 """Finds a store's versions, and the chain of layers that each is read from. Only reads."""
 
+import contextlib
 import itertools
 import json
 import logging
@@ -16,7 +17,7 @@ from deltastore.errors import (
     NotFoundError,
     UnsupportedError,
 )
-from deltastore.storage import TEMPORARY, Folder, run_all
+from deltastore.storage import TEMPORARY, Folder, ReadAhead, run_all
 from deltastore.store.arguments import to_version_or_step
 from deltastore.store.format import (
     COPYING,
@@ -50,7 +51,9 @@ _EXPIRY_NAME = re.compile(r"[0-9a-f]{32}\.json")
 _EXPIRY_NOTE = re.compile(rf"{EXPIRED}-([0-9]{{1,12}})-([0-9]{{1,12}})")
 _IGNORED_NAMES = (TEMPORARY, "lost+found", ".DS_Store", ".lock")
 _MOST_RECORDS_AHEAD = 64
-_MOST_LAYERS = 1 << 20
+_LONGEST_CHAIN = 1 << 20
+MOST_LAYERS = 32
+"""In a chain that is maintained."""
 _Document = TypeVar("_Document", Head, Record, Expiry, Compacted, Tags)
 
 
@@ -177,9 +180,9 @@ class History:
         """It stops at the first that is missing, however many a damaged store may claim."""
         numbers, records = iter(numbers), list[Record]()
         while some := list(itertools.islice(numbers, 1024)):
-            cached = dict(self.cache or {})
+            cached = {n: self.cache[n] for n in some if n in self.cache} if self.cache else {}
             unread = [number for number in some if number not in cached]
-            cached.update(zip(unread, run_all(self.record, unread), strict=True))
+            cached.update(zip(unread, self.folder.map(self.record, unread), strict=True))
             records += map(cached.__getitem__, some)
         return records
 
@@ -282,8 +285,8 @@ class History:
         expiry = self.expiry()
         if record.number in expiry:
             raise self.pruned(record) from None
-        chain = Chain(record, expiry.anchors)
-        if chain.is_compacted and Chain(record, self.numbers(FULL)).start <= chain.start:
+        chain = Chain(record.spans, expiry.anchors)
+        if chain.is_compacted and Chain(record.spans, self.numbers(FULL)).start <= chain.start:
             self.require_compacted(self.record(chain.start))
 
     def pruned(self, record: Record) -> NotFoundError:
@@ -360,15 +363,17 @@ class History:
         compacted = [number for number in self.numbers(FULL) if number != uncompacted]
         usable = set(self.merges() if merges is None else merges)
         while True:
-            chain = Chain(record, compacted)
-            steps = list(itertools.islice(_walk_back(chain, record.number, usable), _MOST_LAYERS))
+            chain = Chain(record.spans, compacted)
+            steps = list(itertools.islice(_walk_back(chain, record.number, usable), _LONGEST_CHAIN))
             numbers = [step for step in steps[:0:-1] if isinstance(step, int)]
             records = {each.number: each for each in [*self._read_records(numbers), record]}
             for number in records.keys() & {number + 1 for number in records}:
                 self.check_link(records[number - 1], records[number])
             refs: dict[int | Merge, LayerRef] = {n: each.layer for n, each in records.items()}
             used = [step for step in steps if isinstance(step, Merge)]
-            for merge, ref in zip(used, run_all(partial(self._merged, records), used), strict=True):
+            for merge, ref in zip(
+                used, self.folder.map(partial(self._merged, records), used), strict=True
+            ):
                 if ref is None:
                     usable.remove(merge)
                 else:
@@ -434,6 +439,36 @@ class History:
                 f"{self.folder} is a mirror whose last copy has not finished. Run that copy again. "
                 "If its source is lost, fork this one with `deltastore copy --version`."
             )
+
+
+@contextlib.contextmanager
+def reading_ahead(folder: Folder) -> Iterator[Folder]:
+    """The same folder, in which the newest version and its chain are found in two round trips.
+
+    It fetches what they will most likely take. A wrong guess only costs the usual requests.
+    """
+    if folder.is_local:
+        yield folder
+        return
+    view = ReadAhead(folder)
+    view.fetch([IDENTITY, HEAD, TAGS_HEAD], MAX_RECORD_BYTES, [FULL, MERGED])
+    with contextlib.suppress(DamagedStoreError):
+        history = History.find(view)
+        newest = history.head() if history else None
+        if history and newest:
+            tags, chain = history.head(TAGS_HEAD), Chain([(1, newest)], history.numbers(FULL))
+            paths = [numbered(VERSIONS, newest + 1), numbered(TAGS, (tags or 0) + 1)]
+            paths += [numbered(TAGS, tags)] if tags else []
+            paths += [numbered(FULL, chain.start)] if chain.is_compacted else []
+            for step in itertools.islice(_walk_back(chain, newest, history.merges()), MOST_LAYERS):
+                paths.append(
+                    step.marker_path if isinstance(step, Merge) else numbered(VERSIONS, step)
+                )
+            view.fetch(paths, MAX_RECORD_BYTES, [] if tags else [TAGS])
+    try:
+        yield view
+    finally:
+        view.forget()
 
 
 def warn_of_damaged_merge(error: DamagedStoreError) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from deltastore.storage import Array, Ids, map_in_threads
-from deltastore.store.read.blocks import StoredBlock
+from deltastore.storage import Array, Ids
+from deltastore.store.read.blocks import StoredBlock, ids_of
 from deltastore.store.selection import Selection, as_ids, between, common_ids
 
 _IDS_AT_ONCE = 1 << 20
@@ -20,8 +20,8 @@ def last_events(blocks: Iterable[StoredBlock], within: Selection | None) -> _Eve
     The blocks must come oldest first. Only the ids in `within` count, if that is given.
     """
 
-    def load(block: StoredBlock) -> _Events:
-        ids = as_ids(block.ids())
+    def load(block: StoredBlock, held: Selection) -> _Events:
+        ids = as_ids(held)
         if isinstance(within, range):
             ids = ids[between(ids, within.start, within.stop - 1)].copy()
         elif within is not None:
@@ -30,12 +30,24 @@ def last_events(blocks: Iterable[StoredBlock], within: Selection | None) -> _Eve
 
     merged: _Events = (np.empty(0, np.int64), np.empty(0, np.bool_))
     waiting, count = [], 0
-    for events in map_in_threads(load, blocks):
-        waiting.append(events)
-        count += len(events[0])
+    for some in _in_groups(blocks):
+        events = list(map(load, some, ids_of(some)))
+        waiting += events
+        count += sum(len(ids) for ids, _ in events)
         if count > max(len(merged[0]), _IDS_AT_ONCE):
             merged, waiting, count = _keep_last([merged, *waiting]), [], 0
     return _keep_last([merged, *waiting])
+
+
+def _in_groups(blocks: Iterable[StoredBlock]) -> Iterator[list[StoredBlock]]:
+    group, rows = list[StoredBlock](), 0
+    for block in blocks:
+        group.append(block)
+        rows += block.rows
+        if rows >= _IDS_AT_ONCE:
+            yield group
+            group, rows = [], 0
+    yield group
 
 
 def _keep_last(events: Sequence[_Events]) -> _Events:

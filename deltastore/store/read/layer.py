@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from deltastore.errors import DamagedStoreError
-from deltastore.storage import Folder, Place, ZarrArray, run_all
+from deltastore.storage import Folder, Place, ZarrArray
 from deltastore.store.format import (
     IndexRef,
     LayerRef,
@@ -25,7 +25,7 @@ from deltastore.store.format import (
     place_in_part,
 )
 from deltastore.store.read.history import History
-from deltastore.store.selection import Selection, between
+from deltastore.store.selection import Selection, overlaps
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,12 @@ class Layer:
 
     def parts(self, table: str, within: Selection | None = None) -> list[Part]:
         """At least those that may hold one of the ids."""
-        entry, refs = self.manifest.tables[table], self.refs_of(table, within)
+        entry = self.manifest.tables[table]
+        if not self.manifest.indexes:
+            return entry.parts
+        refs = self.refs_of(table, within)
         parts = entry.parts + [p for each in self.indexes(refs) for p in each.parts.get(table, ())]
-        if self.manifest.indexes and len(refs) == len(self._ranges[table]):
+        if len(refs) == len(self._ranges[table]):
             try:
                 check_whole(entry, parts)
             except ValueError as error:
@@ -83,15 +86,14 @@ class Layer:
         """The indexes that may have one of the ids."""
         found = []
         for ref, first, last in self._ranges.get(table, ()):
-            overlap = slice(0, 1) if within is None else between(within, first, last)
-            if overlap.start < overlap.stop:
+            if within is None or overlaps(within, first, last):
                 found.append(ref)
         return found
 
     def indexes(self, refs: list[IndexRef]) -> list[RankIndex]:
         missing = {ref.rank: ref for ref in refs if ref.rank not in self.fetched_indexes}
         if missing:
-            fetched = run_all(self._read_index, missing.values())
+            fetched = self.folder.map(self._read_index, missing.values())
             self.fetched_indexes.update(zip(missing, fetched, strict=True))
         return [self.fetched_indexes[ref.rank] for ref in refs]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from deltastore.storage import Folder, Place, ZarrArray, check_object
+from deltastore.storage import ChunkError, Folder, Place, ZarrArray, check_object
 from deltastore.store.format import (
     DELETED,
     IDS,
@@ -146,7 +146,10 @@ def _arrays(
 def _accept_ids(
     folder: Folder, place: Place, array: ZarrArray, part: Part, index: int, stored: bytes
 ) -> None:
-    checked_ids(folder, place, part, index, array.decode(folder, place, stored))
+    try:
+        checked_ids(part, index, array.decode(folder, place, stored))
+    except ChunkError as error:
+        raise place.damaged(folder, str(error)) from None
 
 
 def _accept_header(layer: Layer, pack: Pack, stored: bytes) -> None:

@@ -3,7 +3,7 @@
 import functools
 import json
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from msgspec import convert
@@ -63,13 +63,14 @@ class PackReader:
         earlier: Callable[[int], "PackReader"] | None = None,
         header: bytes | None = None,
     ) -> None:
-        self.rank = rank
+        self.rank, self.folder = rank, layer.folder
         self._layer, self._pack, self._earlier = layer, layer.pack(rank), earlier
         self._array = pack_array(layer.path, layer.manifest.codec, self._pack)
         self._header = place_of_header(layer.path, self._array, self._pack)
         self._buffer: Array | None = None
         self._fetched: set[int] = set()
         self._patches: dict[str, dict[int, list[Patch]]] = {}
+        self._sources: dict[str, tuple[PackReader, list[PackedArray]]] = {}
         self._patched: set[tuple[str, int]] = set()
         self._lock = threading.Lock()  # For `_patches`.
         data = self._header.fetch(layer.folder) if header is None else header
@@ -91,11 +92,20 @@ class PackReader:
         entry = self.entries[key]
         if entry.since is None:
             return self, entry.arrays
-        reader = self._earlier(entry.since) if self._earlier else self
-        held = reader.entries.get(key)
-        if held is None or held.since is not None or _types(held) != _types(entry):
-            raise self.damaged(f"takes {key!r} from version {entry.since}, which lacks it")
-        return reader, held.arrays
+        if key not in self._sources:
+            reader = self._earlier(entry.since) if self._earlier else self
+            held = reader.entries.get(key)
+            if held is None or held.since is not None or _types(held) != _types(entry):
+                raise self.damaged(f"takes {key!r} from version {entry.since}, which lacks it")
+            self._sources[key] = reader, held.arrays
+        return self._sources[key]
+
+    def places_of(self, key: str) -> Iterator[tuple["PackReader", list[PackedArray]]]:
+        """All that `entry_arrays` reads."""
+        yield self.source(key)
+        for reader in self._patched_in(key, 0):
+            patches = reader.entries[key].patches if key in reader.entries else ()
+            yield reader, [place for _, *places in patches for place in places]
 
     def entry_arrays(self, key: str, positions: Sequence[int] | None = None) -> list[Array]:
         """An entry's arrays, by default all, with their patches applied."""
@@ -119,7 +129,7 @@ class PackReader:
             self._read_chunk(index, buffer[index * step : (index + 1) * step])
 
         needed = {index for place in places for index in self._chunks_of(place.offset, place.stop)}
-        run_all(fetch, sorted(needed - self._fetched))
+        run_all(fetch, sorted(needed - self._fetched), local=self.folder.is_local)
         self._fetched |= needed
         return [
             buffer[place.offset : place.stop].view(numpy_dtype(place.dtype)).reshape(place.shape)
@@ -158,12 +168,15 @@ class PackReader:
     def patches_from(self, key: str, first: int) -> dict[int, list[Patch]]:
         """Like `patches_of`, with only those from version `first` on."""
         entry, found = self.entries[key], dict[int, list[Patch]]()
-        versions = (version for version in entry.patched_in if version >= first)
-        readers = (self._earlier(version) if self._earlier else self for version in versions)
-        for reader in dict.fromkeys(readers):  # A merged layer stands for several versions.
+        for reader in self._patched_in(key, first):
             for position, patch in reader._own_patches(key, entry):
                 found.setdefault(position, []).append(patch)
         return found
+
+    def _patched_in(self, key: str, first: int) -> Iterable["PackReader"]:
+        """Each once: a merged layer stands for several versions."""
+        versions = (version for version in self.entries[key].patched_in if version >= first)
+        return dict.fromkeys(self._earlier(each) if self._earlier else self for each in versions)
 
     def _own_patches(self, key: str, like: PackedEntry) -> Iterator[tuple[int, Patch]]:
         """A full layer has none: a compaction has applied them."""

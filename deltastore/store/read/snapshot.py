@@ -1,6 +1,7 @@
 """One version's tables and dense state, read by laying its deltas over its full layer."""
 
 import bisect
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
@@ -8,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from deltastore.errors import DamagedStoreError, InvalidInputError, NotFoundError
-from deltastore.storage import Encoding, Folder, Ids, is_within, run_all, run_in_stages
+from deltastore.storage import Encoding, Folder, Ids, is_within
 from deltastore.store.arguments import to_names
 from deltastore.store.format import (
     LayerRef,
@@ -19,7 +20,7 @@ from deltastore.store.format import (
     dequantize,
     written_rows,
 )
-from deltastore.store.read.blocks import RowRequest, StoredBlock, fetched_together, load_block
+from deltastore.store.read.blocks import RowRequest, StoredBlock, for_each_block, load_block
 from deltastore.store.read.dense import DenseState
 from deltastore.store.read.fetching import ChunkCache
 from deltastore.store.read.history import History, warn_of_damaged_merge
@@ -27,7 +28,7 @@ from deltastore.store.read.keys import id_ranges, last_events
 from deltastore.store.read.layer import Layer
 from deltastore.store.read.pack import PackReader, Packs
 from deltastore.store.rows import Rows
-from deltastore.store.selection import Selection, as_ids, between, in_batches
+from deltastore.store.selection import Selection, as_ids, in_batches, overlaps
 
 T = TypeVar("T")
 
@@ -49,15 +50,16 @@ class Snapshot:
         self._packs = _packs_of(layers) if layers else None
 
     @staticmethod
-    def open(history: History, record: Record) -> "Snapshot":
+    def open(history: History, record: Record, chain: list[LayerRef] | None = None) -> "Snapshot":
+        """`chain` is one that the caller has looked up before."""
         snapshot = Snapshot(record, [], history)
-        snapshot._open_chain(history, history.chain(record))
+        snapshot._open_chain(history, chain or history.chain(record))
         return snapshot
 
     @staticmethod
     def of_chain(folder: Folder, record: Record, chain: Sequence[LayerRef]) -> "Snapshot":
         """Reads just those layers, and fails if one of them goes."""
-        return Snapshot(record, run_all(partial(Layer.open, folder), chain))
+        return Snapshot(record, folder.map(partial(Layer.open, folder), chain))
 
     @staticmethod
     def of_export(folder: Folder, path: str, record: Record) -> "Snapshot":
@@ -112,13 +114,28 @@ class Snapshot:
         """The dense state as `rank` sees it. Keys that start with `prefetch` are fetched now."""
 
         def fetch() -> DenseState:
-            dense = self._dense.get(rank) or DenseState(self.layers[-1].pack_ranks, self.pack, rank)
+            dense = self._dense.get(rank) or self._open_dense(rank)
             self._dense[rank] = dense
             if prefetch is not None:
                 dense.prefetch(dense.keys(prefetch))
             return dense
 
         return self.retrying(fetch)
+
+    def _open_dense(self, rank: int) -> DenseState:
+        """Opens the packs that it inherits from in the same round trip as its own."""
+        last, packs = self.layers[-1], self._packs
+        assert packs is not None
+
+        def open_earlier(rank_and_version: tuple[int, int | None]) -> None:
+            with contextlib.suppress(DamagedStoreError):  # It may not be needed.
+                packs.open(*rank_and_version)
+
+        if not last.folder.is_local:
+            ranks = {0, rank}.intersection(last.pack_ranks)
+            own = last.folder.map(last.pack, ranks)
+            last.folder.map(open_earlier, [(p.rank, n) for p in own for n in (None, *p.inherits)])
+        return DenseState(last.pack_ranks, self.pack, rank)
 
     def pack(self, rank: int) -> PackReader:
         """A rank's dense entries."""
@@ -234,11 +251,8 @@ class Snapshot:
         for layer in self.layers_of(table):
             for part in layer.parts(table, within):
                 for index, block in enumerate(part.blocks):
-                    if within is not None:
-                        overlap = between(within, block.first, block.last)
-                        if overlap.start == overlap.stop:
-                            continue
-                    yield StoredBlock(layer, table, part, index, self._cache)
+                    if within is None or overlaps(within, block.first, block.last):
+                        yield StoredBlock(layer, table, part, index, self._cache)
 
     def _without_whole_layer(self, table: str) -> Sequence[Layer]:
         first = self.layers[0]
@@ -247,7 +261,7 @@ class Snapshot:
     def _open_chain(self, history: History, chain: list[LayerRef]) -> None:
         while True:
             try:
-                layers = run_all(partial(Layer.open, history.folder), chain)
+                layers = history.folder.map(partial(Layer.open, history.folder), chain)
                 break
             except DamagedStoreError as error:
                 chain = self._other_chain(history, chain, error)
@@ -269,28 +283,21 @@ class Snapshot:
         return chain
 
     def _fill(self, requests: Sequence[RowRequest]) -> None:
-        def load(job: tuple[RowRequest, StoredBlock]) -> Callable[[], None]:
-            return load_block(*job, only_layer=len(self.layers) == 1)
-
         def open_indexes(layer: Layer) -> None:
             layer.indexes([ref for r in requests for ref in layer.refs_of(r.table, r.ids)])
 
         requests = [request for request in requests if len(request.ids) and request.out]
-        run_all(open_indexes, [layer for layer in self.layers if layer.manifest.indexes])
-        pairs = [
-            (request, block)
+        self.layers[0].folder.map(
+            open_indexes, [each for each in self.layers if each.manifest.indexes]
+        )
+        wanted = (
+            # A request for a few ids may well need no chunk of a block but that of its ids.
+            (block, request.out if len(request.ids) >= block.rows else (), request)
             for request in requests
             for block in self.blocks(request.table, request.ids)
             if not block.holds_tombstones
-        ]
-        # A request for a few ids may well need no chunk of a block but that of its ids.
-        blocks = fetched_together([(b, r.out if len(r.ids) >= b.rows else ()) for r, b in pairs])
-        # A layer's blocks do not overlap, and a newer layer must write after an older one.
-        by_layer: dict[int, list[tuple[RowRequest, StoredBlock]]] = {}
-        for (request, _), block in zip(pairs, blocks, strict=True):
-            by_layer.setdefault(block.layer.number, []).append((request, block))
-        stages = (by_layer[number] for number in sorted(by_layer))
-        run_in_stages(load, stages, local=self.layers[0].folder.is_local)
+        )
+        for_each_block(wanted, partial(load_block, only_layer=len(self.layers) == 1))
 
     def _undeleted(self, table: str, within: Selection) -> Ids:
         ids, deleted = self.retrying(lambda: last_events(self.blocks(table, within), within))

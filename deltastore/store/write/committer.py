@@ -61,15 +61,18 @@ class Committer:
             raise ConflictError(f"{folder} already has versions. Name a new store.")
         return committer
 
-    def sync(self) -> History | None:
-        """Makes the store's newest version the parent of the next. Returns None without a store."""
+    def sync(self, view: Folder | None = None) -> History | None:
+        """Makes the store's newest version the parent of the next. Returns None without a store.
+
+        It looks through the `view` of its folder, if one is given.
+        """
         self._check_running()
-        found = History.find(self.folder)
+        found = History.find(view or self.folder)
         self._history = MendingHistory(self.folder, found.identity) if found else None
-        if self._history is not None:
-            self._check_kind(self._history)
-        self.parent = self._history.newest() if self._history else None
-        return self._history
+        if found is not None:
+            self._check_kind(found)
+        self.parent = found.newest() if found else None
+        return found
 
     def next_layer_path(self) -> str:
         """Creates the store if need be. `parent` moves on if a record in doubt has landed."""

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from deltastore.storage import Encoding
 from deltastore.store.format import DELETED, IDS, Block, Part, Span, Table, row_sizes, widest_row
-from deltastore.store.write.output import Bundle
+from deltastore.store.write.bundle import Bundle
 
 
 @dataclass(frozen=True)

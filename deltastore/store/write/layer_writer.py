@@ -22,7 +22,6 @@ from deltastore.store.format import (
     Part,
     Patched,
     RankIndex,
-    bundle_path,
     group_documents,
     index_path,
     pack_array,
@@ -30,8 +29,9 @@ from deltastore.store.format import (
     part_documents,
 )
 from deltastore.store.selection import Selection, as_ids
+from deltastore.store.write.bundle import Bundle
 from deltastore.store.write.draft import Draft, PartPlan
-from deltastore.store.write.output import Bundle, Output
+from deltastore.store.write.output import Output
 from deltastore.store.write.pack_layout import PackLayout, pack_of
 
 T = TypeVar("T")
@@ -73,7 +73,7 @@ class LayerWriter:
         self._parts: list[PartPlan] = []
         self._packs: list[tuple[Pack, list[Future[tuple[Stamp, int]]]]] = []
         self._open_bundles: list[Bundle] = []
-        self._bundle_stamps: dict[str, Future[Stamp]] = {}
+        self._bundle_stamps: dict[str, Stamp] = {}
         self._adopted: list[Share] = []
         self._included: list[Share] = []
         self.bundle_prefix = rank or 0
@@ -166,7 +166,7 @@ class LayerWriter:
             index = self._write_index(self._rank, parts, packs)
             parts = [(table, replace(part, blocks=[])) for table, part in parts]
         self._output.finish()
-        bundles = {name: stamp.result() for name, stamp in self._bundle_stamps.items()}
+        bundles = dict(self._bundle_stamps)
         for share in self._included:
             parts += share.parts
             bundles |= share.bundles
@@ -193,7 +193,7 @@ class LayerWriter:
             name = f"{self.bundle_prefix}-{len(self._open_bundles) + len(self._bundle_stamps)}"
             waiting = [plan.bundle for plan in self._parts if plan.rows < plan.part.rows]
             self._close_bundles([bundle for bundle in self._open_bundles if bundle not in waiting])
-            self._open_bundles.append(Bundle(self.draft.path, name))
+            self._open_bundles.append(Bundle(self.draft.path, name, self._output))
         self._open_bundles[-1].planned += size
         return self._open_bundles[-1]
 
@@ -204,13 +204,8 @@ class LayerWriter:
             parts = [(p.table, p.written()) for p in self._plans_in(bundle)]
             packs = [pack for pack, _ in self._packs]
             documents |= group_documents(self.draft.path, parts, packs, bundle.name)
-            self._bundle_stamps[bundle.name] = self._submit(self._write_bundle, bundle, documents)
+            self._bundle_stamps[bundle.name] = bundle.finish(documents)
             self._open_bundles.remove(bundle)
-
-    def _write_bundle(self, bundle: Bundle, documents: dict[str, bytes]) -> Stamp:
-        pieces = bundle.finish(documents)
-        self._output.put(bundle_path(self.draft.path, bundle.name), *pieces)
-        return stamp_of(*pieces)
 
     def _plans_in(self, bundle: Bundle | None) -> list[PartPlan]:
         return [plan for plan in self._parts if plan.bundle is bundle]

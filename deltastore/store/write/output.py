@@ -1,14 +1,18 @@
-"""Sees a layer's objects onto the disk: a chunk alone, several together, or a bundle of arrays."""
+"""Sees a layer's objects onto the disk: a chunk alone, several together, or a stream of pieces."""
 
 import itertools
+import queue
 import threading
-import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
-from deltastore.storage import Folder, ZarrArray, ceil_div, group_metadata, thread_pool
+from deltastore.errors import DeltaStoreError
+from deltastore.storage import Folder, ZarrArray, ceil_div, is_exiting, thread_pool
 
 _MOST_UNSYNCED = 192  # Each is an open file.
+_MOST_STREAMS = 2
+_SMALL_BYTES = 64 << 10
+_WORTH_STREAMING = 2 << 20
 
 
 class Output:
@@ -25,14 +29,21 @@ class Output:
         self._sync_failure: BaseException | None = None
         self._unfilled: dict[str, tuple[ZarrArray, dict[int, list[bytes]]]] = {}
         self._lock = threading.Lock()  # For `_unfilled`.
+        self._streams: list[Stream] = []
         self.sizes: dict[str, int] = {}
 
     def put(self, path: str, *pieces: bytes) -> None:
         self._raise_sync_failure()
-        wait_until_durable = self._folder.start_put(path, *pieces)
+        wait_until_durable = self._folder.start_put(path, pieces)
         self.sizes[path] = sum(map(len, pieces))
         self._unsynced.acquire()
         self._waiters.submit(self._sync, wait_until_durable)
+
+    def stream(self, path: str) -> "Stream":
+        for earlier in self._streams[:-_MOST_STREAMS]:  # Their pieces wait in memory.
+            earlier.wait_if_ended()
+        self._streams.append(stream := Stream(self._folder, path))
+        return stream
 
     def put_document(self, path: str, document: bytes) -> None:
         if path not in self.sizes:  # Rows and tombstones share their shard's group.
@@ -60,6 +71,8 @@ class Output:
             self._put_together(path, array, chunks)
         for future in self._documents:
             future.result()
+        for stream in self._streams:
+            self.sizes[stream.path] = stream.wait()
         self._waiters.shutdown()
         self._raise_sync_failure()
         self._folder.sync(list(self.sizes))
@@ -67,6 +80,8 @@ class Output:
     def close(self) -> None:
         for future in self._documents:
             future.cancel()
+        for stream in self._streams:
+            stream.abandon()
         self._waiters.shutdown()  # The syncs run even after a failure, which closes their files.
         self._unfilled = {}
 
@@ -88,60 +103,60 @@ class Output:
             raise self._sync_failure
 
 
-class Bundle:
-    """Small arrays of one rank, gathered in memory into one uncompressed zip.
-
-    Its root is a Zarr group, laid out as the layer's own. `add` may be called from any thread.
-    `planned` counts the raw bytes that have been promised a place in it.
-    """
-
-    def __init__(self, layer: str, name: str) -> None:
-        self.name, self.planned, self._prefix = name, 0, f"{layer}/"
-        self._file, self._lock = _Pieces(), threading.Lock()
-        self._archive = zipfile.ZipFile(self._file, "w")
-
-    def add(self, path: str, *pieces: bytes) -> int:
-        """Takes the path that an object of its own would have. Returns the offset of its bytes."""
-        member = zipfile.ZipInfo(path.removeprefix(self._prefix))
-        with self._lock, self._archive.open(member, "w") as file:
-            offset = self._file.tell()
-            for piece in pieces:
-                file.write(piece)
-        return offset
-
-    def finish(self, documents: dict[str, bytes]) -> list[bytes]:
-        for path, document in {**documents, f"{self._prefix}zarr.json": group_metadata()}.items():
-            self.add(path, document)
-        self._archive.close()
-        return self._file.take()
+class _AbandonedError(DeltaStoreError):
+    pass
 
 
-class _Pieces:
-    """A file for zipfile that copies nothing. It seeks only to write a member's header again."""
+class Stream:
+    """An object that goes to the disk while it is still being made. One thread at a time adds."""
 
-    def __init__(self) -> None:
-        self._by_offset: dict[int, bytes] = {}
-        self._offset = 0
+    def __init__(self, folder: Folder, path: str) -> None:
+        self.path, self.size, self._folder, self._has_ended = path, 0, folder, False
+        self._pieces = queue.SimpleQueue[bytes | bool]()  # A last one says whether it is whole.
+        self._small: list[bytes] = []  # They would cost a system call each.
+        self._writer, self._written = thread_pool(threads=1), list[Future[None]]()
 
-    def write(self, piece: bytes) -> int:
-        self._by_offset[self._offset] = piece
-        self._offset += len(piece)
-        return len(piece)
+    def add(self, *pieces: bytes) -> None:
+        for piece in pieces:
+            self.size += len(piece)
+            if len(piece) < _SMALL_BYTES:
+                self._small.append(piece)
+            else:
+                self._send(piece)
+        if self.size > _WORTH_STREAMING and self._folder.is_local and not is_exiting():
+            self._start()
 
-    def seek(self, offset: int) -> None:
-        self._offset = offset
+    def end(self) -> None:
+        self._send(True)
+        self._has_ended = True
+        self._start()
 
-    def tell(self) -> int:
-        return self._offset
+    def wait_if_ended(self) -> None:
+        if self._has_ended:
+            self.wait()
 
-    def flush(self) -> None: ...
+    def wait(self) -> int:
+        """Until it is durable. Returns its size."""
+        self._written[0].result()
+        self._writer.shutdown()
+        return self.size
 
-    def close(self) -> None: ...
+    def abandon(self) -> None:
+        self._pieces.put(False)
+        self._writer.shutdown()
 
-    def take(self) -> list[bytes]:
-        """Joins the small pieces, which would cost a system call each."""
-        pieces, self._by_offset, joined = self._by_offset.values(), {}, []
-        for small, run in itertools.groupby(pieces, lambda piece: len(piece) < 1 << 16):
-            some = list(run)
-            joined += [b"".join(some)] if small else some
-        return joined
+    def _send(self, piece: bytes | bool) -> None:
+        self._pieces.put(b"".join(self._small))
+        self._pieces.put(piece)
+        self._small = []
+
+    def _start(self) -> None:
+        if not self._written:
+            write = self._folder.start_put
+            self._written.append(self._writer.submit(lambda: write(self.path, self._arriving())()))
+
+    def _arriving(self) -> Iterator[bytes]:
+        while not isinstance(piece := self._pieces.get(), bool):
+            yield piece
+        if not piece:
+            raise _AbandonedError

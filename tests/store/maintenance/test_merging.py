@@ -47,7 +47,7 @@ def simulate(full, delta, saves):
 @pytest.mark.parametrize("share", [1e-5, 1e-4, 1e-3, 0.01, 0.1])
 @pytest.mark.parametrize("size", [10**8, 10**12])
 def test_restores_stay_quick_and_a_byte_is_rewritten_a_few_times(size, share):
-    worst, rewrites = simulate(Weight(size, 10**7), Weight(int(2 * share * size), 2 * 10**6), 5000)
+    worst, rewrites = simulate(Weight(size, 10**7), Weight(int(2 * share * size), 10**6), 5000)
     assert worst < 1.9 and rewrites < 10
 
 

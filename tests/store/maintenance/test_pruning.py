@@ -233,10 +233,10 @@ def test_a_prune_that_is_killed_on_a_full_disk_leaves_a_store_that_verifies(
             job.train(step)
             checkpointer.save(step, full=True)
 
-    def write_if_room(path, *pieces):
+    def write_if_room(path, pieces):
         if any(pieces) and len(done) < 3:
             raise OSError(28, "No space left on device")
-        return write(path, *pieces)
+        return write(path, pieces)
 
     def remove_until_killed(self, path):
         if len(done) == removals:

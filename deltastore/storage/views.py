@@ -1,6 +1,9 @@
-"""A view of a folder whose changes stay in memory until they are applied."""
+"""Two views of a folder: one that holds changes back, and one that has read ahead."""
 
+import operator
 import posixpath
+from collections.abc import Iterable
+from functools import partial
 
 from deltastore.storage.arrays import MAX_CHUNK_BYTES
 from deltastore.storage.folder import Folder
@@ -59,3 +62,37 @@ class Overlay(Folder):
         if isinstance(change, Folder):
             return change._read(path, start, size)
         return None if change is None else change[start : start + size]
+
+
+class ReadAhead(Folder):
+    """Answers from what `fetch` has read, until it is told to `forget` that."""
+
+    def __init__(self, below: Folder) -> None:
+        below._call("open", "", lambda backend: backend)  # Once, for both and for all threads.
+        self.__dict__.update(below.__dict__)
+        self.forget()
+
+    def fetch(self, paths: Iterable[str], limit: int, folders: Iterable[str] = ()) -> None:
+        """All in one round trip. Those objects may then be read with up to that `limit`."""
+
+        def read(path: str) -> None:
+            self._objects[path] = self._read(path, 0, limit + 1)
+
+        def list_names(folder: str) -> None:
+            self._listings[folder] = self.names(folder)
+
+        requests = [*(partial(read, p) for p in paths), *(partial(list_names, f) for f in folders)]
+        self.map(operator.call, requests)
+
+    def forget(self) -> None:
+        self._objects: dict[str, bytes | None] = {}
+        self._listings: dict[str, list[str]] = {}
+
+    def names(self, folder: str = "") -> list[str]:
+        return list(self._listings[folder]) if folder in self._listings else super().names(folder)
+
+    def _read(self, path: str, start: int, size: int) -> bytes | None:
+        if path not in self._objects:
+            return super()._read(path, start, size)
+        data = self._objects[path]
+        return None if data is None else data[start : start + size]
