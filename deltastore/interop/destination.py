@@ -45,7 +45,7 @@ def _is_taken(out: Folder, force: bool) -> bool:
     plain = path and not os.path.islink(path) and (os.path.isfile(path) or os.path.isdir(path))
     if path and os.path.lexists(path) and not plain:
         raise ConflictError(f"{out} is a link or a special file. Name a plain path.")
-    names = parent.names(name)
+    names = parent.names(name, may_be_file=True)
     objects = parent.sizes(name) if names else {}
     if not (names if path else objects):  # Some S3 servers list folders that hold nothing.
         return False

@@ -30,7 +30,7 @@ class Files:
 
     def detect_format(self) -> str:
         name = self.names[0]
-        contents = self.folder.names(name)
+        contents = self.folder.names(name, may_be_file=True)
         for marker, form in _MARKERS.items():
             if marker in contents:
                 return form
@@ -55,7 +55,7 @@ class Files:
 def find_files(source: Folder) -> Files:
     """The path may name a checkpoint's folder, its index, or any one of its files."""
     folder, name = source.split()
-    contents = folder.names(name)
+    contents = folder.names(name, may_be_file=True)
     if not contents:
         raise InvalidInputError(f"There is nothing at {source}. Check the path.")
     if IDENTITY in contents:

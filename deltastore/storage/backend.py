@@ -45,8 +45,8 @@ class Backend(Protocol):
     def replace(self, path: str, data: bytes) -> None:
         """Writes an object atomically, over any that exists."""
 
-    def names(self, folder: str) -> list[str]:
-        """Lists a folder's children. A folder that does not exist has none."""
+    def names(self, folder: str, may_be_file: bool) -> list[str]:
+        """Lists a folder's children. One that does not exist has none, and a file has itself."""
 
     def sizes(self, folder: str) -> dict[str, int]:
         """Maps the path of every object below a folder to its size."""

@@ -221,8 +221,11 @@ class Folder:
     def replace(self, path: str, data: bytes) -> None:
         self._call("write", path, lambda backend: backend.replace(path, data))
 
-    def names(self, folder: str = "") -> list[str]:
-        return self._call("list", folder, lambda backend: backend.names(folder))
+    def names(self, folder: str = "", *, may_be_file: bool = False) -> list[str]:
+        """The root may always be a file, which then lists itself."""
+        return self._call(
+            "list", folder, lambda each: each.names(folder, may_be_file or not folder)
+        )
 
     def sizes(self, folder: str = "") -> dict[str, int]:
         return self._call("list", folder, lambda backend: backend.sizes(folder))

@@ -81,7 +81,7 @@ class LocalBackend:
             ):
                 return os.replace(temporary, self._full(path))  # Or a prune took it for debris.
 
-    def names(self, folder: str) -> list[str]:
+    def names(self, folder: str, may_be_file: bool) -> list[str]:
         try:
             return os.listdir(self._full(folder))
         except (FileNotFoundError, NotADirectoryError):

@@ -124,10 +124,13 @@ class RemoteBackend:
         with _serial:
             self._stage(path, data, self._rename)
 
-    def names(self, folder: str) -> list[str]:
+    def names(self, folder: str, may_be_file: bool) -> list[str]:
         with self._turn():
             try:
-                found = self._fs.ls(self._full(folder), detail=True)
+                if self._s3 and not may_be_file:  # Where `ls` finds nothing, it asks once more.
+                    found = sync(self._fs.loop, self._fs._lsdir, self._full(folder))
+                else:
+                    found = self._fs.ls(self._full(folder), detail=True)
             except (FileNotFoundError, NotADirectoryError):
                 found = []
             if not found and not self._flat and self._fs.isfile(self._full(folder)):

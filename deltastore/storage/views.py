@@ -37,8 +37,8 @@ class Overlay(Folder):
     def undo(self, path: str) -> None:
         del self._changes[path]
 
-    def names(self, folder: str = "") -> list[str]:
-        names = set(super().names(folder))
+    def names(self, folder: str = "", *, may_be_file: bool = False) -> list[str]:
+        names = set(super().names(folder, may_be_file=may_be_file))
         for path, change in self._changes.items():
             parent, name = posixpath.split(path)
             if parent == folder:
@@ -88,8 +88,12 @@ class ReadAhead(Folder):
         self._objects: dict[str, bytes | None] = {}
         self._listings: dict[str, list[str]] = {}
 
-    def names(self, folder: str = "") -> list[str]:
-        return list(self._listings[folder]) if folder in self._listings else super().names(folder)
+    def names(self, folder: str = "", *, may_be_file: bool = False) -> list[str]:
+        return (
+            list(self._listings[folder])
+            if folder in self._listings
+            else super().names(folder, may_be_file=may_be_file)
+        )
 
     def _read(self, path: str, start: int, size: int) -> bytes | None:
         if path not in self._objects:

@@ -261,3 +261,19 @@ def test_damage_does_not_block_every_later_save(url):
             checkpointer.wait()
         version = checkpointer.save(1).result()
         assert (version.number, version.kind) == (2, "full")
+
+
+def test_a_large_dict_is_written_once_and_read_only_if_wanted(disk, each_format):
+    job, box = Job(), Box({f"word {at}": at for at in range(50_000)})
+    with job.attach(disk.url, state={"words": box}, chunk_bytes=1 << 14) as checkpointer:
+        versions = [checkpointer.save(0).result(), checkpointer.save(1).result()]
+        box.value["one more"] = (1.5, torch.ones(2).tolist())
+        versions.append(checkpointer.save(2).result())
+    assert all(each.bytes < 20_000 for each in versions[1:]) == (each_format == 3)
+    disk.log.clear()
+    load(Net(), disk.url)
+    assert sum("/@dense/0/c." in path for path in disk.fetched()) <= 4
+    DeltaStore(disk.url).compact()
+    with job.attach(disk.url, state={"words": (fresh := Box())}) as checkpointer:
+        checkpointer.restore()
+    assert list(fresh.value.items()) == list(box.value.items())

@@ -1,11 +1,17 @@
 """What format 2 is for: few objects, few requests, and no dense state written twice."""
 
+import zipfile
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from deltastore import Checkpointer, DamagedStoreError, DeltaStore, Follower, Rows, load
+from deltastore.storage.folder import Folder
+from deltastore.storage.places import stamp_of
+from deltastore.store.write.bundle import Bundle
+from deltastore.store.write.output import Output
 from tests.promises import plain_reader
 from tests.support.layers import spoil
 from tests.support.processes import on_ranks
@@ -133,3 +139,17 @@ def test_a_reader_fetches_only_the_indexes_of_its_rows_and_names_a_damaged_one(u
     with pytest.raises(DamagedStoreError, match=r"2\.json"):
         store.read(table)
     assert [problem.path[-6:] for problem in store.verify().problems] == ["2.json"] * 2
+
+
+@pytest.mark.parametrize("members", [3, 70_000])
+def test_a_bundle_is_a_sound_zip_of_any_number_of_members(tmp_path, members):
+    bundle = Bundle("layer", "0-0", output := Output(Folder(tmp_path)))
+    pieces = [[b"a" * (3 << 20), b"b"], *([str(at).encode()] for at in range(members))]
+    offsets = [bundle.add(f"layer/{at}", *each) for at, each in enumerate(pieces)]
+    stamp = bundle.finish({})
+    output.finish()
+    data = (tmp_path / "layer/0-0.zip").read_bytes()
+    with zipfile.ZipFile(tmp_path / "layer/0-0.zip") as archive:
+        assert archive.testzip() is None and len(archive.namelist()) == members + 2
+        assert archive.read("0") == b"".join(pieces[0])
+    assert stamp == stamp_of(data) and data[offsets[-1] :].startswith(pieces[-1][0])

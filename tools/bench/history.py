@@ -22,6 +22,8 @@ from bench.measuring import (
     size,
 )
 
+_random = torch.Generator()  # A restore sets the global one back.
+
 
 def bytes_in(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
@@ -33,7 +35,7 @@ def tables(count: int, rows: int) -> nn.ModuleList:
 
 def change(model: nn.ModuleList, rows: int) -> None:
     for weight in model.parameters():
-        weight.data[torch.randint(len(weight), (rows,))] += 1
+        weight.data[torch.randint(len(weight), (rows,), generator=_random)] += 1
 
 
 def settle(checkpointer: deltastore.Checkpointer) -> None:
