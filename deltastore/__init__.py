@@ -33,6 +33,7 @@ __all__ = [
     "DeltaStoreError",
     "Follower",
     "InvalidInputError",
+    "KeyedTable",
     "MismatchError",
     "NoStoreError",
     "NotFoundError",
@@ -49,6 +50,7 @@ __all__ = [
     "UnsupportedError",
     "Version",
     "load",
+    "register_table_kind",
 ]
 
 _OUTSIDE_STORE = {
@@ -56,9 +58,11 @@ _OUTSIDE_STORE = {
     "Checkpointer": "training",
     "DcpReader": "interop.dcp_reader",
     "Follower": "serving",
+    "KeyedTable": "tables",
     "Publisher": "serving",
     "SharedLock": "serving",
     "load": "loading",
+    "register_table_kind": "tables",
 }
 
 if TYPE_CHECKING:
@@ -78,6 +82,7 @@ if TYPE_CHECKING:
         Turnover,
         Version,
     )
+    from deltastore.tables import KeyedTable, register_table_kind
     from deltastore.training import Batches, Checkpointer
 else:
 

@@ -43,7 +43,7 @@ def serve(args: argparse.Namespace) -> None:
     module = Recommender(*data.table_sizes, dimension(args.url, data))
     model = quantized(module, DTYPES[args.precision])
     follower = deltastore.Follower(model, args.url, interval=args.interval)
-    follower.refresh()
+    follower.wait()
     names, items = list(data.item_rows), torch.tensor(list(data.item_rows.values()))
 
     def recommend(context: list[examples.Key], count: int) -> dict[str, Any]:

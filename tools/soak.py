@@ -10,7 +10,9 @@ import argparse
 import collections
 import contextlib
 import multiprocessing
+import os
 import random
+import threading
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
@@ -21,7 +23,14 @@ import torch
 from soak_faults import soak_faults
 from soak_job import Job
 
-from deltastore import ConflictError, DeltaStore, Follower, NoStoreError, NotFoundError
+from deltastore import (
+    ConflictError,
+    DeltaStore,
+    DeltaStoreError,
+    Follower,
+    NoStoreError,
+    NotFoundError,
+)
 
 MOST_VERSIONS = 1_000_000
 AHEAD = 6  # How far the trainer may get before the checker. Prunes keep more than that.
@@ -97,11 +106,21 @@ def trainer(shared: Shared) -> None:
 def follower(shared: Shared) -> None:
     job = Job(seed=1)
     following = Follower(job.model, shared.url, version=random.choice([None, "production"]))
+
+    def serve() -> None:
+        while True:
+            with contextlib.suppress(DeltaStoreError), following.lock:  # It refuses if mixed.
+                served = following.version
+                if served and job.weights_digest() != shared.weights[served.number]:
+                    print(f"A request saw no whole version, but {served}.", flush=True)
+                    os._exit(1)
+            time.sleep(0.01)
+
+    for _ in range(2):
+        threading.Thread(target=serve, daemon=True).start()
     while True:
         with shared.call(follower, NotFoundError):
             following.refresh()
-        served = following.version
-        assert served is None or job.weights_digest() == shared.weights[served.number], served
         time.sleep(0.02)
 
 

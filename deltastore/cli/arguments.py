@@ -3,12 +3,15 @@
 import argparse
 import json
 import re
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from deltastore.storage import Folder
 from deltastore.store import DeltaStore, is_number
-from deltastore.store.read import History, Snapshot
+from deltastore.store.read import History, Snapshot, moving_on
+
+T = TypeVar("T")
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
@@ -57,9 +60,13 @@ def folder_of(args: argparse.Namespace, url: str | None = None) -> Folder:
     return Folder(args.url if url is None else url, dict(args.storage_option))
 
 
-def snapshot_of(args: argparse.Namespace) -> Snapshot:
+def with_snapshot(args: argparse.Namespace, action: Callable[[Snapshot], T]) -> T:
     history = History.open(folder_of(args))
-    return Snapshot.open(history, history.resolve(args.version, args.step))
+
+    def attempt() -> T:
+        return action(Snapshot.open(history, history.resolve(args.version, args.step)))
+
+    return moving_on(attempt, args.version, args.step)
 
 
 def _option(text: str) -> tuple[str, Any]:

@@ -14,10 +14,10 @@ examples:
 
 import argparse
 
-from deltastore.cli.arguments import add_store, add_version, folder_of, snapshot_of
+from deltastore.cli.arguments import add_store, add_version, folder_of, with_snapshot
 from deltastore.cli.output import plain, print_json, progress_bar, version_json
 from deltastore.interop import EXPORT_FORMATS, export_version, format_by_name
-from deltastore.store.read import describe
+from deltastore.store.read import Snapshot, describe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,10 +31,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    snapshot, out = snapshot_of(args), folder_of(args, args.out)
-    form = args.format or format_by_name(args.out)
-    with progress_bar("Exporting") as progress:
-        export_version(snapshot, folder_of(args), out, form, args.force, progress)
+    out, form = folder_of(args, args.out), args.format or format_by_name(args.out)
+
+    def export(snapshot: Snapshot) -> Snapshot:
+        with progress_bar("Exporting") as progress:
+            export_version(snapshot, folder_of(args), out, form, args.force, progress)
+        return snapshot
+
+    snapshot = with_snapshot(args, export)
     assert snapshot.history is not None
     (version,) = describe(snapshot.history, [snapshot.record])
     if args.json:

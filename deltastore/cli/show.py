@@ -8,7 +8,7 @@ examples:
 import argparse
 from typing import Any
 
-from deltastore.cli.arguments import add_store, add_version, snapshot_of
+from deltastore.cli.arguments import add_store, add_version, with_snapshot
 from deltastore.cli.output import print_json, print_table, size, version_json
 from deltastore.store.read import Summary, summarize
 
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    summary = summarize(snapshot_of(args))
+    summary = with_snapshot(args, summarize)
     if args.json:
         print_json(_json(summary))
         return 0
@@ -39,6 +39,10 @@ def run(args: argparse.Namespace) -> int:
         for name, table in summary.tables.items()
     ]
     print_table(["table", "ids", "rows", "size", "columns"], lines, "<<>><")
+    if summary.dense:
+        print()
+        lines = [[name, dtype, str(list(shape))] for name, (dtype, shape) in summary.dense.items()]
+        print_table(["dense tensor", "dtype", "shape"], lines, "<<<")
     print(f"\nDense state: {size(summary.dense_bytes)}")
     print(
         f"A restore reads {size(summary.stored_bytes)} in {summary.requests:,} objects, "
@@ -70,6 +74,9 @@ def _json(summary: Summary) -> dict[str, Any]:
         "lossy": summary.kind == "published",
         "version": version_json(summary.version),
         "tables": tables,
+        "dense": {
+            name: {"dtype": dtype, "shape": shape} for name, (dtype, shape) in summary.dense.items()
+        },
         "dense_bytes": summary.dense_bytes,
         "restore": cost,
     }

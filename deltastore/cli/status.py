@@ -14,7 +14,7 @@ from datetime import UTC, datetime, timedelta
 from deltastore.cli.arguments import add_store, duration, folder_of
 from deltastore.cli.output import plain, print_json, size
 from deltastore.errors import InvalidInputError
-from deltastore.store.read import History, Snapshot
+from deltastore.store.read import History, Snapshot, moving_on
 
 _HELP = {
     "version": "The number of the newest version.",
@@ -42,8 +42,9 @@ def run(args: argparse.Namespace) -> int:
     if args.json and args.prometheus:
         raise InvalidInputError("Give either --json or --prometheus, not both.")
     history = History.open(folder_of(args))
-    record = history.resolve()
-    layers, age = Snapshot.open(history, record).layers, datetime.now(UTC) - record.time
+    snapshot = moving_on(lambda: Snapshot.open(history, history.resolve()))
+    record = snapshot.record
+    layers, age = snapshot.layers, datetime.now(UTC) - record.time
     numbers = {
         "version": record.number,
         "step": record.step,

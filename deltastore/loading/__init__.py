@@ -6,7 +6,8 @@ nothing. `LoadPlan.apply` writes. What differs between them is in their `LoadOpt
 
 from deltastore.loading.load import load, log_loaded
 from deltastore.loading.options import LoadOptions, to_rename
-from deltastore.loading.plan import LoadPlan
+from deltastore.loading.plan import LoadPlan, was_loaded
+from deltastore.loading.planner import plan_load
 from deltastore.loading.restore import RestoreRequest, find_version, plan_restore
 from deltastore.loading.rows import differing_rows
-from deltastore.loading.update import plan_update
+from deltastore.loading.update import NoRoomError, plan_update

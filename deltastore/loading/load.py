@@ -17,7 +17,7 @@ from deltastore.model import LiveModel
 from deltastore.storage import Folder, Url
 from deltastore.store import Version, to_flag
 from deltastore.store.format import BOOKKEEPING
-from deltastore.store.read import History, reading_ahead
+from deltastore.store.read import History, moving_on, reading_ahead
 
 log = logging.getLogger("deltastore")
 
@@ -54,14 +54,20 @@ def load(
         skip_unused=not strict,
     )
     live, started = LiveModel(model), time.perf_counter()
-    with reading_ahead(folder := Folder(url, storage_options)) as view:
-        history = History.open(view)
-        found = FoundVersion.of(history, history.resolve(version, step))
-    plan = plan_load(found.open(folder), live, options)
+    folder = Folder(url, storage_options)
+
+    def attempt() -> tuple[FoundVersion, LoadPlan]:
+        with reading_ahead(folder) as view:
+            history = History.open(view)
+            found = FoundVersion.of(history, history.resolve(version, step))
+        plan = plan_load(found.open(folder), live, options)
+        with noting("The model is partly loaded."):
+            plan.apply()
+        return found, plan
+
+    found, plan = moving_on(attempt, version, step)
     for name, reason in plan.skipped.items():
         log.warning("Skipped %r: it %s.", name, reason)
-    with noting("The model is partly loaded."):
-        plan.apply()
     log_loaded("Loaded", plan, started)
     return dataclasses.replace(found.version, skipped=plan.skipped)
 

@@ -39,6 +39,7 @@ class LoadOptions:
         skip_unfit: Leaves alone what the model has and the store cannot fill, and goes on.
         skip_unused: The same for what only the store has.
         absent_as_zeros: Ids that a keyed table lacks become zeros, and do not keep their values.
+        may_grow: Whether a table may have more rows than in the store. Those keep their values.
         resume: Also loads every column, the optimizers, `state=` and the random generators. No
             float may have another dtype, and only with `skip_unfit` may a table have grown.
     """
@@ -51,6 +52,7 @@ class LoadOptions:
     skip_unfit: bool = False
     skip_unused: bool = False
     absent_as_zeros: bool = False
+    may_grow: bool = True
     resume: Resume | None = None
 
     def __post_init__(self) -> None:

@@ -1,7 +1,10 @@
 """A load that has been checked, and the one place where it is carried out."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+from torch import nn
 
 from deltastore.loading.rows import Binding, ShardRows, load_rows
 from deltastore.model import LiveModel
@@ -10,6 +13,14 @@ from deltastore.store.read import Snapshot
 from deltastore.tables import Action, caches_of
 
 _WORTH_A_THREAD = 1 << 20
+
+
+_loaded = weakref.WeakSet[nn.Module]()
+
+
+def was_loaded(model: LiveModel) -> bool:
+    """Whether this process has restored or loaded some of it from a store."""
+    return any(site.module in _loaded for site, _ in model.tree.sites)
 
 
 @dataclass
@@ -41,6 +52,7 @@ class LoadPlan:
 
         `flushed` says that the model has been flushed, and has not run since.
         """
+        _loaded.update(site.module for site, _ in self.model.tree.sites)
         if not flushed:
             self.model.flush()  # Before any write, or a cache would put old rows over new ones.
         try:
@@ -71,7 +83,7 @@ def _write_fetched(fetched: Sequence[ShardRows]) -> None:
     """Large pieces of plain memory go on threads, because a server's requests may be waiting."""
     in_parallel, in_turn = list[ShardRows](), list[ShardRows]()
     for rows in fetched:
-        large = sum(array.nbytes for array in rows.values.values()) > _WORTH_A_THREAD
+        large = rows.bytes > _WORTH_A_THREAD
         if large and rows.shard.view(range(0)) is not None:
             in_parallel.append(rows)
         else:

@@ -107,7 +107,7 @@ def _plan_from_table(
         moves = planned
     for shard in shards:
         names = None if options.exact else fitting_columns(shard, stored, options.columns)
-        zeros = options.absent_as_zeros and stored.keyed
+        zeros = options.absent_as_zeros and stored.keyed and not shard.region.keyed
         plan.streamed.append(Binding(shard, table, names, moves, zeros))
     return None
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from deltastore.loading.buckets import Moves
 from deltastore.storage import Array, Ids, rows_differ
-from deltastore.store import Selection, as_ids, in_batches, shift
+from deltastore.store import Selection, as_ids, common_ids, in_batches, shift
 from deltastore.store.format import Column, Span, byte_span, dequantize, empty_rows, encode_as
 from deltastore.store.read import RowRequest, Snapshot
 from deltastore.tables import Region, Shard, needs_resplit, stored_span
@@ -53,13 +53,23 @@ class Binding:
         """A quantized row may pass through floats on its way."""
         return sum(column.logical.row_bytes for column in self.columns.values())
 
-    def windows(self, snapshot: Snapshot) -> Iterator[Selection]:
-        rows, size = self.shard.region.rows, max(1, WINDOW_BYTES // self.float_row_bytes)
+    def windows(self, snapshot: Snapshot, window_bytes: int) -> Iterator[Selection]:
+        region, size = self.shard.region, max(1, window_bytes // self.float_row_bytes)
         if self.ids is not None:
             return in_batches(self.ids, size)
         if self.absent_as_zeros:
-            return in_batches(range(len(rows)), size)
-        return (shift(ids, -rows.start) for ids in snapshot.batches(self.table, size, rows))
+            return in_batches(range(len(region.rows)), size)
+        stored = snapshot.batches(self.table, size, region.ids)
+        return filter(len, (self.shard.owned(shift(ids, -region.rows.start)) for ids in stored))
+
+    def extra_ids(self, snapshot: Snapshot) -> Ids:
+        """Those that a shard has, can delete, and should not have."""
+        if not self.shard.can_delete:
+            return np.empty(0, np.int64)
+        ids, start = as_ids(self.shard.existing()), self.shard.region.rows.start
+        return np.setdiff1d(
+            ids, snapshot.present(self.table, ids + start) - start, assume_unique=True
+        )
 
 
 class ShardRows(NamedTuple):
@@ -68,18 +78,47 @@ class ShardRows(NamedTuple):
     shard: Shard
     ids: Selection
     values: Mapping[str, Array]
+    deleted: bool = False
 
     def write(self) -> None:
-        self.shard.write(self.ids, self.values)
+        if self.deleted:
+            self.shard.delete(as_ids(self.ids))
+        else:
+            self.shard.write(self.ids, self.values)
+
+    @property
+    def bytes(self) -> int:
+        return 8 * len(self.ids) + sum(array.nbytes for array in self.values.values())
+
+    def differing(self, existing: Ids | None, names: Collection[str]) -> Array:
+        """For each row, whether the shard has other bits. `existing` is for a keyed shard."""
+        ids, there = self.ids, np.ones(len(self.ids), np.bool_)
+        if existing is not None:
+            there[:] = False
+            if len(existing) and len(ids):
+                there[common_ids(existing, as_ids(ids))[1]] = True
+            ids = as_ids(ids)[there]
+        live = self.shard.view(ids)
+        if live is None:
+            live = {name: np.empty_like(self.values[name][: len(ids)]) for name in names}
+            self.shard.read(ids, live)
+        differs = ~there
+        for name in names:
+            stored = self.values[name] if existing is None else self.values[name][there]
+            differs[there] |= rows_differ(stored, live[name])
+        return differs
 
 
-def read_rows(snapshot: Snapshot, bindings: Iterable[Binding]) -> Iterator[ShardRows]:
+def read_rows(
+    snapshot: Snapshot, bindings: Iterable[Binding], window_bytes: int | None = None
+) -> Iterator[ShardRows]:
     """It reads a window's bytes at a time: part of a large table, or many small ones together."""
     together, size = list[tuple[Binding, Selection]](), 0
+    window = min(window_bytes or WINDOW_BYTES, WINDOW_BYTES)
     for binding in bindings:
-        for ids in binding.windows(snapshot):
+        for ids in binding.windows(snapshot, window):
             more = len(ids) * binding.float_row_bytes
-            if together and size + more > WINDOW_BYTES:
+            if together and size + more > window:
                 yield from _read_together(snapshot, together)
                 together, size = [], 0
             together.append((binding, ids))
@@ -89,6 +128,9 @@ def read_rows(snapshot: Snapshot, bindings: Iterable[Binding]) -> Iterator[Shard
 
 def load_rows(snapshot: Snapshot, bindings: Sequence[Binding]) -> None:
     """Overwrites the rows that the store has. It decodes straight into CPU memory where it can."""
+    for binding in bindings:
+        if binding.ids is None and len(extra := binding.extra_ids(snapshot)):
+            binding.shard.delete(extra)
     in_place = {binding: _request_in_place(snapshot, binding) for binding in bindings}
     for rows in read_rows(snapshot, (each for each in bindings if in_place[each] is None)):
         rows.write()
@@ -99,14 +141,8 @@ def differing_rows(snapshot: Snapshot, shard: Shard) -> Ids:
     """The rows of a shard that the store lacks, or holds with other bits."""
     region, found = shard.region, [np.empty(0, np.int64)]
     binding = Binding(shard, region.table, ids=shard.existing())
-    for _, ids, stored in read_rows(snapshot, [binding]):
-        live = shard.view(ids)
-        if live is None:
-            live = empty_rows(binding.columns, len(ids))
-            shard.read(ids, live)
-        differs = np.zeros(len(ids), np.bool_)
-        for name in stored.keys() - shard.self_changing:
-            differs |= rows_differ(stored[name], live[name])
+    for rows in read_rows(snapshot, [binding]):
+        ids, differs = rows.ids, rows.differing(None, rows.values.keys() - shard.self_changing)
         if region.keyed:
             keys = as_ids(shift(ids, region.rows.start))
             differs |= ~np.isin(keys, snapshot.existing(region.table, keys))
@@ -116,7 +152,12 @@ def differing_rows(snapshot: Snapshot, shard: Shard) -> Ids:
 
 def _request_in_place(snapshot: Snapshot, binding: Binding) -> RowRequest | None:
     stored, rows = snapshot.schema(binding.table).rows, binding.shard.region.rows
-    if stored is None or binding.moves or _stored_forms(snapshot, binding) != binding.columns:
+    if (
+        stored is None
+        or binding.moves
+        or binding.shard.region.keyed
+        or _stored_forms(snapshot, binding) != binding.columns
+    ):
         return None
     ids = range(max(0, min(rows.stop, stored) - rows.start))  # The table may have grown.
     live = binding.shard.view(ids)

@@ -18,7 +18,7 @@ def table_problem(shard: Shard, snapshot: Snapshot, table: str, options: LoadOpt
     if options.exact:
         problem = _restore_size_problem(shard, stored, may_grow=options.skip_unfit)
     else:
-        problem = _load_size_problem(shard, stored)
+        problem = _load_size_problem(shard, stored, may_grow=options.may_grow)
     problem = problem or _collision_problem(shard, stored, options.exact)
     return problem or _id_problem(shard, snapshot, table)
 
@@ -62,9 +62,9 @@ def _restore_size_problem(shard: Shard, stored: Table, *, may_grow: bool) -> str
     return None
 
 
-def _load_size_problem(shard: Shard, stored: Table) -> str | None:
+def _load_size_problem(shard: Shard, stored: Table, *, may_grow: bool) -> str | None:
     region, weight = shard.region, stored.columns.get(WEIGHT)
-    size = f"{region.table_rows:,} x {region.dim}"
+    size = f"{'keyed' if region.keyed else format(region.table_rows, ',')} x {region.dim}"
     if (
         weight is None
         or weight.logical.shape != (region.dim,)
@@ -73,7 +73,8 @@ def _load_size_problem(shard: Shard, stored: Table) -> str | None:
         return f"is {size} in the model, but {stored} in the store"
     shrank = stored.rows is not None and stored.rows > region.table_rows
     slots_moved = stored.slots is not None and stored.rows != region.table_rows
-    if shrank or slots_moved:
+    grew = stored.rows is not None and stored.rows < region.table_rows and not region.keyed
+    if shrank or slots_moved or (grew and not may_grow):
         return f"is {size} in the model, but has {stored.rows:,} rows in the store"
     return None
 
@@ -109,10 +110,10 @@ def _bookkeeping(columns: Mapping[str, Column]) -> dict[str, Column]:
 
 
 def _id_problem(shard: Shard, snapshot: Snapshot, table: str) -> str | None:
-    if snapshot.schema(table).keyed:
+    if snapshot.schema(table).keyed and shard.region.owner is None:
         for outside in (range(-(1 << 63), 0), range(shard.region.table_rows, 1 << 63)):
             if next(snapshot.batches(table, 1, outside), None) is not None:
                 return "has ids in the store that are outside the model's table"
-    if shard.region.keyed and len(shard.existing()):
+    if shard.region.keyed and not shard.can_delete and len(shard.existing()):
         return "is not empty, and its backend cannot delete rows (load into a freshly built model)"
     return None

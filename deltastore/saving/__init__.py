@@ -6,4 +6,5 @@ Checkpointer and Publisher each own a `Saver`, and tell it only what to capture 
 from deltastore.saving.decision import SaveRequest
 from deltastore.saving.saver import Saver, SaverOptions
 from deltastore.saving.selection import ChangedRows
-from deltastore.saving.tracked_model import Track
+from deltastore.saving.staging import free_memory
+from deltastore.saving.tracked_model import Track, TrackedModel

@@ -1,23 +1,14 @@
 """What a saver checks: its store, and the ranks' steps."""
 
 import contextlib
-import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from deltastore.errors import (
-    ConflictError,
-    DamagedStoreError,
-    InvalidInputError,
-    MismatchError,
-    StorageError,
-)
+from deltastore.errors import ConflictError, InvalidInputError, MismatchError, StorageError
 from deltastore.ranks import Ranks
 from deltastore.storage import Folder, temporary_name
-from deltastore.store.format import HEAD, WEIGHT, Table
+from deltastore.store.format import HEAD
 from deltastore.store.read import History
 from deltastore.store.write import Committer
-
-log = logging.getLogger("deltastore")
 
 
 def check_same_url(folder: Folder, urls: Sequence[str]) -> None:
@@ -65,29 +56,3 @@ def check_first_save(committer: Committer, may_append: bool) -> None:
             f"{committer.folder} already has versions, up to step {committer.parent.step}. "
             "Call restore() first to go on from them, or pass start_over=True."
         )
-
-
-def warn_if_another_model(committer: Committer, own: Mapping[str, Table]) -> None:
-    """A restarted Publisher goes on with the stream at its URL, which may be someone else's."""
-    try:
-        stored = committer.parent_tables()
-    except DamagedStoreError:
-        return  # The first publish is full, and needs nothing of it.
-    differences = [
-        f"{name!r} is {_size(stored.get(name))} there, and {_size(own.get(name))} here"
-        for name in sorted({*stored, *own})
-        if _size(stored.get(name)) != _size(own.get(name))
-    ]
-    if committer.parent is not None and differences:
-        log.warning(
-            "The stream at %s has another model's tables: %s. Its followers will get this model "
-            "from now on. If that is a mistake, give each model its own URL.",
-            committer.folder,
-            "; ".join(differences[:5]),
-        )
-
-
-def _size(table: Table | None) -> str:
-    if table is None:
-        return "absent"
-    return f"{'keyed' if table.keyed else table.rows} x {table.columns[WEIGHT].logical.width}"

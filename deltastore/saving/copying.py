@@ -11,12 +11,12 @@ from torch import Tensor
 
 from deltastore.devices import Download, HeldDownload, Values, dtype_name, to_numpy
 from deltastore.saving.dense_changes import EntryToSave
-from deltastore.saving.finiteness import Finiteness
+from deltastore.saving.finiteness import Finiteness, check_narrowing
 from deltastore.saving.selection import ChangedRows
 from deltastore.saving.staging import Staging
 from deltastore.storage import Array, Ids, numpy_dtype
 from deltastore.store import Selection, in_batches, shift
-from deltastore.store.format import Column, encode_as
+from deltastore.store.format import WEIGHT, Column, encode_as
 from deltastore.store.write import (
     LayerWriter,
     RowBuffer,
@@ -136,7 +136,9 @@ def _block_source(
         # A fingerprint must be of the very bytes that are written, which the model's may not stay.
         values = _rows_of(batches, edges, rows, copy=live is not None)
         change.tracker.note(local[rows], values)
-        values = {name: encode_as(values[name], column) for name, column in stored.items()}
+        exact, values = values, {name: encode_as(values[name], c) for name, c in stored.items()}
+        if stored[WEIGHT] != change.columns[WEIGHT]:
+            check_narrowing(region.table, ids[rows], exact[WEIGHT], values[WEIGHT], stored[WEIGHT])
         finiteness.note_rows(region, ids[rows], values)
         return values
 

@@ -8,23 +8,27 @@ import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 import numpy as np
 
-from deltastore.errors import DeltaStoreError, InvalidInputError, NotFoundError
+from deltastore.errors import DeltaStoreError, InvalidInputError, NoStoreError, NotFoundError
 from deltastore.storage import Array, Ids, is_float, numpy_dtype
 from deltastore.store import Selection, as_ids, common_ids
-from deltastore.store.format import MODEL, OPTIMIZER, OUTSIDE, Encoded, Patched
+from deltastore.store.format import MODEL, OPTIMIZER, OUTSIDE, Column, Encoded, Patched
 from deltastore.store.read import Snapshot
 from deltastore.tables import Region
 
 _NOT_SAVED = "No version was saved. Call restore() to go back to the last one."
+_NOT_PUBLISHED = "Nothing was published, and followers keep the last version."
 _EXPONENTS = {
     "float16": 0x7C00,
     "bfloat16": 0x7F80,
     "float32": 0x7F80 << 16,
     "float64": 0x7FF << 52,
 }
+Refuses = Literal["nothing", "turns", "all"]
+"""Which values fail a save. A constant mask is no turn."""
 _BYTES_AT_ONCE = 16 << 20
 _NONE: Ids = np.empty(0, np.int64)
 
@@ -40,6 +44,21 @@ def is_finite(values: Array) -> bool:
         int(values.view(f"i{size}").max()) < exponent
         and int(values.view(f"u{size}").max()) < exponent | negative
     )
+
+
+def check_narrowing(
+    table: str, ids: Selection, exact: Array, narrow: Array, column: Column
+) -> None:
+    """Refuses rows that a lower precision would ruin. A quantized row's scale and bias tell."""
+    floats = np.ascontiguousarray(narrow[:, -4:]).view(np.float16) if column.bits else narrow
+    if not is_finite(floats):
+        ruined = ~np.isfinite(floats) if column.bits else np.isfinite(exact) & ~np.isfinite(floats)
+        if ruined.any():
+            raise InvalidInputError(
+                f"Table {table!r} would be NaN or infinite as {column}, at ids such as "
+                f"{as_ids(ids)[ruined.any(1)][:5].tolist()}. float16 ends at 65,504. "
+                f"{_NOT_PUBLISHED}"
+            )
 
 
 def _counts(columns: Sequence[Array], rows: int) -> Ids:
@@ -74,7 +93,7 @@ class _Known:
 class Finiteness:
     """What one rank knows, from one restore to the next. A save calls the methods in this order."""
 
-    def __init__(self, open_baseline: Callable[[], Snapshot], *, refuses: bool) -> None:
+    def __init__(self, open_baseline: Callable[[], Snapshot], refuses: Refuses) -> None:
         self._open_baseline, self._refuses = open_baseline, refuses
         self._shards: dict[Region, _Known] = {}
         self._dense: dict[str, Ids] = {}  # How many infinities and NaNs are harmless.
@@ -90,7 +109,7 @@ class Finiteness:
         bad = {name: values for name, values in columns.items() if not is_finite(values)}
         counts = _counts(list(bad.values()), len(ids)) if bad else _NONE
         at = np.flatnonzero(counts)
-        if bad and self._refuses:
+        if bad and self._refuses == "all":
             raise InvalidInputError(
                 f"Table {region.table!r} has a NaN or an infinity in column {next(iter(bad))!r}, "
                 f"at ids such as {as_ids(ids)[at[:5]].tolist()}. {_NOT_SAVED}"
@@ -120,6 +139,12 @@ class Finiteness:
                 known.harmless = min(known.harmless, int(counts.sum()))
                 if counts.sum() > known.harmless:
                     turned.add(region.table)
+                    if self._refuses == "turns":
+                        examples = found[0][0] if found else known.ids
+                        raise InvalidInputError(
+                            f"Table {region.table!r} has turned NaN or infinite, at ids such as "
+                            f"{examples[:5].tolist()}. {_NOT_PUBLISHED}"
+                        )
         self.start()
         return turned
 
@@ -137,7 +162,7 @@ class Finiteness:
             if not is_parameter and not key.startswith((OPTIMIZER.rstrip("/"), OUTSIDE)):
                 continue
             arrays = [array for array in _new_values(entry) if not is_finite(array)]
-            if arrays and self._refuses:
+            if arrays and self._refuses == "all":
                 raise InvalidInputError(f"{key!r} has a NaN or an infinity. {_NOT_SAVED}")
             if not arrays and key not in before:
                 continue
@@ -150,6 +175,8 @@ class Finiteness:
             grew = bool(arrays) and (found > self._dense[key]).any()
             if grew or (key in before and isinstance(entry, Patched)):  # A patch shows only some.
                 turned.add(key)
+                if self._refuses == "turns":
+                    raise InvalidInputError(f"{key!r} has turned NaN or infinite. {_NOT_PUBLISHED}")
         return turned
 
     def _read(self, region: Region, infinite: int, has_turned: bool) -> _Known:
@@ -158,10 +185,10 @@ class Finiteness:
         try:
             baseline, table = self._open_baseline(), region.table
             size = max(1, _BYTES_AT_ONCE // baseline.schema(table).row_bytes)
-            for ids in baseline.batches(table, size, region.rows):
+            for ids in baseline.batches(table, size, region.ids):
                 counts = _counts(list(baseline.read(table, ids).columns.values()), len(ids))
                 found.append((as_ids(ids)[counts > 0], counts[counts > 0]))
-        except NotFoundError:
+        except (NotFoundError, NoStoreError):
             return _Known(_NONE, _NONE, infinite)
         except DeltaStoreError:
             pass  # Then any may be a turn.
@@ -179,7 +206,7 @@ class Finiteness:
             baseline = self._open_baseline()
             return baseline.retrying(partial(read, baseline))
         except DeltaStoreError as error:
-            return infinite if isinstance(error, NotFoundError) else 0 * infinite
+            return infinite if isinstance(error, NotFoundError | NoStoreError) else 0 * infinite
 
 
 def _new_values(entry: Encoded | Patched) -> Sequence[Array]:

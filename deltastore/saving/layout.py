@@ -65,7 +65,7 @@ def _table(name: str, shards: dict[Region, dict[str, Column]]) -> Table:
     if len(sizes) != 1:
         raise _disagreement(f"the size of table {name!r}: {sorted(sizes)}")
     rows, dim = sizes.pop()
-    edges = _column_edges(name, list(shards), rows, dim)
+    edges = _column_edges(name, list({each._replace(owner=None) for each in shards}), rows, dim)
     tables = [
         Table(
             None if region.keyed else rows,

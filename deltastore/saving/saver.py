@@ -22,11 +22,10 @@ from deltastore.saving.checks import (
     check_same_step,
     check_same_url,
     check_store_is_shared,
-    warn_if_another_model,
 )
 from deltastore.saving.decision import Baseline, SaveRequest, decide
 from deltastore.saving.dense_changes import saved_entries
-from deltastore.saving.finiteness import Finiteness
+from deltastore.saving.finiteness import Finiteness, Refuses
 from deltastore.saving.job import SaveContext, SaveJob
 from deltastore.saving.maintenance import BackgroundMaintenance
 from deltastore.saving.selection import Selector, select_all
@@ -54,6 +53,7 @@ class SaverOptions:
 
     `capture` gives the dense state, and `view` turns each shard into what is saved of it.
     `on_saved` runs, at least once, after each save that has succeeded and before the next.
+    `before_draft` runs on the leader, and may refuse a save. `continues_stream` is as in `decide`.
     """
 
     folder: Folder
@@ -67,7 +67,9 @@ class SaverOptions:
     view: Callable[[Shard], Shard] | None = None
     on_saved: Callable[[], None] | None = None
     maintain: bool = True
-    check_finite: bool = False
+    refuses: Refuses = "nothing"
+    before_draft: Callable[[Committer, SaveRequest, TrackedModel], None] | None = None
+    continues_stream: bool = False
 
 
 class Saver:
@@ -88,7 +90,7 @@ class Saver:
             ranks,
             Committer(options.folder, options.kind),
             BackgroundMaintenance(options.folder, options.retention, options.maintain),
-            Finiteness(self._open_baseline, refuses=options.check_finite),
+            Finiteness(self._open_last_version, options.refuses),
             options.retention,
             Stats(),
         )
@@ -178,12 +180,12 @@ class Saver:
     def _draft(self, requests: list[SaveRequest]) -> tuple[SaveRequest, Draft]:
         """Runs on the leader, whose request all ranks go by."""
         committer, baseline = self._context.committer, self._state.baseline
-        tables, published = self.model.layout.tables, self._options.kind == "published"
+        tables, options = self.model.layout.tables, self._options
         check_same_step([request.step for request in requests])
         if baseline is None and not committer.has_begun:
             check_first_save(committer, self._options.may_append)
-            if published:
-                warn_if_another_model(committer, tables)
+        if options.before_draft is not None:
+            options.before_draft(committer, requests[0], self.model)
         path, encoding = committer.next_layer_path(), self._options.encoding
         if requests[0].tag is not None:
             check_can_tag(committer.history)
@@ -193,7 +195,11 @@ class Saver:
             and (baseline.is_damaged or self._context.maintenance.rests_on_damage(baseline.record))
         )
         draft = decide(
-            full, baseline, committer.parent, force_full=forced, continues_stream=published
+            full,
+            baseline,
+            committer.parent,
+            force_full=forced,
+            continues_stream=options.continues_stream,
         )
         return requests[0], draft
 
@@ -215,9 +221,7 @@ class Saver:
         with noting("The model is partly loaded: restore a sound version."), ranks.all_or_none():
             plan.apply(on_rows_loaded=self.model.reset, flushed=True)
         self._context.committer = committer or Committer(self._folder, self._options.kind)
-        self._context.finiteness = Finiteness(
-            self._open_baseline, refuses=self._options.check_finite
-        )
+        self._context.finiteness = Finiteness(self._open_last_version, self._options.refuses)
         self._state = State(Phase.IN_STEP if baseline else Phase.NEW, baseline)
         if baseline is not None:
             self._context.stats.note_restore(snapshot.record.version(), len(snapshot.layers))
@@ -331,6 +335,16 @@ class Saver:
         # If every rank was interrupted, each caller has had its KeyboardInterrupt already.
         if error is not None and not isinstance(error, InterruptedEverywhereError):
             raise error
+
+    def any_rank(self, flag: Callable[[], bool]) -> bool:
+        """Once the pending save has ended. All ranks call it."""
+        return self.in_turn("wait", lambda: self._ranks.agree(flag, any))
+
+    def _open_last_version(self) -> Snapshot:
+        if self._state.baseline is None and self._options.continues_stream:
+            history = History.open(self._folder)
+            return Snapshot.open(history, history.resolve())
+        return self._open_baseline()
 
     def _open_baseline(self) -> Snapshot:
         if self._state.baseline is None:

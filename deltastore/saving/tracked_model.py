@@ -85,6 +85,11 @@ class TrackedModel:
         self._merged = None
         self.layout = self._ranks.agree(lambda: self._local, merge_layouts)
         for shard, _ in self.shards:
+            if shard.region in self.layout.writers and shard.region.owner is not None:
+                raise UnsupportedError(
+                    f"Several ranks have table {shard.region.table!r}, so its KeyedTable needs "
+                    "`owns`, to say which keys belong on each."
+                )
             if shard.region in self.layout.writers:
                 _check_in_memory(shard, "several ranks train copies of it")
         self._merged = self._local
@@ -108,8 +113,8 @@ class TrackedModel:
                 raise InvalidInputError(f"Table {table!r} has only the ids 0 to {rows - 1}.")
         for shard, tracker in self.shards:
             if shard.region.table == table and (ids is not None or tracker.has_hooks):
-                own = shard.region.rows
-                tracker.mark(None if ids is None else ids[between(ids, own[0], own[-1])] - own[0])
+                own, start = shard.region.ids, shard.region.rows.start
+                tracker.mark(None if ids is None else ids[between(ids, own[0], own[-1])] - start)
 
     def start_scan(self, scan: Scan, whole: Collection[str] = ()) -> None:
         """Of the shards that this rank writes. The tables in `whole` need none."""
@@ -215,7 +220,7 @@ def _count_by_table(reports: list[list[tuple[str, Ids]]]) -> dict[str, int]:
 
 
 def _check_in_memory(shard: Shard, why: str) -> None:
-    if WEIGHT not in shard.tensors():
+    if WEIGHT not in shard.tensors() and shard.region.owner is None:
         raise UnsupportedError(
             f"SSD table {shard.region.table!r} is too large to compare, and {why}."
         )

@@ -1,22 +1,44 @@
 """Keeps a serving model up to date with a store."""
 
 import logging
+import math
 import threading
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Self
 
 from torch import nn
 
-from deltastore.errors import ConflictError, DeltaStoreError, InvalidInputError, noting
-from deltastore.loading import LoadOptions, LoadPlan, plan_update, to_rename
+from deltastore.errors import (
+    ConflictError,
+    DeltaStoreError,
+    InvalidInputError,
+    MismatchError,
+    noting,
+)
+from deltastore.loading import LoadOptions, LoadPlan, NoRoomError, plan_update, to_rename
 from deltastore.model import LiveModel
+from deltastore.saving import free_memory
+from deltastore.serving.choosing import Chooser
 from deltastore.serving.shared_lock import SharedLock
-from deltastore.storage import Folder, Url
-from deltastore.store import Version, to_count, to_flag, to_number, to_version_or_step
+from deltastore.storage import Folder, Ids, Url
+from deltastore.store import (
+    Selection,
+    Version,
+    as_ids,
+    check_callable,
+    merge_sorted,
+    to_count,
+    to_flag,
+    to_number,
+    to_version_or_step,
+)
 from deltastore.store.format import Record
-from deltastore.store.read import History
+from deltastore.store.read import History, moving_on
+from deltastore.tables import Shard
 from deltastore.turns import Turns
 
 log = logging.getLogger("deltastore")
@@ -30,12 +52,21 @@ class _Pin:
     step: int | None
     record: Record | None = None
 
+    @property
+    def names_a_version(self) -> bool:
+        return isinstance(self.version, int) or self.step is not None
+
+
+class _NotServingError(DeltaStoreError, TimeoutError):
+    pass
+
 
 class Follower:
     """Brings a float or quantized model to a store's newest version, reading only what changed.
 
     Serve each request inside `with follower.lock:`, which any number of threads may hold at once,
-    and it sees one whole version. Nothing is loaded before the first `refresh`.
+    and it sees one whole version. Nothing is loaded before the first `refresh`. It moves neither to
+    a version that has turned NaN or infinite, nor to one of another model, unless that is named.
 
     Args:
         tables: Follows only these tables.
@@ -43,8 +74,10 @@ class Follower:
         dense: Whether to follow the model's dense state too.
         version, step: Starts pinned to that version. A tag is followed wherever it moves.
         interval: Refreshes in the background, every so many seconds, and logs failures.
-        staging_bytes: A full reload larger than this streams into the model under the lock,
-            instead of being fetched into memory first.
+        staging_bytes: The most memory for the rows of one refresh, though a quarter of the tables
+            is always allowed. The default is half of what is free.
+        on_refresh: Is called after each refresh, outside the lock, with the version and the sorted
+            ids that have changed or gone, by table. None in their place means all.
     """
 
     def __init__(
@@ -59,12 +92,14 @@ class Follower:
         step: int | None = None,
         interval: float | None = None,
         staging_bytes: int | None = None,
+        on_refresh: Callable[[Version, dict[str, Ids | None]], object] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if interval is not None and not 0 < to_number(interval, "interval") < 1e9:
             raise InvalidInputError(f"interval must be a positive number, not {interval!r}.")
         budget = None if staging_bytes is None else to_count(staging_bytes, "staging_bytes")
-        self._folder = Folder(url, storage_options)
+        check_callable(on_refresh, "on_refresh")
+        self._folder, self._on_refresh = Folder(url, storage_options), on_refresh
         self._live, self._budget = LiveModel(model), budget
         self._options = LoadOptions(
             advice="Pass tables=, rename= or dense=False.",
@@ -73,12 +108,19 @@ class Follower:
             dense="all" if to_flag(dense, "dense") else "none",
             skip_unused=True,
             absent_as_zeros=True,
+            may_grow=False,
         )
         self._lock, self._refreshes = SharedLock(), Turns()
         self._history: History | None = None
         self._current: Record | None = None
         self._newest: Record | None = None
-        self._said_waiting = False
+        self._chooser: Chooser | None = None
+        self._unused_tables = 0  # Of the version that it serves.
+        self._no_room: tuple[Record, NoRoomError] | None = None
+        self._said, self._model_changed = "", False
+        self._answered_at = self._made_at = time.monotonic()
+        self._failures = 0
+        self._last = {"rows": 0.0, "refresh_seconds": 0.0, "lock_seconds": 0.0}
         self.pin(version, step=step)
         self._stopped = threading.Event()
         self._poller = threading.Thread(
@@ -99,7 +141,7 @@ class Follower:
 
     @property
     def version(self) -> Version | None:
-        """What the model holds. None before the first refresh, or if a streaming one failed."""
+        """What the model holds. None until a first refresh has succeeded."""
         current = self._current
         return current.version() if current else None
 
@@ -117,14 +159,49 @@ class Follower:
         """Makes refreshes go to that version and stay there. With no argument, to the newest."""
         self._pin = _Pin(*to_version_or_step(version, step))
 
+    def stats(self) -> dict[str, float]:
+        """Numbers for any logger. It does no I/O. With no version, the age is its own."""
+        current, newest, now = self._current, self._newest, time.monotonic()
+        age = (datetime.now(UTC) - current.time).total_seconds() if current else now - self._made_at
+        return self._last | {
+            "version": current.number if current else 0,
+            "step": current.step if current else 0,
+            "version_age_seconds": age,
+            "lag": self.lag,
+            "seconds_since_store_answered": now - self._answered_at,
+            "failures_in_a_row": self._failures,
+            "model_changed": int(self._model_changed),
+            "not_finite": int(bool(newest and newest.not_finite)),
+        }
+
     def refresh(self) -> Version | None:
         """Returns the version now served, or None if nothing is new.
 
-        If it raises or is interrupted, the model still holds `version`, whole. Only if `version`
-        is None is the model mixed, until a refresh succeeds.
+        If it raises, the model still holds `version`, whole. A first load may
+        stop halfway, as may Ctrl-C. Then taking the lock raises, until a refresh succeeds.
         """
         self._lock._check_not_held()
-        return self._refreshes.take(self._refresh)
+        try:
+            return self._refreshes.take(self._refresh_and_tell)
+        except Exception:
+            self._failures += 1
+            raise
+
+    def wait(self, timeout: float | None = None) -> Version:
+        """Returns once a version is served. Without `interval=`, it refreshes meanwhile."""
+        self._lock._check_not_held()
+        deadline = time.monotonic() + (
+            math.inf if timeout is None else to_number(timeout, "timeout")
+        )
+        while True:
+            if self._current is None and not self._poller.is_alive():
+                self.refresh()
+            if (version := self.version) is not None:
+                return version
+            if time.monotonic() >= deadline or self._stopped.is_set():
+                raise _NotServingError(f"No version of {self._folder} is served yet. {self._said}")
+            pause = 0.01 if self._poller.is_alive() else 0.5
+            time.sleep(max(0, min(pause, deadline - time.monotonic())))
 
     def close(self) -> None:
         """Stops refreshing in the background."""
@@ -133,56 +210,123 @@ class Follower:
         if self._poller.is_alive():
             self._poller.join()
 
-    def _refresh(self) -> Version | None:
-        target = self._find_target()
-        if self._history is None or target is None or target == self._current:
+    def _refresh_and_tell(self) -> Version | None:
+        started, pin = time.perf_counter(), self._pin
+        changed = moving_on(self._refresh, pin.names_a_version or None)
+        self._failures = 0 if self._history else self._failures + (self._current is not None)
+        if changed is None or self._current is None:
             return None
-        self._lock._run_alone(self._rediscover)  # The model's tensors may have been replaced.
+        version, seconds = self._current.version(), time.perf_counter() - started
+        self._last = self._last | {"refresh_seconds": seconds}
+        log.info(
+            "Serving version %d, of step %d, after %.3f s.", version.number, version.step, seconds
+        )
+        if self._on_refresh is not None:
+            self._on_refresh(version, changed())
+        return version
+
+    def _refresh(self) -> Callable[[], dict[str, Ids | None]] | None:
+        """Returns a way to list the ids that have changed, if it has moved."""
+        wanted = self._find_wanted()
+        if wanted is not None and wanted == self._current:
+            self._model_changed = False
+        if wanted is None or wanted == self._current:
+            return None
+        plan = self._plan_if_it_fits(wanted)
+        if plan is None:
+            return None
+        whole, rows = [each.shard for each in plan.streamed], [each[:2] for each in plan.fetched]
+        self._lock._run_alone(partial(self._apply, plan))
+        if self._current == wanted and not (self._newest and self._newest.not_finite):
+            self._said, self._model_changed = "", False
+        return partial(_changed_ids, whole, rows)
+
+    def _plan_if_it_fits(self, wanted: Record) -> LoadPlan | None:
+        """Or else for the last version that does. A version that was named must fit."""
+        chooser, is_named = self._chooser, self._pin.names_a_version
+        assert chooser is not None
+        choice = None if is_named else chooser.is_known_misfit(wanted)
+        if choice is None:
+            self._lock._run_alone(self._rediscover)  # The model's tensors may have been replaced.
+            try:
+                plan = self._plan(wanted)
+                if is_named or _unused_tables(plan) <= self._unused_tables:
+                    return plan
+            except MismatchError:
+                if is_named:
+                    raise
+            choice = chooser.best_fit(wanted, self._live)
+        record = choice.record
+        if choice.reason:
+            current = self._current
+            # A tag says what may be served, so only a server that has nothing takes another.
+            if current and (self._pin.version or not record or record.number < current.number):
+                record = current
+            stays = f"Staying on version {record.number}" if record else "Waiting for one that fits"
+            self._say(f"{self._folder} has versions of another model. {stays}. {choice.reason}")
+            self._model_changed = True
+        return None if record is None or record == self._current else self._plan(record)
+
+    def _plan(self, target: Record) -> LoadPlan:
+        assert self._history is not None
+        if self._no_room and self._no_room[0] == target:  # Finding that out again is slow.
+            raise NoRoomError(str(self._no_room[1]))
+        budget = free_memory() // 2 if self._budget is None else self._budget
         try:
-            plan = plan_update(
-                self._history, self._current, target, self._live, self._options, self._budget
+            return plan_update(
+                self._history, self._current, target, self._live, self._options, budget
             )
+        except NoRoomError as error:
+            self._no_room = target, NoRoomError(str(error))
+            raise
         except MemoryError:
-            raise DeltaStoreError(
-                "A full reload does not fit in memory. Set staging_bytes=."
+            raise NoRoomError(
+                "The rows that differ do not fit in memory. Set staging_bytes=."
             ) from None
-        self._lock._run_alone(partial(self._apply, plan, target))
-        log.info("Serving version %d, of step %d.", target.number, target.step)
-        return target.version()
 
     def _rediscover(self) -> None:
         self._live = self._live.walked_again()
+        self._live.flush()
 
-    def _apply(self, plan: LoadPlan, target: Record) -> None:
-        self._current = None
+    def _apply(self, plan: LoadPlan) -> None:
+        started, rows = time.perf_counter(), sum(len(each.ids) for each in plan.fetched)
+        self._lock._is_mixed, self._current = True, None
         with noting("The model is partly loaded until a refresh succeeds."):
             plan.apply()
-        self._current = target
+        self._current, self._unused_tables = plan.snapshot.record, _unused_tables(plan)
+        self._lock._is_mixed = False
+        self._last = self._last | {"rows": rows, "lock_seconds": time.perf_counter() - started}
 
-    def _find_target(self) -> Record | None:
-        """The version to serve: the pinned one, or the newest. None if there is none yet."""
+    def _find_wanted(self) -> Record | None:
+        """The pinned version, or the newest that is finite. None if there is none yet."""
         self._look_at_store()
         history, newest, pin = self._history, self._newest, self._pin
-        if history is None or newest is None:
-            return self._wait_for("a first version")
+        if history is None or newest is None or self._chooser is None:
+            self._say(f"Waiting for a first version at {self._folder}.")
+            return None
+        if (pin.version, pin.step) == (None, None):
+            if newest.not_finite:
+                self._say(
+                    f"The newest versions at {self._folder} have turned NaN or infinite, so they "
+                    "are not served. Roll the store back, or name one with pin()."
+                )
+            return self._chooser.last_finite(newest)
         wanted = pin.version
         if isinstance(wanted, str):
             wanted = history.tags().find(wanted)
             if wanted is None:
-                return self._wait_for(f"the tag {pin.version!r}")
-        self._said_waiting = False
-        if (wanted, pin.step) == (None, None):
-            return newest
+                self._say(f"Waiting for the tag {pin.version!r} at {self._folder}.")
+                return None
         known = pin.record
         if known is None or known.store != newest.store or wanted not in (None, known.number):
             pin.record = history.resolve(pin.version, pin.step)
         return pin.record
 
-    def _wait_for(self, what: str) -> Record | None:
-        if not self._said_waiting:
-            log.warning("Waiting for %s at %s.", what, self._folder)
-        self._said_waiting = True
-        return None
+    def _say(self, message: str) -> None:
+        """Once, for as long as it stays true."""
+        if message != self._said:
+            log.warning("%s", message)
+        self._said = message
 
     def _look_at_store(self) -> None:
         try:
@@ -191,11 +335,16 @@ class Follower:
                 if self._newest is None:
                     self._history.check_identity()
         except ConflictError:
-            log.warning("The store at %s is gone. A new one will be loaded in full.", self._folder)
+            log.warning(
+                "The store at %s is gone. A new one will be compared in full.", self._folder
+            )
             self._history = self._newest = None
         if self._history is None:
             history = History.find(self._folder)
             self._history, self._newest = history, history.newest() if history else None
+            self._chooser = Chooser(history, self._options) if history else None
+        if self._history is not None:
+            self._answered_at = time.monotonic()
 
     def _poll(self, interval: float) -> None:
         while True:
@@ -206,3 +355,20 @@ class Follower:
                 log.error("Refresh failed: %s", error, exc_info=not known)
             if self._stopped.wait(interval):
                 return
+
+
+def _unused_tables(plan: LoadPlan) -> int:
+    return len(plan.skipped.keys() & plan.snapshot.tables.keys())
+
+
+def _changed_ids(
+    whole: Sequence[Shard], rows: Sequence[tuple[Shard, Selection]]
+) -> dict[str, Ids | None]:
+    by_table: dict[str, list[Ids]] = {}
+    for shard, ids in rows:
+        if len(ids):
+            by_table.setdefault(shard.region.table, []).append(
+                as_ids(ids) + shard.region.rows.start
+            )
+    changed: dict[str, Ids | None] = {name: merge_sorted(ids) for name, ids in by_table.items()}
+    return changed | dict.fromkeys(shard.region.table for shard in whole)

@@ -1,5 +1,7 @@
 """A weights-only stream of a model in training, for followers."""
 
+import os
+import sys
 from collections.abc import Mapping
 from concurrent.futures import Future
 from functools import partial
@@ -14,6 +16,7 @@ from deltastore.ranks import TIMEOUT, Ranks
 from deltastore.saving import Saver, SaveRequest, SaverOptions, Track
 from deltastore.serving.published import PRECISIONS, PublishedShard
 from deltastore.serving.ranking import RANKINGS, Ranking
+from deltastore.serving.stream import StreamGuard
 from deltastore.storage import Codec, Encoding, Folder, Url
 from deltastore.store import Version, to_choice, to_flag, to_number
 from deltastore.store.format import IDENTITIES, MODEL, WEIGHT, Encoded, Tagged
@@ -22,7 +25,8 @@ from deltastore.store.maintenance import Retention
 
 class Publisher:
     """Writes weights, identities and dense state into a store of its own. Training cannot resume
-    from it. The first publish is full. Otherwise it behaves as a `Checkpointer` does.
+    from it. The first publish is full. One fails if weights have turned NaN or infinite, or would
+    in that precision. Otherwise it behaves as a `Checkpointer` does.
 
     Args:
         precision: Of the tables' weights. "fp32" leaves them as they are.
@@ -33,6 +37,8 @@ class Publisher:
             default is the last where every table has momentum, and else the first. "impact"
             weights the first by how often a row has been touched lately.
         optimizer: The torch optimizers of tables that are not fused.
+        start_over: Lets a model replace the stream though it was not restored, and begins at less
+            than half of the stream's step.
     """
 
     def __init__(
@@ -45,6 +51,7 @@ class Publisher:
         rank_by: Literal["weight_change", "momentum", "momentum_diff", "impact"] | None = None,
         optimizer: Any = None,
         track: Track = "auto",
+        start_over: bool = False,
         maintain: bool = True,
         keep_last: int | None = None,
         staging_bytes: int | None = None,
@@ -54,8 +61,11 @@ class Publisher:
         chunk_bytes: int = Encoding.chunk_bytes,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
+        self._last: SaveRequest | None = None
+        self._process = os.getpid()
         ranks = Ranks(timeout, process_group)
         with ranks.all_or_none():
+            start_over = to_flag(start_over, "start_over")
             _check_options(precision, fraction, rank_by)
             self._ranking = Ranking(fraction, rank_by) if fraction < 1 else None
             options = SaverOptions(
@@ -70,6 +80,9 @@ class Publisher:
                 view=partial(PublishedShard, precision),
                 on_saved=self._ranking.mark_saved if self._ranking else None,
                 maintain=to_flag(maintain, "maintain"),
+                refuses="turns",
+                before_draft=StreamGuard(start_over=start_over),
+                continues_stream=not start_over,
             )
             self._saver = Saver(model, optimizer, ranks, options)
         self._saver.attach(self._ranking.check if self._ranking else None)
@@ -77,14 +90,18 @@ class Publisher:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._close(flush=kind is None)
 
-    def publish(self, step: int, *, extra: Any = None, flush: bool = False) -> Future[Version]:
+    def publish(
+        self, step: int, *, extra: Any = None, flush: bool = False, tag: str | None = None
+    ) -> Future[Version]:
         """Like `Checkpointer.save`. `flush` sends every row that is waiting."""
         flush = to_flag(flush, "flush")
         select = partial(self._ranking.select, flush=flush) if self._ranking else None
-        return self._saver.save(SaveRequest(step, extra), select)
+        future = self._saver.save(SaveRequest(step, extra, tag=tag), select)
+        self._last = SaveRequest(step, extra)
+        return future
 
     def stats(self) -> dict[str, float]:
         """As `Checkpointer.stats`."""
@@ -99,8 +116,18 @@ class Publisher:
         self._saver.wait()
 
     def close(self) -> None:
-        """Waits for the pending publish, and removes the hooks. Rows that wait are not sent."""
-        self._saver.close()
+        """Sends the rows that wait, unless an exception is being handled. Then it waits."""
+        self._close(flush=sys.exception() is None)
+
+    def _close(self, *, flush: bool) -> None:
+        ranking, last, self._last = self._ranking, self._last, None
+        try:
+            flush = flush and self._process == os.getpid()
+            if flush and ranking and last and self._saver.any_rank(ranking.has_backlog):
+                self.publish(last.step, extra=last.extra, flush=True)
+        finally:
+            self._last = None
+            self._saver.close()
 
 
 def _check_options(precision: str, fraction: float, rank_by: str | None) -> None:

@@ -113,6 +113,9 @@ class Ranking:
         self._selected = outcomes, self._publishes + 1
         return [outcomes[change.shard.region].ids for change in changes]
 
+    def has_backlog(self) -> bool:
+        return any(len(backlog.ids) for backlog in self._backlogs.values())
+
     def mark_saved(self) -> None:
         """Says that the rows selected last are durable. Calling it again changes nothing."""
         if self._selected is None:

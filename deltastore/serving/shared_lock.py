@@ -7,7 +7,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 
-from deltastore.errors import InvalidInputError
+from deltastore.errors import DeltaStoreError, InvalidInputError
 from deltastore.turns import Turns
 
 
@@ -24,6 +24,7 @@ class SharedLock:
         self._updates = Turns()
         self._left = queue.SimpleQueue[None]()  # Wakes the update.
         self._ended = queue.SimpleQueue[None]()  # Wakes the requests.
+        self._is_mixed = False  # An update sets it.
         _locks.add(self)
 
     def __enter__(self) -> None:
@@ -34,6 +35,12 @@ class SharedLock:
                 self._holders[thread] += 1
                 nested = self._holders[thread] > 1
             if nested or not self._updates.is_taken:
+                if self._is_mixed:
+                    self.__exit__()
+                    raise DeltaStoreError(
+                        "The model is partly loaded, because a refresh failed midway. It serves "
+                        "again once a refresh succeeds."
+                    )
                 return
             self.__exit__()
             self._wait_for_update()

@@ -5,6 +5,7 @@ imports only from those before it: `format`, `read`, `write` and `maintenance`.
 """
 
 from deltastore.store.arguments import (
+    check_callable,
     check_name,
     is_number,
     to_choice,

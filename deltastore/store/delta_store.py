@@ -1,10 +1,11 @@
 """A store, as users see it."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from datetime import timedelta
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, TypeVar
 
 from numpy.typing import ArrayLike
 
@@ -39,6 +40,7 @@ from deltastore.store.read import (
     Snapshot,
     describe,
     describe_table,
+    moving_on,
     net_changes,
     read_raw,
     tables_of,
@@ -48,6 +50,8 @@ from deltastore.store.results import Progress, TableInfo, Turnover, Version
 from deltastore.store.rows import Rows
 from deltastore.store.selection import distinct
 from deltastore.store.write import Committer, commit_copy, commit_rows, upgrade_store
+
+T = TypeVar("T")
 
 _BATCH_BYTES = 64 << 20
 
@@ -91,7 +95,9 @@ class DeltaStore:
     ) -> dict[str, TableInfo]:
         """Each table's size and columns, by name."""
         history = self._open()
-        tables = tables_of(history, history.resolve(version, step))
+        tables = moving_on(
+            lambda: tables_of(history, history.resolve(version, step)), version, step
+        )
         return {name: describe_table(table) for name, table in tables.items()}
 
     def read(
@@ -108,8 +114,8 @@ class DeltaStore:
         Ids that a keyed table lacks are left out. Ids outside a fixed table are refused.
         """
         wanted = None if ids is None else distinct(to_ids(ids, "ids"))
-        snapshot = self._snapshot(version, step)
-        return snapshot.read(table, snapshot.existing(table, wanted), columns)
+        names = None if columns is None else to_names(columns, "columns")
+        return self._with(version, step, lambda s: s.read(table, s.existing(table, wanted), names))
 
     def read_batches(
         self,
@@ -143,11 +149,12 @@ class DeltaStore:
         The result's ids are raw ids, less those with no slot, and a column `slot` is added.
         """
         wanted = distinct(to_ids(raw_ids, "raw_ids"))
-        return read_raw(self._snapshot(version, step), table, wanted, columns)
+        names = None if columns is None else to_names(columns, "columns")
+        return self._with(version, step, lambda each: read_raw(each, table, wanted, names))
 
     def turnover(self, table: str, since: int | str, until: int | str | None = None) -> Turnover:
         """The raw ids that a ZCH or keyed table admitted and evicted between two versions."""
-        return turnover(*self._two_snapshots(since, until), table)
+        return self._between(since, until, partial(turnover, table=table))
 
     def changes(
         self,
@@ -166,7 +173,9 @@ class DeltaStore:
         top = None if top is None else to_count(top, "top")
         tables = None if tables is None else to_names(tables, "tables")
         columns = None if columns is None else to_names(columns, "columns")
-        return net_changes(*self._two_snapshots(since, until), top, tables, columns)
+        return self._between(
+            since, until, lambda old, new: net_changes(old, new, top, tables, columns)
+        )
 
     def commit(self, tables: Mapping[str, Rows], *, step: int, extra: Any = None) -> Version:
         """Writes and deletes rows of keyed tables, as one durable version.
@@ -336,13 +345,19 @@ class DeltaStore:
             self._history = History.open(self._folder)
         return self._history
 
-    def _two_snapshots(
-        self, since: int | str, until: int | str | None
-    ) -> tuple[Snapshot, Snapshot]:
+    def _between(
+        self, since: int | str, until: int | str | None, action: Callable[[Snapshot, Snapshot], T]
+    ) -> T:
         for what, version in (("since", since), ("until", until)):
             if version is not None:
                 to_version(version, what)
-        return self._snapshot(since, None), self._snapshot(until, None)
+        old = self._snapshot(since, None)
+        return self._with(until, None, partial(action, old))
+
+    def _with(
+        self, version: int | str | None, step: int | None, action: Callable[[Snapshot], T]
+    ) -> T:
+        return moving_on(lambda: action(self._snapshot(version, step)), version, step)
 
     def _snapshot(self, version: int | str | None, step: int | None) -> Snapshot:
         history = self._open()

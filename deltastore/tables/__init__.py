@@ -14,6 +14,7 @@ from deltastore.tables.optimizer_state import (
     options_of,
     stored_entry,
 )
+from deltastore.tables.registered import KeyedTable, register_table_kind
 from deltastore.tables.shard import Region, Shard, caches_of, needs_resplit, stored_span
 from deltastore.tables.tensors import (
     Action,

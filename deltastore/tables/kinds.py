@@ -4,6 +4,7 @@ from torch import nn
 
 from deltastore.tables.kind import TableKind
 from deltastore.tables.plain import PlainTables
+from deltastore.tables.registered import RegisteredKinds
 from deltastore.tables.torchrec import (
     BareKernel,
     FusedCollection,
@@ -19,6 +20,7 @@ from deltastore.tables.torchrec import (
 
 # The first that matches a module handles it.
 KINDS: tuple[TableKind, ...] = (
+    RegisteredKinds(),
     PlainTables(),
     BareKernel(),
     QuantizedCollection(),

@@ -17,7 +17,7 @@ from deltastore.devices import (
     to_torch,
     upload_rows,
 )
-from deltastore.storage import Array
+from deltastore.storage import Array, Ids
 from deltastore.store import Selection, assign
 from deltastore.store.format import Column, Slots, Span, byte_span
 from deltastore.tables.tensors import check_readable
@@ -28,7 +28,8 @@ class Region(NamedTuple):
     """Where a shard lies in its table, which has `table_rows` rows of `dim` weights.
 
     In a keyed table, `table_rows` counts the possible ids, of which only some have a row. `span`
-    is the shard's range of the weight's columns.
+    is the shard's range of the weight's columns. A shard with an `owner`, which is its rank, may
+    have any keys that no other rank has, also negative ones.
     """
 
     table: str
@@ -38,10 +39,16 @@ class Region(NamedTuple):
     span: Span
     keyed: bool = False
     slots: Slots | None = None
+    owner: int | None = None
 
     @staticmethod
     def whole(table: str, rows: int, dim: int) -> "Region":
         return Region(table, rows, dim, range(rows), (0, dim))
+
+    @property
+    def ids(self) -> range:
+        """All that it could have."""
+        return self.rows if self.owner is None else range(-(1 << 63), 1 << 63)
 
     @property
     def split(self) -> bool:
@@ -51,11 +58,13 @@ class Region(NamedTuple):
     @property
     def is_first(self) -> bool:
         """Whether it holds the table's first weight. Exactly one of a table's regions does."""
-        return self.rows.start == 0 and self.span[0] == 0
+        return self.rows.start == 0 and self.span[0] == 0 and not self.owner
 
     @property
     def group(self) -> str:
         """The name of its Zarr group within the table's."""
+        if self.owner is not None:
+            return f"{self.owner}_0"
         if not self.split and len(self.rows) == self.table_rows:
             return ""
         return f"{self.rows.start}_{self.span[0]}"
@@ -106,6 +115,7 @@ class Shard(ABC):
     """Columns in which replicas differ by design. Those of the first replica are saved."""
 
     cache: Cache | None = None
+    can_delete = False
 
     def __init__(self, region: Region) -> None:
         self.region = region
@@ -148,6 +158,14 @@ class Shard(ABC):
     def existing(self) -> Selection:
         """The ids that have a value. Reading any other makes one up."""
         return range(len(self.region.rows))
+
+    def owned(self, ids: Selection) -> Selection:
+        """Those of some ids within its region that belong here."""
+        return ids
+
+    def delete(self, ids: Ids) -> None:
+        """Only for a keyed shard that `can_delete`, and for ids that have a row."""
+        raise NotImplementedError
 
     def flush(self) -> None:  # noqa: B027
         """Makes reads see everything that training has written, once its `cache` is flushed."""

@@ -6,5 +6,6 @@ scanned, or that the user has asked not to be, need `listen` and `Hook`.
 
 from deltastore.trackers.change_log import ChangeLog, LogTracker
 from deltastore.trackers.hooks import Hook, MarkTracker, Mask, listen
+from deltastore.trackers.keys import KeyTracker
 from deltastore.trackers.scan import Found, Scan, digest_of_rows
 from deltastore.trackers.tracker import Tracker

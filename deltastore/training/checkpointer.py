@@ -20,6 +20,7 @@ from deltastore.saving import Saver, SaveRequest, SaverOptions, Track
 from deltastore.storage import Codec, Encoding, Folder, Url
 from deltastore.store import DeltaStore, Version, folder_of, to_flag, to_names, to_version_or_step
 from deltastore.store.maintenance import Retention
+from deltastore.store.read import moving_on
 from deltastore.store.write import Committer
 from deltastore.training.batches import warn_of_shared_generators
 from deltastore.training.triggers import Preemption, Timer, to_signals
@@ -98,7 +99,7 @@ class Checkpointer:
                 may_append=to_flag(start_over, "start_over"),
                 capture=partial(capture_training_state, state=self._state),
                 maintain=to_flag(maintain, "maintain"),
-                check_finite=to_flag(check_finite, "check_finite"),
+                refuses="all" if to_flag(check_finite, "check_finite") else "nothing",
             )
             self._saver = Saver(model, optimizer, ranks, options)
         ranks.agree(partial(bool, signals), _check_all_handle_signals)
@@ -176,7 +177,8 @@ class Checkpointer:
                 whole_state=state is None,
             )
 
-        return self._saver.in_turn("restore", partial(self._restore, request))
+        attempt = partial(self._saver.in_turn, "restore", partial(self._restore, request))
+        return moving_on(attempt, version, step)
 
     def _restore(self, checked_request: Callable[[], RestoreRequest]) -> Version | None:
         ranks, model, started = self._ranks, self._saver.model, time.perf_counter()

@@ -75,7 +75,7 @@ def test_it_waits_for_the_store_then_reads_only_changed_weights(disk, caplog, no
     assert not any("momentum" in path or path.startswith("layers/1-") for path in disk.fetched())
     chunks = [path for path in disk.fetched() if "/c." in path]
     assert len(chunks) == len(set(chunks))
-    assert len({path.split("/")[1] for path in disk.fetched() if "@dense" in path}) == 1
+    assert len({path.split("/")[1] for path in disk.fetched() if "@dense/0/c." in path}) == 1
     disk.log.clear()
     assert follower.refresh() is None
     assert len(disk.log) == 2
@@ -193,7 +193,7 @@ def test_two_towers_are_served_apart(url):
                 [weights(m) for m in (job.model.items, job.model.head, job.model.bags)],
             )
     with pytest.raises(MismatchError, match="'ids' is not in the store"):
-        Follower(first, url).refresh()
+        Follower(first, url, version=1).refresh()
 
 
 def quant_plan(model, precision):

@@ -28,7 +28,7 @@ def tables(seed=0):
 def test_a_delta_is_three_objects_and_a_chain_of_them_takes_few_requests(disk):
     model = tables()
     optimizer = torch.optim.Adagrad(model.parameters())
-    with Checkpointer(model, disk.url, optimizer=optimizer) as checkpointer:
+    with Checkpointer(model, disk.url, optimizer=optimizer, maintain=False) as checkpointer:
         for step in range(11):
             optimizer.zero_grad()
             sum(table(torch.randint(1000, (50,))).sum() for table in model).backward()

@@ -126,5 +126,5 @@ def test_a_publisher_of_another_model_is_warned(url, caplog, rows, warnings):
     for model in (Net(), Net(rows)):
         with Publisher(model, url, track="compare") as publisher:
             publisher.publish(0)
-    assert caplog.text.count("'items' is 500 x 8 there, and 700 x 8 here") == warnings
+    assert caplog.text.count("changes in ['items.weight']") == warnings
     assert len(caplog.messages) == warnings

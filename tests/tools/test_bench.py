@@ -18,7 +18,7 @@ TOOLS = Path(__file__).parents[2] / "tools"
     [
         pytest.param("criteo", "Stall of a delta save", "against-dcp.png", marks=pytest.mark.long),
         ("scan table growth ranks gpu", "ten times the rows", "performance.png"),
-        pytest.param("history", "Default maintenance", "", marks=pytest.mark.long),
+        pytest.param("history serving", "Default maintenance", "", marks=pytest.mark.long),
         pytest.param("s3", "S3 on loopback", "", marks=pytest.mark.long),
     ],
 )

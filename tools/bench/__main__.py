@@ -8,13 +8,13 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from bench import history, latency, measuring, scaling, scanning
+from bench import history, latency, measuring, scaling, scanning, serving
 from bench.criteo import Criteo
 from bench.gpu import on_gpu
 from bench.measuring import Report
 from bench.ranks import many_ranks
 
-PARTS = ("criteo", "scan", "table", "growth", "history", "ranks", "s3", "gpu")
+PARTS = ("criteo", "scan", "table", "growth", "history", "serving", "ranks", "s3", "gpu")
 
 
 def plot_against_dcp(report: Report, path: Path) -> None:
@@ -71,6 +71,8 @@ def run(part: str, report: Report, folder: Path, scale: float) -> None:
     elif part == "growth":
         scaling.growth(report, folder, scale)
         scaling.many_tables(report, folder, scale)
+    elif part == "serving":
+        serving.freshness(report, folder, scale)
     elif part == "history":
         history.maintained(report, folder, scale)
         history.long_history(report, folder)

@@ -256,7 +256,7 @@ class Criteo:
             detail,
         )
         report.faster(
-            "Follower refresh of one delta, against `load`", statistics.median(refreshes), load, 20
+            "Follower refresh of one delta, against `load`", statistics.median(refreshes), load, 25
         )
         (delta,) = self.url.glob("layers/2-*")
         objects = 1 + sum(path.is_file() for path in delta.rglob("*"))  # With its record.

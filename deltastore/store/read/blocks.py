@@ -21,7 +21,7 @@ from deltastore.storage import (
     run_in_stages,
 )
 from deltastore.store.format import DELETED, IDS, Part, Span, bundle_path
-from deltastore.store.read.fetching import RUN_BYTES, ChunkCache, Run, is_small, runs_in
+from deltastore.store.read.fetching import RUN_BYTES, ChunkCache, Run, are_worth_joining, runs_in
 from deltastore.store.read.layer import Layer
 from deltastore.store.selection import Positions, Selection, assign, common_ids
 
@@ -74,19 +74,16 @@ class StoredBlock:
     def place(self, name: str) -> Place:
         return self.layer.place(self.table, self.part, name, self.index)
 
-    def extent(self, columns: Collection[str]) -> tuple[int, int, int]:
-        """Where its ids and those columns start and stop in its bundle, and their largest chunk."""
-        part, start, stop, largest = self.part, 1 << 62, 0, 0
+    def extent(self, columns: Collection[str]) -> tuple[int, int] | None:
+        """Where its ids and those columns start and stop in its bundle, if small and close."""
+        part, start, stop, sizes = self.part, 1 << 62, 0, list[int]()
         block, listed = part.blocks[self.index], not part.is_consecutive(self.index)
-        for name, (size, _), offset in zip(part.arrays, block.stamps, block.offsets, strict=True):
+        for name, (size, _), offset in zip(part.arrays, block.stamps, block.offsets, strict=False):
             is_wanted = listed if name in (IDS, DELETED) else name in columns
             if is_wanted and self._key(name) not in self.cache:
-                start, stop, largest = (
-                    min(start, offset),
-                    max(stop, offset + size),
-                    max(largest, size),
-                )
-        return start, stop, largest
+                start, stop = min(start, offset), max(stop, offset + size)
+                sizes.append(size)
+        return (start, stop) if are_worth_joining(sizes, stop - start, self.layer.folder) else None
 
     def ids(self, *, keep_cached: bool = False) -> Selection:
         """Consecutive ones cost no request."""
@@ -187,9 +184,9 @@ def _split(wanted: list[Wanted[T]], folder: Folder) -> tuple[list[Wanted[T]], li
     alone, bundles = list[Wanted[T]](), dict[str, list[tuple[int, int, Wanted[T]]]]()
     for each in wanted:
         block, columns, _ = each
-        start, stop, largest = block.extent(columns) if block.part.bundle else (0, 0, 0)
-        if largest and is_small(largest, folder) and is_small((stop - start) // 4, folder):
-            bundles.setdefault(block.part.bundle, []).append((start, stop, each))
+        extent = block.extent(columns)
+        if extent is not None:
+            bundles.setdefault(block.part.bundle, []).append((*extent, each))
         else:
             alone.append(each)
     layer = wanted[0][0].layer.path

@@ -2,12 +2,12 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from deltastore.errors import DamagedStoreError
-from deltastore.store.format import Record, Table
+from deltastore.store.format import MODEL, WEIGHT, ArrayType, Record, Table, weight_key
 from deltastore.store.read.history import History
 from deltastore.store.read.snapshot import Snapshot
 from deltastore.store.results import ColumnInfo, TableInfo, Version
@@ -55,6 +55,23 @@ def describe_table(table: Table) -> TableInfo:
     return TableInfo(table.rows, {n: ColumnInfo(c.dtype, c.shape) for n, c in columns.items()})
 
 
+def dense_tensors(snapshot: Snapshot) -> dict[str, ArrayType]:
+    """Those of the model, by their keys in its `state_dict`."""
+    dense = snapshot.dense()
+    types = {key.removeprefix(MODEL): dense.tensor_type(key) for key in dense.keys(MODEL)}
+    return {key: found for key, found in types.items() if found}
+
+
+def model_shape(tables: Mapping[str, Table], dense: Mapping[str, ArrayType]) -> dict[str, object]:
+    """What a server must know of a model to serve it. Precision and optimizers are not among it."""
+    weights = {name: table.columns.get(WEIGHT) for name, table in tables.items()}
+    shapes: dict[str, object] = {
+        weight_key(name): (tables[name].rows, weight and weight.logical.shape)
+        for name, weight in weights.items()
+    }
+    return shapes | {key: shape for key, (_, shape) in dense.items()}
+
+
 @dataclass(frozen=True)
 class TableSummary:
     """`bytes` is the size in memory, and `stored_bytes` what a restore reads for it."""
@@ -70,6 +87,7 @@ class Summary:
     kind: str
     version: Version
     tables: dict[str, TableSummary]
+    dense: dict[str, ArrayType]
     dense_bytes: int
     layers: int
     requests: int
@@ -99,6 +117,7 @@ def _summarize(snapshot: Snapshot) -> Summary:
         kind=snapshot.history.identity.kind,
         version=describe(snapshot.history, [snapshot.record])[0],
         tables=tables,
+        dense=dense_tensors(snapshot),
         dense_bytes=sum(pack.size + sum(pack.inherits.values()) for pack in packs),
         layers=len(snapshot.layers),
         requests=len(sizes),

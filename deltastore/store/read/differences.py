@@ -110,7 +110,7 @@ def _compare(old: Snapshot, new: Snapshot, table: str, columns: _Names) -> Itera
     def candidates(snapshot: Snapshot) -> Iterator[Ids]:
         if in_deltas is not None:
             for start in range(0, len(in_deltas), size):
-                yield _present(snapshot, table, in_deltas[start : start + size])
+                yield snapshot.present(table, in_deltas[start : start + size])
         elif table in snapshot.tables:
             yield from map(as_ids, snapshot.batches(table, size))
 
@@ -119,12 +119,12 @@ def _compare(old: Snapshot, new: Snapshot, table: str, columns: _Names) -> Itera
     resized = len({schema.rows for schema in schemas}) > 1
     if table not in new.tables or resized or schemas[0].keyed:
         for ids in candidates(old):
-            deleted = np.setdiff1d(ids, _present(new, table, ids), assume_unique=True)
+            deleted = np.setdiff1d(ids, new.present(table, ids), assume_unique=True)
             yield _Batch(Rows([], {}, deleted), 0, partial(np.empty, 0))
 
 
 def _compare_rows(old: Snapshot, new: Snapshot, table: str, ids: Ids, columns: _Names) -> _Batch:
-    common, before = _present(old, table, ids), {}
+    common, before = old.present(table, ids), {}
     after = new.read(table, _as_range_if_consecutive(ids), columns).columns
     if len(common):
         had = [name for name in old.schema(table).columns if columns is None or name in columns]
@@ -183,14 +183,6 @@ def _ids_in_deltas(old: Snapshot, new: Snapshot, table: str) -> Ids | None:
             if deltas is not None and not deltas.holds_whole(table):
                 return last_events(deltas.blocks(table, None), None)[0]
     return None
-
-
-def _present(snapshot: Snapshot, table: str, ids: Ids) -> Ids:
-    """Those of the ids that the version has."""
-    if table not in snapshot.tables:
-        return _NONE
-    rows = snapshot.schema(table).rows
-    return as_ids(snapshot.existing(table, ids)) if rows is None else ids[(ids >= 0) & (ids < rows)]
 
 
 def _as_range_if_consecutive(ids: Ids) -> Selection:

@@ -5,7 +5,7 @@ that lie near each other together.
 import operator
 import random
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -19,6 +19,7 @@ _chance = random.SystemRandom()  # The global generator is part of the state bei
 # A larger chunk is worth a request of its own.
 _SMALL_ON_DISK, _SMALL_ON_SERVER = 256 << 10, 1 << 20
 _GAP_BYTES = 32 << 10
+_HEADER_BYTES = 128  # About what a zip has between two members.
 RUN_BYTES = 8 << 20
 
 
@@ -77,8 +78,10 @@ class Run(Generic[T]):
         return self.stop - self.start
 
 
-def is_small(size: int, folder: Folder) -> bool:
-    return size <= (_SMALL_ON_DISK if folder.is_local else _SMALL_ON_SERVER)
+def are_worth_joining(sizes: Sequence[int], extent: int, folder: Folder) -> bool:
+    """Whether chunks that spread over so many bytes are best fetched in one request."""
+    small = bool(sizes) and max(sizes) <= (_SMALL_ON_DISK if folder.is_local else _SMALL_ON_SERVER)
+    return small and extent - sum(sizes) <= (_GAP_BYTES + _HEADER_BYTES) * (len(sizes) - 1)
 
 
 def runs_in(path: str, ranges: list[tuple[int, int, T]]) -> list[Run[T]]:

@@ -5,7 +5,7 @@ import itertools
 import json
 import logging
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -51,10 +51,24 @@ _EXPIRY_NAME = re.compile(r"[0-9a-f]{32}\.json")
 _EXPIRY_NOTE = re.compile(rf"{EXPIRED}-([0-9]{{1,12}})-([0-9]{{1,12}})")
 _IGNORED_NAMES = (TEMPORARY, "lost+found", ".DS_Store", ".lock")
 _MOST_RECORDS_AHEAD = 64
+_MOST_TRIES = 100
 _LONGEST_CHAIN = 1 << 20
 MOST_LAYERS = 32
 """In a chain that is maintained."""
+T = TypeVar("T")
 _Document = TypeVar("_Document", Head, Record, Expiry, Compacted, Tags)
+
+
+class PrunedError(NotFoundError):
+    """The version was there, and a prune has dropped it."""
+
+
+def moving_on(action: Callable[[], T], *names: object) -> T:
+    """Runs it again if a prune takes its version, unless one of the `names` has named that."""
+    for _ in range(_MOST_TRIES if all(name is None for name in names) else 0):
+        with contextlib.suppress(PrunedError):
+            return action()
+    return action()
 
 
 @dataclass(frozen=True)
@@ -290,7 +304,7 @@ class History:
             self.require_compacted(self.record(chain.start))
 
     def pruned(self, record: Record) -> NotFoundError:
-        return NotFoundError(
+        return PrunedError(
             f"Version {record.number} (step {record.step}) of {self.folder} was pruned. "
             "`deltastore log` lists those that are kept."
         )

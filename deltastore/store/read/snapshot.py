@@ -189,6 +189,13 @@ class Snapshot:
             raise InvalidInputError(f"Table {table!r} has ids 0 to {rows - 1}, and no {outside}.")
         return ids
 
+    def present(self, table: str, ids: Ids) -> Ids:
+        """Like `existing`, but an id outside the table, or of no table, is simply not there."""
+        if table not in self.tables:
+            return ids[:0]
+        rows = self.schema(table).rows
+        return self._undeleted(table, ids) if rows is None else ids[(ids >= 0) & (ids < rows)]
+
     def count(self, table: str) -> int:
         rows = self.schema(table).rows
         return sum(map(len, self._keys(table))) if rows is None else rows

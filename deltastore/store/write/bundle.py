@@ -8,6 +8,7 @@ import functools
 import struct
 import threading
 import zlib
+from collections.abc import Mapping, Sequence
 
 import google_crc32c
 
@@ -38,14 +39,23 @@ class Bundle:
 
     def add(self, path: str, *pieces: bytes) -> int:
         """Takes the path that an object of its own would have. Returns the offset of its bytes."""
-        name, size = path.removeprefix(self._prefix).encode(), sum(map(len, pieces))
-        crc = functools.reduce(lambda crc, piece: zlib.crc32(piece, crc), pieces, 0)
-        member = _MEMBER.pack(20, 0, 0, 0, 0x21, crc, size, size, len(name), 0)
+        return self.add_together({path: pieces})[0]
+
+    def add_together(self, members: Mapping[str, Sequence[bytes]]) -> list[int]:
+        """They lie one after the other, so that one request gets them."""
+        headers, offsets = [], []
+        for path, pieces in members.items():
+            name, size = path.removeprefix(self._prefix).encode(), sum(map(len, pieces))
+            crc = functools.reduce(lambda crc, piece: zlib.crc32(piece, crc), pieces, 0)
+            headers.append((_MEMBER.pack(20, 0, 0, 0, 0x21, crc, size, size, len(name), 0), name))
         with self._lock:
-            place = _IN_DIRECTORY.pack(0, 0, 0, 0o644 << 16, self._stream.size)
-            self._directory.append(b"PK\1\2\x14\3" + member + place + name)
-            self._append(b"PK\3\4" + member + name, *pieces)
-            return self._stream.size - size
+            for (member, name), pieces in zip(headers, members.values(), strict=True):
+                place = _IN_DIRECTORY.pack(0, 0, 0, 0o644 << 16, self._stream.size)
+                self._directory.append(b"PK\1\2\x14\3" + member + place + name)
+                self._append(b"PK\3\4" + member + name)
+                offsets.append(self._stream.size)
+                self._append(*pieces)
+        return offsets
 
     def finish(self, documents: dict[str, bytes]) -> Stamp:
         for path, document in {**documents, f"{self._prefix}zarr.json": group_metadata()}.items():

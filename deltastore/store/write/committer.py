@@ -183,6 +183,12 @@ class Committer:
 
     def _stop(self) -> "LostStoreError":
         self._stopped = True
+        if self._kind == "published":
+            return LostStoreError(
+                f"Another writer committed to {self.folder} first, so this one is stopped. If the "
+                "stream was rolled back, restore the trainer from before the fault, and make a new "
+                "Publisher. Otherwise give each job its own URL."
+            )
         return LostStoreError(
             f"Another writer committed to {self.folder} first, so this one is stopped. "
             "Give each job its own URL. After a rollback, or once the other job has ended, start "

@@ -13,8 +13,10 @@ from deltastore.errors import InvalidInputError
 from deltastore.storage import Array, Folder, Ids, Stamp, ZarrArray, ceil_div, stamp_of, thread_pool
 from deltastore.store.format import (
     DELETED,
+    IDENTITIES,
     IDS,
     MAX_HEADER_BYTES,
+    WEIGHT,
     Block,
     Encoded,
     IndexRef,
@@ -35,6 +37,8 @@ from deltastore.store.write.output import Output
 from deltastore.store.write.pack_layout import PackLayout, pack_of
 
 T = TypeVar("T")
+
+_SERVED = (IDS, IDENTITIES, WEIGHT)  # These come first, so that a follower can skip the rest.
 RowValues = Mapping[str, Array] | Callable[[slice], Mapping[str, Array]]
 """The columns of some ids, or a function that gives those at a range of positions among the ids.
 
@@ -235,13 +239,20 @@ class LayerWriter:
     ) -> Block:
         ids, bundle = ids[rows], plan.bundle
         columns = source(rows) if callable(source) else {n: c[rows] for n, c in source.items()}
-        path, codec, chunks = self.draft.path, self.draft.encoding.codec, []
-        for name in plan.part.arrays:
+        path, codec, stamps, members = self.draft.path, self.draft.encoding.codec, {}, {}
+        names = sorted(plan.part.arrays, key=lambda name: name not in _SERVED)
+        for name in names:
             array = part_array(path, codec, plan.table, plan.schema, plan.part, name)
-            values = as_ids(ids) if name in (IDS, DELETED) else columns[name]
-            chunks.append(self._write_chunk(array, bundle, index, values))
-        offsets = [offset for _, offset in chunks] if bundle else []
-        return Block(int(ids[0]), int(ids[-1]), [stamp for stamp, _ in chunks], offsets)
+            pieces, stamps[name] = array.encode(
+                as_ids(ids) if name in (IDS, DELETED) else columns[name]
+            )
+            if bundle is None:
+                self._output.put_chunk(array, index, pieces)
+            else:
+                members[array.chunk_path(index)] = pieces
+        offsets = dict(zip(names, bundle.add_together(members), strict=True)) if bundle else {}
+        in_order = [offsets[name] for name in plan.part.arrays if bundle]
+        return Block(int(ids[0]), int(ids[-1]), [stamps[n] for n in plan.part.arrays], in_order)
 
     def _write_chunk(
         self, array: ZarrArray, bundle: Bundle | None, index: int, values: Array

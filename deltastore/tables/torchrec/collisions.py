@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from deltastore.devices import Download
 from deltastore.errors import UnsupportedError
 from deltastore.storage import Array
 from deltastore.store import Selection
@@ -136,6 +137,12 @@ class ManagedShard(Shard):
 
     def view(self, ids: Selection) -> dict[str, Array] | None:
         return None if self._inner.view(ids) is None else super().view(ids)
+
+    def start_read(self, ids: Selection, out: Mapping[str, Array], download: Download) -> None:
+        own = self._collisions.tensors()
+        super().start_read(ids, {name: out[name] for name in out if name in own}, download)
+        if out.keys() - own.keys():
+            self._inner.start_read(ids, {n: out[n] for n in out if n not in own}, download)
 
     def write(self, ids: Selection, values: Mapping[str, Array]) -> None:
         own = self._collisions.tensors()

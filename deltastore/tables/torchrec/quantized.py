@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deltastore.devices import Download, to_numpy
 from deltastore.errors import UnsupportedError
 from deltastore.storage import Array
 from deltastore.store import Selection, as_ids
@@ -46,7 +47,7 @@ def _remapping(tbe: Any, index: int) -> Array | None:
 
 
 class QuantizedShard(Shard):
-    """Only for writing. `parts` are the table's codes, and their scale and bias if it has those."""
+    """It cannot be saved. `parts` are the table's codes, and any scales and biases."""
 
     def __init__(self, region: Region, tbe: Any, index: int, parts: tuple[Any, ...]) -> None:
         self._row_of = _remapping(tbe, index)
@@ -86,6 +87,17 @@ class QuantizedShard(Shard):
 
     def view(self, ids: Selection) -> dict[str, Array] | None:
         return None if self._bits or self._row_of is not None else super().view(ids)
+
+    def start_read(self, ids: Selection, out: Mapping[str, Array], download: Download) -> None:
+        """An id that pruning has dropped reads as row 0."""
+        if self._row_of is not None:
+            ids = np.maximum(self._row_of[as_ids(ids)], 0).astype(np.int64)
+        at = torch.from_numpy(as_ids(ids)).to(self._codes.device)
+        parts = [self._codes, self._scales] if self._bits else [self._codes]
+        out[WEIGHT][:] = to_numpy(torch.cat([part.index_select(0, at) for part in parts], 1).cpu())
+
+    def owned(self, ids: Selection) -> Selection:
+        return ids if self._row_of is None else as_ids(ids)[self._row_of[as_ids(ids)] >= 0]
 
     def write(self, ids: Selection, values: Mapping[str, Array]) -> None:
         if self._row_of is not None:

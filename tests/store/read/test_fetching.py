@@ -11,7 +11,9 @@ from tests.support.stores import rows
 
 
 @pytest.mark.parametrize(("budget", "once"), [(1 << 20, True), (1000, False)])
-def test_a_chunk_that_spans_windows_is_fetched_once_if_it_fits(disk, monkeypatch, budget, once):
+def test_a_chunk_that_spans_windows_is_fetched_once_if_it_fits(
+    disk, monkeypatch, no_gaps, budget, once
+):
     monkeypatch.setattr(fetching, "BUDGET", budget)
     store, expected = DeltaStore(disk.url, chunk_bytes=1600), rows(range(1000)).columns["weight"]
     store.commit({"t": rows(range(1000))}, step=0)

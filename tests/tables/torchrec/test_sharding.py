@@ -158,7 +158,7 @@ def watch_io(url):
     read, get = set(), LocalBackend.get
 
     def watch(self, path, limit, start=0):
-        read.add((url / path, start))
+        read.add((url / path, range(start, start + limit)))
         return get(self, path, limit, start)
 
     with Job("row+column+data").attach(url, chunk_bytes=1 << 14) as checkpointer:
@@ -168,7 +168,7 @@ def watch_io(url):
     seen = {"get": set(), "put": set()}
     for name, (path, at) in unbundled(url, "*/weight/c.*").items():
         array = name.split("/", 2)[2].rpartition("/")[0]
-        seen["get"] |= {array} if (path, at.start) in read else set()
+        seen["get"] |= {array} if any(path == p and at.start in some for p, some in read) else set()
         seen["put"] |= {array} if path.name.startswith(f"{dist.get_rank()}-") else set()
     return seen
 
