@@ -31,6 +31,7 @@ __all__ = [
     "DcpReader",
     "DeltaStore",
     "DeltaStoreError",
+    "Erased",
     "Follower",
     "InvalidInputError",
     "KeyedTable",
@@ -73,6 +74,7 @@ if TYPE_CHECKING:
     from deltastore.store import (
         ColumnInfo,
         DeltaStore,
+        Erased,
         Problem,
         Pruned,
         Repaired,

@@ -12,12 +12,15 @@ from deltastore.cli import (
     compact,
     copy,
     diff,
+    erase,
     get,
+    history,
     import_,
     log,
     prune,
     repair,
     restore,
+    revert,
     rollback,
     show,
     status,
@@ -31,8 +34,8 @@ from deltastore.errors import DamagedStoreError, DeltaStoreError, InvalidInputEr
 from deltastore.store.format import FORMAT
 
 _COMMANDS = (
-    *(log, status, show, diff, get, turnover, verify, repair),
-    *(compact, prune, tag, rollback, copy, restore, import_, upgrade),
+    *(log, status, show, diff, get, history, turnover, verify, repair),
+    *(compact, prune, tag, rollback, revert, erase, copy, restore, import_, upgrade),
 )
 _EXIT_CODES = {InvalidInputError: 2, NoStoreError: 3, DamagedStoreError: 4}
 _EPILOG = """\

@@ -6,11 +6,9 @@ examples:
 """
 
 import argparse
-import math
-from typing import Any
 
 from deltastore.cli.arguments import add_store, add_version, store_of
-from deltastore.cli.output import plain, print_json
+from deltastore.cli.output import plain, print_json, rows_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,10 +23,7 @@ def run(args: argparse.Namespace) -> int:
     store = store_of(args)
     read = store.read_raw if args.raw else store.read
     rows = read(args.table, args.ids, version=args.version, step=args.step)
-    found = {
-        key: {name: _plain_values(values[at].tolist()) for name, values in rows.columns.items()}
-        for at, key in enumerate(rows.ids.tolist())
-    }
+    found = {row["id"]: row["columns"] for row in rows_json(rows)}
     absent = sorted(set(args.ids) - found.keys())
     if args.json:
         print_json({"rows": [{"id": k, "columns": v} for k, v in found.items()], "absent": absent})
@@ -38,10 +33,3 @@ def run(args: argparse.Namespace) -> int:
     for key in absent:
         print(f"{key} has no row")
     return 0
-
-
-def _plain_values(values: Any) -> Any:
-    """JSON has no NaN, infinity or complex number, so those become strings."""
-    if isinstance(values, list):
-        return [_plain_values(value) for value in values]
-    return str(values) if isinstance(values, complex) or not math.isfinite(values) else values

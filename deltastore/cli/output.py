@@ -2,11 +2,12 @@
 
 import contextlib
 import json
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from deltastore.store import Progress, Version
+from deltastore.store import Progress, Rows, Version
 from deltastore.store.format import encode_extra
 
 
@@ -76,3 +77,17 @@ def progress_bar(title: str) -> Iterator[Progress]:
             bar.update(done - bar.n)
 
         yield update
+
+
+def rows_json(rows: Rows) -> list[dict[str, Any]]:
+    return [
+        {"id": key, "columns": {n: _plain_values(v[at].tolist()) for n, v in rows.columns.items()}}
+        for at, key in enumerate(rows.ids.tolist())
+    ]
+
+
+def _plain_values(values: Any) -> Any:
+    """JSON has no NaN, infinity or complex number, so those become strings."""
+    if isinstance(values, list):
+        return [_plain_values(value) for value in values]
+    return str(values) if isinstance(values, complex) or not math.isfinite(values) else values

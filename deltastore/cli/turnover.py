@@ -6,16 +6,18 @@ examples:
 
 import argparse
 
-from deltastore.cli.arguments import add_store, number_or_tag, store_of
+from deltastore.cli.arguments import add_store, store_of, version_or_time
 from deltastore.cli.output import print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store(parser)
     parser.add_argument("table", metavar="TABLE")
-    parser.add_argument("since", metavar="A", type=number_or_tag, help="a version's number or tag")
     parser.add_argument(
-        "until", metavar="B", type=number_or_tag, nargs="?", help="default: the newest"
+        "since", metavar="A", type=version_or_time, help="a version's number or tag"
+    )
+    parser.add_argument(
+        "until", metavar="B", type=version_or_time, nargs="?", help="default: the newest"
     )
 
 

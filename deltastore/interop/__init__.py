@@ -8,9 +8,11 @@ from deltastore.interop.formats import (
     EXPORT_FORMATS,
     IMPORT_FORMATS,
     export_changes,
+    export_ids,
     export_version,
     format_by_name,
     import_checkpoint,
     read_state_dict,
 )
+from deltastore.interop.id_files import read_ids
 from deltastore.interop.state_dict import state_dict_keys

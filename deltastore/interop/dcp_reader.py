@@ -16,7 +16,7 @@ from deltastore.errors import InvalidInputError, MismatchError
 from deltastore.interop.dcp_entries import Entries
 from deltastore.interop.foreign import Source
 from deltastore.storage import Folder, Url
-from deltastore.store import to_version_or_step
+from deltastore.store import VersionName, to_version_or_step
 from deltastore.store.read import History, Snapshot
 
 
@@ -31,7 +31,7 @@ class DcpReader(StorageReader):
         self,
         url: Url,
         *,
-        version: int | str | None = None,
+        version: VersionName | None = None,
         step: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -39,7 +39,7 @@ class DcpReader(StorageReader):
         self._folder = Folder(url, storage_options)
         self._number, self._entries = self._open(*to_version_or_step(version, step))
 
-    def _open(self, version: int | str | None, step: int | None = None) -> tuple[int, Entries]:
+    def _open(self, version: VersionName | None, step: int | None = None) -> tuple[int, Entries]:
         history = History.open(self._folder)
         record = history.resolve(version, step)
         return record.number, Entries.of(Snapshot.open(history, record))

@@ -12,13 +12,16 @@ from functools import partial
 from types import ModuleType
 from typing import Any, cast
 
+import numpy as np
+
 from deltastore.errors import InvalidInputError
 from deltastore.interop.destination import destination
 from deltastore.interop.foreign import Foreign
 from deltastore.interop.sources import find_files
 from deltastore.storage import RETRY_DELAYS, BrokenUploadError, Encoding, Folder
 from deltastore.store import Progress, Version, to_integer
-from deltastore.store.read import Snapshot
+from deltastore.store.format import IDENTITIES
+from deltastore.store.read import Snapshot, changed_rows, raw_ids_in
 from deltastore.store.write import Committer, Draft, Transaction, commit_copy
 
 log = logging.getLogger("deltastore")
@@ -56,6 +59,35 @@ def export_version(
 
 def export_changes(old: Snapshot, new: Snapshot, store: Folder, out: Folder, force: bool) -> None:
     _export(out, store, force, partial(_module("parquet").export_changes, old, new))
+
+
+def export_ids(
+    old: Snapshot,
+    new: Snapshot,
+    table: str,
+    top: Sequence[tuple[int, float]] | None,
+    store: Folder,
+    out: Folder,
+    force: bool,
+) -> None:
+    """Those of `top`, or else all that differ. A ZCH table's slots come with their raw ids."""
+    changed = (np.concatenate([rows.ids, rows.deleted]) for rows in changed_rows(old, new, table))
+    slots = new.tables[table].slots if table in new.tables else None
+
+    def write(folder: Folder, name: str) -> None:
+        with folder.open(name, "wb") as file:
+            file.write(b"id,raw_id\n" if slots else b"id\n")
+            for ids in batches:
+                lines = map(str, ids.tolist())
+                if slots is not None:
+                    raw_ids, used = raw_ids_in(
+                        new.read(table, new.present(table, ids), [IDENTITIES]), slots
+                    )
+                    lines = map("{},{}".format, new.present(table, ids)[used], raw_ids[used])
+                file.write("".join(f"{line}\n" for line in lines).encode())
+
+    batches = list(changed) if top is None else [np.array(sorted(key for key, _ in top), np.int64)]
+    _export(out, store, force, write)
 
 
 def _export(out: Folder, store: Folder, force: bool, write: Callable[[Folder, str], None]) -> None:

@@ -17,15 +17,12 @@ from deltastore.devices import to_numpy, to_torch
 from deltastore.errors import DeltaStoreError
 from deltastore.storage import Array, Encoding, Folder, Ids
 from deltastore.store import Rows, Version
-from deltastore.store.format import Column
+from deltastore.store.format import LOG_FIELDS, LOG_INDEX, LOG_VALUE, Column, log_table
 from deltastore.store.maintenance import Maintainer, Retention
 from deltastore.store.read import History, Snapshot
 from deltastore.store.write import Committer, commit_rows
 
 log = logging.getLogger("deltastore")
-
-_INDEX = "/lookups"
-_VALUE = "value"
 
 
 @dataclass(eq=False)
@@ -44,8 +41,6 @@ class Entry:
 
 
 class LookupLog:
-    FIELDS = ("ids", "states", "raw_ids", "runtime_meta")
-
     def __init__(self, folder: Folder) -> None:
         self._folder, self._committer = folder, Committer(folder, "tracker")
         self._maintainer: Maintainer | None = None
@@ -83,14 +78,14 @@ class LookupLog:
         wanted: dict[str, list[tuple[int, int, int, str]]] = {}
         for at, entry in enumerate(entries):
             for name, (variant, key, count) in entry.places.items():
-                wanted.setdefault(_table(fqn, name, variant), []).append((key, count, at, name))
+                wanted.setdefault(log_table(fqn, name, variant), []).append((key, count, at, name))
         if not wanted:
             return loaded
         snapshot = self._snapshot()
         for table, pieces in wanted.items():
             pieces.sort()
             keys = _keys([(key, count) for key, count, _, _ in pieces])
-            values = to_torch(snapshot.read(table, keys).columns[_VALUE]).to(self.device)
+            values = to_torch(snapshot.read(table, keys).columns[LOG_VALUE]).to(self.device)
             counts = [count for _, count, _, _ in pieces]
             for (_, _, at, name), some in zip(pieces, values.split(counts), strict=True):
                 loaded[at][name] = some
@@ -102,9 +97,9 @@ class LookupLog:
         fresh = [(fqn, e) for fqn, entries in self.entries.items() for e in entries if e.tensors]
         placed = [self._place(fqn, entry, written) for fqn, entry in fresh]
         for fqn, entry in self._removed:
-            deleted.setdefault(fqn + _INDEX, []).append((entry.serial, 1))
+            deleted.setdefault(fqn + LOG_INDEX, []).append((entry.serial, 1))
             for name, (variant, key, count) in entry.places.items():
-                deleted.setdefault(_table(fqn, name, variant), []).append((key, count))
+                deleted.setdefault(log_table(fqn, name, variant), []).append((key, count))
         tables = {
             name: _rows(written.get(name, []), deleted.get(name, [])) for name in written | deleted
         }
@@ -129,30 +124,32 @@ class LookupLog:
         for name, tensor in entry.tensors.items():
             values, variant = to_numpy(tensor), 0
             column = Column(values.dtype.name, values.shape[1:])
-            while self._columns.setdefault(_table(fqn, name, variant), column) != column:
+            while self._columns.setdefault(log_table(fqn, name, variant), column) != column:
                 variant += 1  # A column keeps its dtype and width, so another needs another table.
             places[name] = (variant, self._next, len(values))
             keys = _keys([(self._next, len(values))])
-            written.setdefault(_table(fqn, name, variant), []).append((keys, values))
+            written.setdefault(log_table(fqn, name, variant), []).append((keys, values))
             self._next += len(values)
-        numbers = [n for name in self.FIELDS for n in places.get(name, (-1, 0, 0))]
+        numbers = [n for name in LOG_FIELDS for n in places.get(name, (-1, 0, 0))]
         row = np.array([[entry.batch, entry.bytes, *numbers]], np.int64)
-        written.setdefault(fqn + _INDEX, []).append((_keys([(entry.serial, 1)]), row))
+        written.setdefault(fqn + LOG_INDEX, []).append((_keys([(entry.serial, 1)]), row))
         return places
 
     def _open(self, snapshot: Snapshot) -> None:
         self.extra = snapshot.record.version().extra
         self._next = self.extra["next"]
-        self._columns = {name: table.columns[_VALUE] for name, table in snapshot.tables.items()}
+        self._columns = {name: table.columns[LOG_VALUE] for name, table in snapshot.tables.items()}
         for fqn in self.extra["tables"]:
-            self.entries[fqn], index = [], fqn + _INDEX
+            self.entries[fqn], index = [], fqn + LOG_INDEX
             if index not in self._columns:
                 continue
             rows = snapshot.read(index, snapshot.existing(index))
-            for serial, row in zip(rows.ids.tolist(), rows.columns[_VALUE].tolist(), strict=True):
+            for serial, row in zip(
+                rows.ids.tolist(), rows.columns[LOG_VALUE].tolist(), strict=True
+            ):
                 batch, size, *numbers = row  # Three numbers per field, as `_place` wrote them.
                 places = {}
-                for at, name in enumerate(self.FIELDS):
+                for at, name in enumerate(LOG_FIELDS):
                     variant, key, count = numbers[3 * at : 3 * at + 3]
                     if variant >= 0:
                         places[name] = (variant, key, count)
@@ -168,10 +165,6 @@ class LookupLog:
         return Snapshot.open(History.open(self._folder), self._committer.parent)
 
 
-def _table(fqn: str, name: str, variant: int) -> str:
-    return f"{fqn}/{name}" + (f"#{variant}" if variant else "")
-
-
 def _keys(runs: Sequence[tuple[int, int]]) -> Ids:
     return np.concatenate([np.empty(0, np.int64), *(np.arange(at, at + n) for at, n in runs)])
 
@@ -180,4 +173,4 @@ def _rows(written: Sequence[tuple[Ids, Array]], deleted: Sequence[tuple[int, int
     if not written:
         return Rows([], {}, _keys(deleted))
     keys, values = (np.concatenate(arrays) for arrays in zip(*written, strict=True))
-    return Rows(keys, {_VALUE: values}, np.setdiff1d(_keys(deleted), keys))
+    return Rows(keys, {LOG_VALUE: values}, np.setdiff1d(_keys(deleted), keys))

@@ -8,12 +8,12 @@ import numpy as np
 
 from deltastore.errors import UnsupportedError
 from deltastore.interop.destination import PARQUET_MARKER
+from deltastore.interop.id_files import RAW_ID
 from deltastore.storage import Folder, path_segment
 from deltastore.store import Progress, Rows, import_pyarrow
 from deltastore.store.format import Slots
 from deltastore.store.read import Snapshot, changed_rows, raw_ids_in, turnover
 
-_RAW_ID = "raw_id"
 _ROW_GROUP_BYTES = 32 << 20
 
 
@@ -51,7 +51,7 @@ def _changes(old: Snapshot, new: Snapshot, table: str) -> Iterator[Any]:
         yield _to_arrow(rows, now if len(rows) else None)
     if before is not None and now is not None:
         evicted = turnover(old, new, table).evicted
-        yield import_pyarrow().table({_RAW_ID: evicted, "deleted": np.ones(len(evicted), bool)})
+        yield import_pyarrow().table({RAW_ID: evicted, "deleted": np.ones(len(evicted), bool)})
 
 
 def _without_rows(snapshot: Snapshot, table: str) -> Any:
@@ -61,10 +61,10 @@ def _without_rows(snapshot: Snapshot, table: str) -> Any:
 def _to_arrow(rows: Rows, slots: Slots | None) -> Any:
     if slots is None:
         return rows.to_arrow()
-    if _RAW_ID in rows.columns:
-        raise UnsupportedError(f"The column {_RAW_ID!r} would hide the raw ids. Export as zarr.")
+    if RAW_ID in rows.columns:
+        raise UnsupportedError(f"The column {RAW_ID!r} would hide the raw ids. Export as zarr.")
     raw_ids, used = raw_ids_in(rows, slots)
-    return rows.to_arrow().add_column(1, _RAW_ID, import_pyarrow().array(raw_ids, mask=~used))
+    return rows.to_arrow().add_column(1, RAW_ID, import_pyarrow().array(raw_ids, mask=~used))
 
 
 def _write(folder: Folder, path: str, table: str, empty: Any, row_groups: Iterable[Any]) -> None:

@@ -17,6 +17,7 @@ from deltastore.errors import InvalidInputError, MismatchError
 from deltastore.interop.lookup_log import Entry, LookupLog
 from deltastore.storage import Folder, Url
 from deltastore.store import Version, to_integer, to_number
+from deltastore.store.format import LOG_FIELDS
 
 _RAW = {"raw_ids", "runtime_meta"}
 
@@ -101,7 +102,7 @@ class TrackerStore(stock.DeltaStore):  # type: ignore[misc]
         store._tracker = tracker
         for fqn, lookups in tracker.store.per_fqn_lookups.items():
             for lookup in lookups:
-                fields = {name: getattr(lookup, name, None) for name in LookupLog.FIELDS}
+                fields = {name: getattr(lookup, name, None) for name in LOG_FIELDS}
                 store.append(lookup.batch_idx + skipped, fqn, **fields)  # type: ignore[arg-type]
         tracker.store = store
         return store
@@ -126,7 +127,7 @@ class TrackerStore(stock.DeltaStore):  # type: ignore[misc]
         raw_ids: Tensor | None = None,
         runtime_meta: Tensor | None = None,
     ) -> None:
-        fields = dict(zip(LookupLog.FIELDS, (ids, states, raw_ids, runtime_meta), strict=True))
+        fields = dict(zip(LOG_FIELDS, (ids, states, raw_ids, runtime_meta), strict=True))
         tensors = {name: t for name, t in fields.items() if t is not None or name == "ids"}
         for name, tensor in tensors.items():
             if not isinstance(tensor, Tensor):

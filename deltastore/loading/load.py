@@ -15,7 +15,7 @@ from deltastore.loading.planner import plan_load
 from deltastore.loading.restore import FoundVersion
 from deltastore.model import LiveModel
 from deltastore.storage import Folder, Url
-from deltastore.store import Version, to_flag
+from deltastore.store import Version, VersionName, to_flag
 from deltastore.store.format import BOOKKEEPING
 from deltastore.store.read import History, moving_on, reading_ahead
 
@@ -26,7 +26,7 @@ def load(
     model: nn.Module,
     url: Url,
     *,
-    version: int | str | None = None,
+    version: VersionName | None = None,
     step: int | None = None,
     tables: Collection[str] | None = None,
     rename: Mapping[str, str] | None = None,

@@ -1,7 +1,7 @@
 """A load that has been checked, and the one place where it is carried out."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -10,7 +10,7 @@ from deltastore.loading.rows import Binding, ShardRows, load_rows
 from deltastore.model import LiveModel
 from deltastore.storage import run_all
 from deltastore.store.read import Snapshot
-from deltastore.tables import Action, caches_of
+from deltastore.tables import Action, Shard, caches_of
 
 _WORTH_A_THREAD = 1 << 20
 
@@ -69,14 +69,28 @@ class LoadPlan:
             load_rows(self.snapshot, self.streamed)
             _write_fetched(self.fetched)
         finally:  # Caches and other trackers must hear of a partial load too.
-            for cache in caches_of(written):
-                cache.drop()
-            for shard in written:
-                shard.after_writes()
+            _after_writes(written)
         if on_rows_loaded is not None:
             on_rows_loaded()
         for action in self.after_rows:
             action()
+
+
+def write_into(model: LiveModel, rows: Sequence[ShardRows]) -> None:
+    """Only those rows, into a model that has been flushed."""
+    rows = [each for each in rows if len(each.ids)]
+    try:
+        _write_fetched(rows)
+    finally:
+        _after_writes({each.shard for each in rows})
+        model.wait_for_devices()
+
+
+def _after_writes(shards: Collection[Shard]) -> None:
+    for cache in caches_of(shards):
+        cache.drop()
+    for shard in shards:
+        shard.after_writes()
 
 
 def _write_fetched(fetched: Sequence[ShardRows]) -> None:

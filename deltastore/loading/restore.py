@@ -13,7 +13,7 @@ from deltastore.loading.resume import RESTORE_ADVICE
 from deltastore.model import LiveModel, Stateful
 from deltastore.ranks import Ranks
 from deltastore.storage import Folder
-from deltastore.store import Version
+from deltastore.store import Version, VersionName
 from deltastore.store.format import (
     BOOKKEEPING,
     FROZEN,
@@ -39,7 +39,7 @@ class RestoreRequest:
 
     folder: Folder
     is_own: bool
-    version: int | str | None
+    version: VersionName | None
     step: int | None
     strict: bool
     rename: Mapping[str, str]

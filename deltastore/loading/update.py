@@ -35,12 +35,14 @@ def plan_update(
     model: LiveModel,
     options: LoadOptions,
     budget: int,
+    *,
+    must_compare: bool,
 ) -> LoadPlan:
     """`budget` is the most memory that rows may take, unless a quarter of the tables is more.
 
     Applying the plan can fail only if it streams, which a first load does.
     """
-    if current is not None and _deltas_are_quicker(current, target, model):
+    if current is not None and not must_compare and _deltas_are_quicker(current, target, model):
         # If a delta is missing, it was most likely pruned. If not, the whole chain will say so too.
         with contextlib.suppress(DamagedStoreError, NoRoomError):
             deltas = Deltas.between(history, current, target)

@@ -25,6 +25,7 @@ from deltastore.saving.checks import (
 )
 from deltastore.saving.decision import Baseline, SaveRequest, decide
 from deltastore.saving.dense_changes import saved_entries
+from deltastore.saving.editing import erase_in_job, revert_in_job
 from deltastore.saving.finiteness import Finiteness, Refuses
 from deltastore.saving.job import SaveContext, SaveJob
 from deltastore.saving.maintenance import BackgroundMaintenance
@@ -36,7 +37,7 @@ from deltastore.saving.tracked_model import TrackedModel
 from deltastore.storage import Encoding, Folder
 from deltastore.store import Version
 from deltastore.store.format import RANDOM, Encoded, Kind
-from deltastore.store.maintenance import Retention, check_can_tag
+from deltastore.store.maintenance import Erased, Retention, check_can_tag
 from deltastore.store.read import History, Snapshot
 from deltastore.store.write import Committer, Draft, LostStoreError
 from deltastore.tables import Shard
@@ -234,6 +235,30 @@ class Saver:
                 return self.model.audit(self._open_baseline) if self._state.baseline else {}
 
         return self.in_turn("audit", audit)
+
+    def revert(self, rows: Any, version: Any, step: Any, raw: Any) -> None:
+        def revert() -> None:
+            with self._ranks.hang_up_if_interrupted():
+                revert_in_job(self._context, rows, version, step, raw)
+
+        self.in_turn("revert", revert)
+
+    def erase(self, rows: Any, raw: Any) -> Erased:
+        def erase() -> Erased:
+            baseline, committer = self._state.baseline, self._context.committer
+            with self._ranks.hang_up_if_interrupted():
+                was_newest = self._ranks.on_leader(
+                    lambda: baseline and baseline.record == committer.parent
+                )
+                erased, newest = erase_in_job(
+                    self._context, rows, raw, is_writer=baseline is not None
+                )
+            if baseline and was_newest and newest and newest.number == baseline.record.number + 1:
+                # That version has all of its dense state, and the next cannot refer past it.
+                self._state = State(self._state.phase, Baseline(newest, baseline.tables))
+            return erased
+
+        return self.in_turn("erase", erase)
 
     def mark_dirty(self, table: str, ids: Any) -> None:
         self.check("mark_dirty")

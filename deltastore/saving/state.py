@@ -8,7 +8,7 @@
     LOST_STORE     refused           refused    compares  marks
     CLOSED         refused           refused    refused   refused
 
-`wait` and `close` are allowed in all.
+`revert` is like `audit`, and `erase` like `restore`. `wait` and `close` are allowed in all.
 """
 
 import enum
@@ -20,7 +20,9 @@ from deltastore.saving.decision import Baseline
 from deltastore.saving.job import SaveJob
 from deltastore.store.write import LostStoreError
 
-Call = Literal["save", "restore", "audit", "mark_dirty", "stop_requested", "due", "wait"]
+Call = Literal[
+    "save", "restore", "revert", "erase", "audit", "mark_dirty", "stop_requested", "due", "wait"
+]
 
 
 class Phase(enum.Enum):
@@ -48,7 +50,7 @@ class State:
         """Raises if the call is refused in this phase."""
         if self.phase is Phase.CLOSED and call != "wait":
             raise DeltaStoreError("It is closed. Attach a new one to the model.")
-        if self.phase is Phase.LOST_STORE and call in ("save", "restore"):
+        if self.phase is Phase.LOST_STORE and call in ("save", "restore", "erase"):
             raise ConflictError(self.cause)
         if self.phase is Phase.PARTLY_LOADED and call == "save":
             raise DeltaStoreError(

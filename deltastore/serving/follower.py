@@ -1,5 +1,6 @@
 """Keeps a serving model up to date with a store."""
 
+import contextlib
 import logging
 import math
 import threading
@@ -28,6 +29,7 @@ from deltastore.storage import Folder, Ids, Url
 from deltastore.store import (
     Selection,
     Version,
+    VersionName,
     as_ids,
     check_callable,
     merge_sorted,
@@ -37,7 +39,7 @@ from deltastore.store import (
     to_version_or_step,
 )
 from deltastore.store.format import Record
-from deltastore.store.read import History, moving_on
+from deltastore.store.read import History, PrunedError, moving_on
 from deltastore.tables import Shard
 from deltastore.turns import Turns
 
@@ -48,13 +50,13 @@ log = logging.getLogger("deltastore")
 class _Pin:
     """The version asked for. Its `record` is kept even if it is pruned, until a tag moves."""
 
-    version: int | str | None
+    version: VersionName | None
     step: int | None
     record: Record | None = None
 
     @property
     def names_a_version(self) -> bool:
-        return isinstance(self.version, int) or self.step is not None
+        return isinstance(self.version, int | datetime) or self.step is not None
 
 
 class _NotServingError(DeltaStoreError, TimeoutError):
@@ -88,7 +90,7 @@ class Follower:
         tables: Collection[str] | None = None,
         rename: Mapping[str, str] | None = None,
         dense: bool = True,
-        version: int | str | None = None,
+        version: VersionName | None = None,
         step: int | None = None,
         interval: float | None = None,
         staging_bytes: int | None = None,
@@ -115,6 +117,7 @@ class Follower:
         self._current: Record | None = None
         self._newest: Record | None = None
         self._chooser: Chooser | None = None
+        self._erasures, self._must_compare = 0, False
         self._unused_tables = 0  # Of the version that it serves.
         self._no_room: tuple[Record, NoRoomError] | None = None
         self._said, self._model_changed = "", False
@@ -155,7 +158,7 @@ class Follower:
             return newest.number
         return max(0, newest.number - current.number)
 
-    def pin(self, version: int | str | None = None, *, step: int | None = None) -> None:
+    def pin(self, version: VersionName | None = None, *, step: int | None = None) -> None:
         """Makes refreshes go to that version and stay there. With no argument, to the newest."""
         self._pin = _Pin(*to_version_or_step(version, step))
 
@@ -228,15 +231,21 @@ class Follower:
     def _refresh(self) -> Callable[[], dict[str, Ids | None]] | None:
         """Returns a way to list the ids that have changed, if it has moved."""
         wanted = self._find_wanted()
+        erasures = self._newest.erasures if self._newest else 0
+        self._must_compare = erasures != self._erasures  # Even its own version has changed.
         if wanted is not None and wanted == self._current:
             self._model_changed = False
-        if wanted is None or wanted == self._current:
-            return None
-        plan = self._plan_if_it_fits(wanted)
+        plan = None if wanted in (None, self._current) else self._plan_if_it_fits(wanted)
+        if plan is None and self._must_compare and self._current and self._history:
+            self._lock._run_alone(self._rediscover)
+            with contextlib.suppress(PrunedError):  # It has nothing to compare with.
+                plan = self._plan(self._current)
+        self._erasures = erasures if plan is None else self._erasures
         if plan is None:
             return None
         whole, rows = [each.shard for each in plan.streamed], [each[:2] for each in plan.fetched]
         self._lock._run_alone(partial(self._apply, plan))
+        self._erasures = erasures
         if self._current == wanted and not (self._newest and self._newest.not_finite):
             self._said, self._model_changed = "", False
         return partial(_changed_ids, whole, rows)
@@ -274,7 +283,13 @@ class Follower:
         budget = free_memory() // 2 if self._budget is None else self._budget
         try:
             return plan_update(
-                self._history, self._current, target, self._live, self._options, budget
+                self._history,
+                self._current,
+                target,
+                self._live,
+                self._options,
+                budget,
+                must_compare=self._must_compare,
             )
         except NoRoomError as error:
             self._no_room = target, NoRoomError(str(error))
@@ -318,7 +333,8 @@ class Follower:
                 self._say(f"Waiting for the tag {pin.version!r} at {self._folder}.")
                 return None
         known = pin.record
-        if known is None or known.store != newest.store or wanted not in (None, known.number):
+        has_moved = known and isinstance(wanted, int) and wanted != known.number
+        if known is None or known.store != newest.store or has_moved:
             pin.record = history.resolve(pin.version, pin.step)
         return pin.record
 

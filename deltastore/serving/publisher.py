@@ -20,7 +20,7 @@ from deltastore.serving.stream import StreamGuard
 from deltastore.storage import Codec, Encoding, Folder, Url
 from deltastore.store import Version, to_choice, to_flag, to_number
 from deltastore.store.format import IDENTITIES, MODEL, WEIGHT, Encoded, Tagged
-from deltastore.store.maintenance import Retention
+from deltastore.store.maintenance import Erased, Retention
 
 
 class Publisher:
@@ -106,6 +106,10 @@ class Publisher:
     def stats(self) -> dict[str, float]:
         """As `Checkpointer.stats`."""
         return self._saver.stats()
+
+    def erase(self, rows: Mapping[str, Any], *, raw: bool = False) -> Erased:
+        """As `Checkpointer.erase`, for the stream."""
+        return self._saver.erase(rows, raw)
 
     def mark_dirty(self, table: str, ids: Any = None) -> None:
         """Says that rows, by default all, were written in a way that tracking cannot see."""

@@ -5,10 +5,12 @@ imports only from those before it: `format`, `read`, `write` and `maintenance`.
 """
 
 from deltastore.store.arguments import (
+    VersionName,
     check_callable,
     check_name,
     is_number,
     to_choice,
+    to_chosen_rows,
     to_count,
     to_flag,
     to_ids,
@@ -19,7 +21,7 @@ from deltastore.store.arguments import (
     to_version_or_step,
 )
 from deltastore.store.delta_store import DeltaStore, folder_of
-from deltastore.store.maintenance import Problem, Pruned, Repaired, Report
+from deltastore.store.maintenance import Erased, Problem, Pruned, Repaired, Report
 from deltastore.store.results import ColumnInfo, Progress, TableInfo, Turnover, Version
 from deltastore.store.rows import Rows, import_pyarrow
 from deltastore.store.selection import (

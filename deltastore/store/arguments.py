@@ -6,15 +6,18 @@ import numbers
 import operator
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from deltastore.errors import InvalidInputError
+from deltastore.errors import InvalidInputError, noting
 from deltastore.storage import Array, Ids
 
+VersionName = int | str | datetime
+"""A version's number, a tag's name, or a time at which it was the newest."""
 _LONGEST_NAME = 4096
 
 
@@ -86,12 +89,27 @@ def is_number(text: str) -> bool:
     return re.fullmatch(r"\s*[-+]?\d+\s*", text) is not None
 
 
-def to_version(value: Any, what: str) -> int | str:
-    """A version's number, or a tag's name."""
+def to_version(value: Any, what: str) -> VersionName:
+    if isinstance(value, datetime):
+        try:
+            return value.astimezone(UTC)  # A naive one is local time.
+        except (ValueError, OverflowError):
+            raise InvalidInputError(f"{what} is a time that is out of range: {value}.") from None
     return to_tag(value, what) if isinstance(value, str) else to_integer(value, what)
 
 
-def to_version_or_step(version: Any, step: Any) -> tuple[int | str | None, int | None]:
+def to_chosen_rows(rows: Any) -> dict[str, Ids]:
+    """Checks `{table: ids}`, and sorts the ids."""
+    if not isinstance(rows, Mapping):
+        raise InvalidInputError(f"rows must map table names to ids, not {rows!r:.60}.")
+    for table in rows:
+        with noting("rows must map table names to ids."):
+            check_name(table, "table")
+    lists = {n: sorted(ids) if isinstance(ids, set | frozenset) else ids for n, ids in rows.items()}
+    return {name: np.unique(to_ids(ids, f"rows[{name!r}]")) for name, ids in lists.items()}
+
+
+def to_version_or_step(version: Any, step: Any) -> tuple[VersionName | None, int | None]:
     if version is not None and step is not None:
         raise InvalidInputError("Give either a version or a step, not both.")
     return (

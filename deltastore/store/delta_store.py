@@ -12,7 +12,9 @@ from numpy.typing import ArrayLike
 from deltastore.errors import InvalidInputError
 from deltastore.storage import Codec, Encoding, Folder, Url, on_executor, run_all
 from deltastore.store.arguments import (
+    VersionName,
     check_callable,
+    to_chosen_rows,
     to_count,
     to_flag,
     to_ids,
@@ -22,14 +24,17 @@ from deltastore.store.arguments import (
     to_version,
 )
 from deltastore.store.maintenance import (
+    Erased,
     Pruned,
     Repaired,
     Report,
     Retention,
     compact_version,
+    erase_rows,
     mirror_store,
     prune_store,
     repair_store,
+    revert_rows,
     roll_back,
     tag_if_it_opens,
     untag_version,
@@ -37,6 +42,7 @@ from deltastore.store.maintenance import (
 )
 from deltastore.store.read import (
     History,
+    RowHistory,
     Snapshot,
     describe,
     describe_table,
@@ -61,7 +67,7 @@ class DeltaStore:
 
     Making one touches nothing: the first `commit` creates the store. `codec` and `chunk_bytes`
     apply to what this object writes. If they are left out, `compact` keeps those of the version.
-    A `version` is a number or a tag's name. With neither it nor `step`, the newest is meant.
+    A `version` is a number, a tag or a time. With neither it nor `step`, the newest is meant.
     """
 
     def __init__(
@@ -91,7 +97,7 @@ class DeltaStore:
         return describe(history, history.kept())
 
     def tables(
-        self, *, version: int | str | None = None, step: int | None = None
+        self, *, version: VersionName | None = None, step: int | None = None
     ) -> dict[str, TableInfo]:
         """Each table's size and columns, by name."""
         history = self._open()
@@ -106,7 +112,7 @@ class DeltaStore:
         ids: ArrayLike | None = None,
         *,
         columns: Iterable[str] | None = None,
-        version: int | str | None = None,
+        version: VersionName | None = None,
         step: int | None = None,
     ) -> Rows:
         """Returns rows sorted by id, and fetches only the chunks that may hold them.
@@ -123,7 +129,7 @@ class DeltaStore:
         *,
         batch_rows: int | None = None,
         columns: Iterable[str] | None = None,
-        version: int | str | None = None,
+        version: VersionName | None = None,
         step: int | None = None,
     ) -> Iterator[Rows]:
         """Streams one version of a table in id order, by default about 64 MiB at a time."""
@@ -141,7 +147,7 @@ class DeltaStore:
         raw_ids: ArrayLike,
         *,
         columns: Iterable[str] | None = None,
-        version: int | str | None = None,
+        version: VersionName | None = None,
         step: int | None = None,
     ) -> Rows:
         """Reads a table behind managed collisions by raw id. It scans the table's identities.
@@ -152,30 +158,107 @@ class DeltaStore:
         names = None if columns is None else to_names(columns, "columns")
         return self._with(version, step, lambda each: read_raw(each, table, wanted, names))
 
-    def turnover(self, table: str, since: int | str, until: int | str | None = None) -> Turnover:
+    def turnover(
+        self, table: str, since: VersionName, until: VersionName | None = None
+    ) -> Turnover:
         """The raw ids that a ZCH or keyed table admitted and evicted between two versions."""
         return self._between(since, until, partial(turnover, table=table))
 
     def changes(
         self,
-        since: int | str,
-        until: int | str | None = None,
+        since: VersionName,
+        until: VersionName | None = None,
         *,
         top: int | None = None,
         tables: Iterable[str] | None = None,
         columns: Iterable[str] | None = None,
+        old: bool = False,
     ) -> dict[str, Rows]:
         """The rows that differ between two versions, as they are in `until`, and those deleted.
 
         With `top`, only that many rows per table: those whose weights moved furthest. With
-        `tables` or `columns`, it reads, compares and returns only those.
+        `tables` or `columns`, it reads, compares and returns only those. With `top` or `old`, each
+        result has its `distances`, and with `old` the rows as they were in `since`.
         """
         top = None if top is None else to_count(top, "top")
         tables = None if tables is None else to_names(tables, "tables")
         columns = None if columns is None else to_names(columns, "columns")
         return self._between(
-            since, until, lambda old, new: net_changes(old, new, top, tables, columns)
+            since,
+            until,
+            partial(
+                net_changes, top=top, tables=tables, columns=columns, with_old=to_flag(old, "old")
+            ),
         )
+
+    def history(
+        self,
+        table: str,
+        ids: ArrayLike,
+        *,
+        since: VersionName | None = None,
+        until: VersionName | None = None,
+        columns: Iterable[str] | None = None,
+        raw: bool = False,
+    ) -> Iterator[tuple[Version, Rows]]:
+        """The rows in the first kept version from `since` on, and in each in which one has changed.
+
+        Abandoned versions are among them. `deleted` has the ids that have just lost their row.
+        """
+        history, wanted = self._open(), distinct(to_ids(ids, "ids"))
+        names = None if columns is None else to_names(columns, "columns")
+        last = self._snapshot(None if until is None else to_version(until, "until"), None)
+        rows = RowHistory(history, last, table, wanted, names, to_flag(raw, "raw"))
+        first = 1 if since is None else history.first_from(to_version(since, "since"))
+        kept = history.kept()
+        versions = {version.number: version for version in describe(history, kept)}
+        records = [record for record in kept if first <= record.number <= last.record.number]
+        return ((versions[record.number], found) for record, found in rows.through(records))
+
+    def revert(
+        self,
+        rows: Mapping[str, ArrayLike],
+        version: VersionName | None = None,
+        *,
+        step: int | None = None,
+        raw: bool = False,
+        dry_run: bool = False,
+    ) -> Version:
+        """Commits a version that equals the newest, but has those rows as they were in that one.
+
+        Their optimizer state goes back with them. A job that is still saving gets a ConflictError.
+        A dry run describes the version, with the number of `rows` that would change.
+        """
+        chosen, raw, dry_run = (
+            to_chosen_rows(rows),
+            to_flag(raw, "raw"),
+            to_flag(dry_run, "dry_run"),
+        )
+        if version is None and step is None:
+            raise InvalidInputError("Name the version or the step to take the rows from.")
+        history = self._open()
+        with self._commit_lock:
+            self._committer = self._committer if dry_run else None
+            return revert_rows(
+                history, history.resolve(version, step), chosen, raw=raw, dry_run=dry_run
+            )
+
+    def erase(
+        self, rows: Mapping[str, ArrayLike], *, raw: bool = False, dry_run: bool = False
+    ) -> Erased:
+        """Takes those rows out of every version. They then read as zeros, or if keyed are absent.
+
+        It ends by adding a version, so a job that is still saving gets a ConflictError. It is safe
+        to kill, and running it again finishes the work.
+        """
+        chosen, raw, dry_run = (
+            to_chosen_rows(rows),
+            to_flag(raw, "raw"),
+            to_flag(dry_run, "dry_run"),
+        )
+        with self._commit_lock:
+            self._committer = self._committer if dry_run else None
+            return erase_rows(self._open(), chosen, raw=raw, dry_run=dry_run)
 
     def commit(self, tables: Mapping[str, Rows], *, step: int, extra: Any = None) -> Version:
         """Writes and deletes rows of keyed tables, as one durable version.
@@ -194,7 +277,7 @@ class DeltaStore:
     def compact(
         self,
         *,
-        version: int | str | None = None,
+        version: VersionName | None = None,
         step: int | None = None,
         executor: Executor | None = None,
         progress: Progress | None = None,
@@ -236,17 +319,17 @@ class DeltaStore:
             retention.check_scores(self._open().kept())
         return prune_store(self._open(), retention, to_flag(dry_run, "dry_run"))
 
-    def drop(self, *versions: int | str, dry_run: bool = False) -> Pruned:
+    def drop(self, *versions: VersionName, dry_run: bool = False) -> Pruned:
         """Prunes just those versions. The newest and the tagged are refused."""
         history = self._open()
         named = [to_version(version, "versions") for version in versions]
         expiry = history.expiry()  # So that a drop that was killed can be run again.
-        left = [each for each in named if isinstance(each, str) or each not in expiry]
+        left = [each for each in named if not isinstance(each, int) or each not in expiry]
         retention = Retention(drop=frozenset(history.resolve(each).number for each in left))
         return prune_store(history, retention, to_flag(dry_run, "dry_run"))
 
     def tag(
-        self, name: str, version: int | str | None = None, *, step: int | None = None
+        self, name: str, version: VersionName | None = None, *, step: int | None = None
     ) -> Version:
         """Names a version, or moves the name to it. No prune drops a version that has a tag."""
         name, history = to_tag(name, "name"), self._open()
@@ -268,7 +351,7 @@ class DeltaStore:
 
     def rollback(
         self,
-        version: int | str | None = None,
+        version: VersionName | None = None,
         *,
         step: int | None = None,
         progress: Progress | None = None,
@@ -291,7 +374,7 @@ class DeltaStore:
         self,
         destination: "Url | DeltaStore",
         *,
-        version: int | str | None = None,
+        version: VersionName | None = None,
         step: int | None = None,
         progress: Progress | None = None,
     ) -> Version:
@@ -346,7 +429,10 @@ class DeltaStore:
         return self._history
 
     def _between(
-        self, since: int | str, until: int | str | None, action: Callable[[Snapshot, Snapshot], T]
+        self,
+        since: VersionName,
+        until: VersionName | None,
+        action: Callable[[Snapshot, Snapshot], T],
     ) -> T:
         for what, version in (("since", since), ("until", until)):
             if version is not None:
@@ -355,11 +441,11 @@ class DeltaStore:
         return self._with(until, None, partial(action, old))
 
     def _with(
-        self, version: int | str | None, step: int | None, action: Callable[[Snapshot], T]
+        self, version: VersionName | None, step: int | None, action: Callable[[Snapshot], T]
     ) -> T:
         return moving_on(lambda: action(self._snapshot(version, step)), version, step)
 
-    def _snapshot(self, version: int | str | None, step: int | None) -> Snapshot:
+    def _snapshot(self, version: VersionName | None, step: int | None) -> Snapshot:
         history = self._open()
         return Snapshot.open(history, history.resolve(version, step))
 

@@ -20,7 +20,7 @@ class Rows:
     """Some rows of one table.
 
     `ids` and `deleted` are int64 arrays, and `columns` maps names to arrays with one row per id.
-    The arrays are not copied.
+    The arrays are not copied. `changes` may also give the `old` rows, and `distances`.
     """
 
     def __init__(
@@ -33,6 +33,8 @@ class Rows:
         self.columns: dict[str, Array] = {
             name: _to_column(name, values, len(self.ids)) for name, values in columns.items()
         }
+        self.old: Rows | None = None
+        self.distances: Array | None = None
 
     def __len__(self) -> int:
         return len(self.ids)

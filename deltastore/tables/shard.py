@@ -176,6 +176,9 @@ class Shard(ABC):
             if not tensor.is_inference():
                 torch.autograd.graph.increment_version(tensor)
 
+    def forget_raw_ids(self, raw_ids: Ids) -> None:  # noqa: B027
+        """Takes them out of whatever it logs of its lookups."""
+
     def after_move(self) -> None:  # noqa: B027
         """Ends a load that has moved raw ids into other buckets."""
 

@@ -69,6 +69,11 @@ class KeyTracker(Tracker):
     def note_all(self, scan: Scan, columns: Columns) -> None:
         self._must_read_all = True
 
+    def forget_keys(self, ids: Ids) -> None:
+        left = ~np.isin(self._saved[0], ids)
+        self._saved = self._saved[0][left], self._saved[1][left]
+        self._unsure = np.setdiff1d(self._unsure, ids, assume_unique=True)
+
     def mark_saved(self) -> None:
         self._saved, self._unsure, self.never_saved = self._seen, _NONE, False
 

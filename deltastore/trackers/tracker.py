@@ -108,6 +108,9 @@ class Tracker:
         if self._prints is not None:
             self._layout = self._prints = None
 
+    def forget_keys(self, ids: Ids) -> None:
+        """Says that the store no longer has those rows, so that no save records their deletion."""
+
     def close(self) -> None:
         while self._closers:
             self._closers[-1]()

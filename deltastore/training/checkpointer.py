@@ -18,8 +18,16 @@ from deltastore.model import capture_training_state, checked_state
 from deltastore.ranks import TIMEOUT, Ranks
 from deltastore.saving import Saver, SaveRequest, SaverOptions, Track
 from deltastore.storage import Codec, Encoding, Folder, Url
-from deltastore.store import DeltaStore, Version, folder_of, to_flag, to_names, to_version_or_step
-from deltastore.store.maintenance import Retention
+from deltastore.store import (
+    DeltaStore,
+    Version,
+    VersionName,
+    folder_of,
+    to_flag,
+    to_names,
+    to_version_or_step,
+)
+from deltastore.store.maintenance import Erased, Retention
 from deltastore.store.read import moving_on
 from deltastore.store.write import Committer
 from deltastore.training.batches import warn_of_shared_generators
@@ -140,7 +148,7 @@ class Checkpointer:
 
     def restore(
         self,
-        version: int | str | None = None,
+        version: VersionName | None = None,
         *,
         step: int | None = None,
         source: Url | DeltaStore | None = None,
@@ -195,6 +203,24 @@ class Checkpointer:
             self._saver.go_on_from(plan, own, renamed=bool(request.rename))
         log_loaded("Restored", plan, started)
         return dataclasses.replace(found.version, skipped=plan.skipped)
+
+    def revert(
+        self,
+        rows: Mapping[str, Any],
+        version: VersionName | None = None,
+        *,
+        step: int | None = None,
+        raw: bool = False,
+    ) -> None:
+        """Loads just those rows, with their optimizer state, from that version into the model.
+
+        `rows` maps tables to ids, and is the same on all ranks. The next save holds them.
+        """
+        self._saver.revert(rows, version, step, raw)
+
+    def erase(self, rows: Mapping[str, Any], *, raw: bool = False) -> Erased:
+        """Zeroes or deletes those rows in the model, and erases them from every version."""
+        return self._saver.erase(rows, raw)
 
     def mark_dirty(self, table: str, ids: Any = None) -> None:
         """Says that rows, by default all, were written in a way that tracking cannot see.

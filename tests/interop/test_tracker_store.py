@@ -22,6 +22,7 @@ from tests.support.plain import restored
 from tests.support.processes import on_ranks
 from tests.support.recommender import Job
 from tests.support.states import assert_same
+from tests.support.stores import holders
 
 BATCH = st.integers(0, 8)
 ACTIONS = st.lists(
@@ -235,3 +236,17 @@ def test_compacting_keeps_the_last_raw_id_of_each_slot(url, memory):
     )
     assert sorted(found) == [(1, 12, 2), (2, 21, 1), (3, 31, 1)]
     assert (merged.batch_idx, last.batch_idx, last.raw_ids.tolist()) == (0, 3, [[23]])
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_an_erasure_reaches_the_logged_states_and_raw_ids(url, raw):
+    ids, raw_ids, states = torch.arange(3), torch.arange(3) + 0x1122334455667700, torch.rand(3, 4)
+    log = TrackerStore(url, UpdateMode.LAST)
+    log.append(0, "t", ids, states, raw_ids=raw_ids)
+    log.flush()  # So little does not compress.
+    assert holders(url, states[1]) and holders(url, raw_ids[1])
+    assert DeltaStore(url).erase({"t": raw_ids[1:2] if raw else [1]}, raw=raw).rows == {"t": 1}
+    assert holders(url, states[1], raw_ids[1]) == []
+    states[1], raw_ids[1] = 0, -1
+    found = lookups(TrackerStore(url, UpdateMode.LAST), ["states", "raw_ids"])
+    assert_same(found, {"t": [[0, ids, states, raw_ids]]})

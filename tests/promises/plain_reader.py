@@ -49,7 +49,7 @@ def chain(root, number):
         records[0] = document(root / f"full/{numbers[0]:012}.json")
     for record in records:
         folder = root / "layers" / record["layer"]["name"]
-        attributes = checked(folder / "zarr.json", record["layer"]["sha256"])["attributes"]
+        attributes = root_attributes(folder / "zarr.json", record["layer"]["sha256"])
         manifest = attributes.get("manifest", attributes)
         for rank, _, sha256, *_ in manifest.get("indexes", ()):
             index = checked(folder / f"{rank}.json", sha256)
@@ -57,6 +57,17 @@ def chain(root, number):
             for name, parts in index["parts"].items():
                 manifest["tables"][name]["parts"] += parts
         yield folder, manifest
+
+
+def root_attributes(path, sha256):
+    data = path.read_bytes()
+    attributes = json.loads(data)["attributes"]
+    if "replaces" not in attributes:
+        return checked(path, sha256)["attributes"]
+    body = data[data.index(b'{"manifest"') : data.rindex(b',"checksum":"')]
+    assert attributes["checksum"] == hashlib.sha256(body).hexdigest()
+    assert attributes["replaces"] == sha256 and "moved" not in attributes["manifest"]
+    return attributes
 
 
 def checked(path, sha256):
@@ -80,6 +91,9 @@ def table(root, number, name):
         for part in entry["parts"]:
             group = f"{segment(name)}/{part['group']}".rstrip("/")
             arrays = {n: array(folder, part, f"{group}/{segment(n)}")[...] for n in part["arrays"]}
+            for block, count in sorted(part.get("erased", {}).items(), key=lambda b: -int(b[0])):
+                end = min((int(block) + 1) * part["chunk_rows"], part["rows"])
+                arrays = {n: np.delete(a, range(end - count, end), 0) for n, a in arrays.items()}
             for key in arrays.pop("deleted", ()):
                 rows.pop(key, None)
             consecutive = (n for first, last, *_ in part["blocks"] for n in range(first, last + 1))

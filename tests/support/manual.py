@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import deltastore
 from deltastore.cli import main
@@ -35,6 +36,7 @@ def run_page(text, folder):
                 process.start()
                 process.join()
                 assert process.exitcode == 0, code
+    (folder / "tools").symlink_to(Path(__file__).parents[2] / "tools")
     with contextlib.chdir(folder):
         for line in commands:
             program, *arguments = shlex.split(line)

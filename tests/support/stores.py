@@ -52,3 +52,18 @@ def small_store(url, chunk_bytes=128, **options):
 
 def files(url):
     return {str(p.relative_to(url)): p.read_bytes() for p in sorted(url.rglob("*")) if p.is_file()}
+
+
+def holders(objects, *values):
+    """The objects, of a dict or a folder, in which the bytes of one of the values occur."""
+    objects = objects if isinstance(objects, dict) else files(objects)
+    needles = [np.asarray(value).tobytes() for value in values]
+    return sorted(name for name, data in objects.items() if any(each in data for each in needles))
+
+
+def without(tables, table, ids, *, keyed):
+    """What `contents` must give after an erasure."""
+    left = {key: row for key, row in tables.get(table, {}).items() if key not in ids}
+    for key in () if keyed else set(ids) & tables[table].keys():
+        left[key] = {name: bytes(len(value)) for name, value in tables[table][key].items()}
+    return tables | {table: left} if table in tables else tables

@@ -88,10 +88,21 @@ def maintained(report: Report, folder: Path, scale: float) -> None:
         discard(url, folder / "compacted")
 
 
+def row_history(url: Path) -> None:
+    list(deltastore.DeltaStore(url).history("0", [50_000]))
+
+
 def long_history(report: Report, folder: Path) -> None:
-    header = ["Restore", "`changes` over all", "`verify`", "`copy`"]
+    header = [
+        "Restore",
+        "`changes` over all",
+        "`history` of a row",
+        "`verify`",
+        "`copy`",
+        "`erase` of a row",
+    ]
     report.table("Two tables of 100,000 x 16, 100 rows each per save", "Versions", *header)
-    for saves, maintain in ((500, False), (500, True), (5000, True)):
+    for saves, maintain in ((200, True), (500, False), (500, True), (5000, True)):
         model, url = tables(2, 100_000), folder / "store"
         with deltastore.Checkpointer(model, url, maintain=maintain) as checkpointer:
             for step in repeats(saves):
@@ -100,8 +111,13 @@ def long_history(report: Report, folder: Path) -> None:
             settle(checkpointer)
             restore = median_seconds(checkpointer.restore)
         store = deltastore.DeltaStore(url)
-        times = [median_seconds(partial(store.changes, 1)), seconds(store.verify)]
+        times = [
+            median_seconds(partial(store.changes, 1)),
+            median_seconds(partial(row_history, url)),
+            seconds(store.verify),
+        ]
         times.append(seconds(partial(store.copy, folder / "copy")))
+        times.append(seconds(partial(store.erase, {"0": [50_000]})))
         name = f"{saves:,}" + ("" if maintain else ", with `maintain=False`")
         report.row(name, *map(duration, (restore, *times)))
         discard(url, folder / "copy")

@@ -34,6 +34,7 @@ from deltastore.store.format.dense_entries import (
 )
 from deltastore.store.format.layout import (
     group_documents,
+    is_root_of,
     pack_array,
     parse_root,
     part_array,
@@ -41,6 +42,7 @@ from deltastore.store.format.layout import (
     place_in_pack,
     place_in_part,
     place_of_header,
+    rewritten_root,
     root_document,
 )
 from deltastore.store.format.manifest import (
@@ -55,6 +57,7 @@ from deltastore.store.format.manifest import (
     check_part,
     check_whole,
     covers,
+    id_ranges_of,
     row_sizes,
     widest_row,
     written_rows,
@@ -62,6 +65,7 @@ from deltastore.store.format.manifest import (
 from deltastore.store.format.quantization import byte_span, dequantize, encode_as
 from deltastore.store.format.records import (
     COPYING,
+    ERASURES,
     EXPIRED,
     FORMAT,
     FULL,
@@ -101,6 +105,9 @@ from deltastore.store.format.schema import (
     FUSED_STATE_KEYS,
     IDENTITIES,
     IDS,
+    LOG_FIELDS,
+    LOG_INDEX,
+    LOG_VALUE,
     WEIGHT,
     Column,
     Slots,
@@ -108,6 +115,7 @@ from deltastore.store.format.schema import (
     Table,
     column_key,
     empty_rows,
+    log_table,
     weight_key,
 )
 from deltastore.store.format.tagged_json import (

@@ -1,5 +1,6 @@
 """The Zarr arrays and groups of a layer, where their bytes lie, and its root with the manifest."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 
 import msgspec
@@ -7,7 +8,7 @@ from msgspec import Raw, Struct
 
 from deltastore.storage import Codec, Folder, Place, Stamp, ZarrArray, group_metadata, path_segment
 from deltastore.store.format.manifest import Manifest, Pack, Part, RankIndex
-from deltastore.store.format.records import bundle_path, parse_document, prepare_parsing
+from deltastore.store.format.records import LayerRef, bundle_path, parse_document, prepare_parsing
 from deltastore.store.format.schema import DELETED, IDS, Table
 
 DENSE = "@dense"
@@ -105,6 +106,25 @@ prepare_parsing(_Group, _Wrapped, RankIndex)
 
 def root_document(manifest: Manifest, format: int) -> bytes:
     return group_metadata(msgspec.json.encode(manifest if format == 1 else _Wrapped(manifest)))
+
+
+def rewritten_root(manifest: Manifest, ref: LayerRef) -> bytes:
+    """No record has its checksum. So it has its own, which ties it to the root that it replaces."""
+    body = b'{"manifest":%b,"replaces":"%b"' % (msgspec.json.encode(manifest), ref.sha256.encode())
+    return group_metadata(
+        b'%b,"checksum":"%b"}' % (body, hashlib.sha256(body).hexdigest().encode())
+    )
+
+
+def is_root_of(data: bytes, ref: LayerRef) -> bool:
+    if hashlib.sha256(data).hexdigest() == ref.sha256:
+        return True
+    start = len(group_metadata(b"")) - 1
+    body = data[start : data.rfind(b',"checksum":"')]
+    sealed = b'%b,"checksum":"%b"}' % (body, hashlib.sha256(body).hexdigest().encode())
+    return body.endswith(b',"replaces":"%b"' % ref.sha256.encode()) and data == group_metadata(
+        sealed
+    )
 
 
 def parse_root(folder: Folder, path: str, data: bytes) -> Manifest:

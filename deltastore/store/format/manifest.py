@@ -57,6 +57,7 @@ class Part(Struct, frozen=True, omit_defaults=True):
     `arrays` maps the arrays' names, sorted, to the span of the column in each, or to None for all.
     Without `ids`, the ids are consecutive. A part of tombstones has `deleted` and nothing else.
     The chunks are in a `bundle`, or `chunks_per_object` in each object, or else one in each.
+    `erased` says, by block, how many rows have been taken out. A block may be left with none.
     """
 
     group: Annotated[str, Meta(pattern=r"\A(\d{1,19}_\d{1,19})?\Z")]
@@ -66,13 +67,15 @@ class Part(Struct, frozen=True, omit_defaults=True):
     blocks: list[Block]
     bundle: _Bundle = ""
     chunks_per_object: _Chunks = 0
+    erased: dict[int, _Positive] = {}
 
     def rows_in(self, block: int) -> int:
-        return min(self.chunk_rows, self.rows - block * self.chunk_rows)
+        rows = min(self.chunk_rows, self.rows - block * self.chunk_rows)
+        return rows - self.erased.get(block, 0) if self.erased else rows
 
     def is_consecutive(self, block: int) -> bool:
         """Whether the block's ids have no gap, so that nobody needs to fetch them."""
-        return self.blocks[block].last + 1 - self.blocks[block].first == self.rows_in(block)
+        return self.blocks[block].last + 1 - self.blocks[block].first == (self.rows_in(block) or 1)
 
 
 class TableEntry(Struct, frozen=True):
@@ -142,7 +145,8 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     """`varying` names the dense entries that are not the same on all `ranks`.
 
     `chunk_bytes` is the writer's setting, for compactions to keep. Reading does not need it, and
-    layers from release 0.1 do not have it.
+    layers from release 0.1 do not have it. While an erasure replaces the objects in `moved`, they
+    are read from beside their usual paths.
     """
 
     codec: Codec
@@ -153,6 +157,7 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     chunk_bytes: Annotated[int, Meta(ge=1, le=MAX_CHUNK_BYTES)] | None = None
     bundles: dict[_Bundle, tuple[_Offset, int]] = {}
     indexes: list[IndexRef] = []
+    moved: set[str] = set()
 
     def __post_init__(self) -> None:
         for entry in () if self.indexes else self.tables.values():
@@ -174,6 +179,17 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
         largest = max(sizes, default=Encoding.chunk_bytes)
         next_power_of_two = 1 << (largest - 1).bit_length()
         return Encoding(self.codec, min(next_power_of_two, MAX_CHUNK_BYTES))
+
+
+def id_ranges_of(parts: Mapping[str, list[Part]], tables: list[str]) -> list[tuple[int, int, int]]:
+    """The `ranges` of an `IndexRef`. `tables` are all of the layer's, sorted."""
+    ranges = []
+    for at, table in enumerate(tables):
+        blocks = [b for p in parts.get(table, ()) for i, b in enumerate(p.blocks) if p.rows_in(i)]
+        if table in parts:
+            firsts, lasts = [b.first for b in blocks], [b.last for b in blocks]
+            ranges.append((at, min(firsts, default=0), max(lasts, default=0)))
+    return ranges
 
 
 def row_sizes(schema: Table, arrays: Mapping[str, Span | None]) -> list[int]:
@@ -254,10 +270,12 @@ def check_part(schema: Table, part: Part) -> None:
     previous = -(1 << 64) if schema.keyed else -1
     for index, block in enumerate(part.blocks):
         gaps = block.last + 1 - block.first - part.rows_in(index)
-        _expect(previous < block.first and (gaps >= 0 if listed else gaps == 0), "bad id range")
         _expect(len(block.stamps) == len(part.arrays), "a block lacks chunks")
         _expect(len(block.offsets) == (len(part.arrays) if part.bundle else 0), "bad offsets")
-        previous = block.last
+        _expect(part.rows_in(index) >= 0 and (schema.keyed or not part.erased), "bad erasure")
+        if part.rows_in(index):
+            _expect(previous < block.first and (gaps >= 0 if listed else gaps == 0), "bad id range")
+            previous = block.last
     _expect(schema.rows is None or previous < schema.rows, "an id is outside its table")
 
 

@@ -29,6 +29,7 @@ MERGED = "merged"
 TAGS = "tags"
 TAGS_HEAD = f"{TAGS}/{HEAD}"
 COPYING = "copying.json"
+ERASURES = "erasures.json"
 
 LAYER_NAME = r"\A(\d{1,12})-(full-)?[0-9a-f]{16}\Z"
 """Its groups are the version's number, and `full-` if a compaction wrote the layer."""
@@ -135,6 +136,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
     this one, that was saved in full or made by a rollback. After a rollback, `rests_on` has the
     ranges of versions whose layers come before that of `base`. `not_finite` names tables and
     dense entries that have turned NaN or infinite. A repair has made up a record that is `lost`.
+    `erasures` is the store's count of those when the last of them ended.
     """
 
     store: str
@@ -152,6 +154,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
     stall: float | None = None
     duration: float | None = None
     lost: bool = False
+    erasures: Count = 0
 
     def __post_init__(self) -> None:
         edges = [0, *(edge for first, last in self.spans for edge in (first - 1, last))]

@@ -27,6 +27,10 @@ FUSED_STATE_KEYS = {
 }
 """The columns that a fused optimizer may have, each with TorchRec's key for it."""
 
+LOG_INDEX, LOG_VALUE = "/lookups", "value"
+LOG_FIELDS = ("ids", "states", "raw_ids", "runtime_meta")
+"""In a store of kind `tracker`, as `interop/lookup_log.py` describes."""
+
 _Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 Span = tuple[int, int]
 """A half-open range of the first axis of a column's values."""
@@ -89,6 +93,10 @@ def weight_key(table: str) -> str:
     return column_key(table, WEIGHT)
 
 
+def log_table(fqn: str, field: str, variant: int) -> str:
+    return f"{fqn}/{field}" + (f"#{variant}" if variant else "")
+
+
 def byte_edges(bits: int, edges: tuple[int, ...]) -> list[int]:
     """Where each column shard starts in a quantized row. Scale and bias take 4 bytes per shard."""
     sizes = [ceil_div((stop - start) * bits, 8) + 4 for start, stop in itertools.pairwise(edges)]
@@ -108,6 +116,13 @@ class Slots(Struct, frozen=True):
     input_size: int | None
     scale: _Int64 = 1
     step: _Int64 = 0
+
+    def erased(self, dtype: str) -> int:
+        """The identity of a slot whose raw id has been erased.
+
+        MPZCH stops looking at an empty slot, so one in the middle would hide the ids behind it.
+        """
+        return int(np.iinfo(dtype).min) if self.empty == -1 else self.empty
 
     def fits(self, stored: "Slots") -> bool:
         """Whether raw ids would find the slots that they had. An import knows less than a save."""

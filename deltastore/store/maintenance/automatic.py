@@ -4,10 +4,12 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator
 
-from deltastore.errors import DamagedStoreError, DeltaStoreError, NotFoundError
+from deltastore.errors import DamagedStoreError, DeltaStoreError, NotFoundError, StorageError
 from deltastore.storage import Folder, Spread, is_within, run_all
 from deltastore.store.format import (
+    ERASURES,
     FULL,
+    MAX_RECORD_BYTES,
     MERGED,
     VERSIONS,
     Chain,
@@ -23,7 +25,7 @@ from deltastore.store.maintenance.repair import discard_if_derived
 from deltastore.store.maintenance.retention import Retention, chain_starts
 from deltastore.store.read import Layer, list_layer
 from deltastore.store.results import Progress
-from deltastore.store.write import MendingHistory
+from deltastore.store.write import MendingHistory, OutdatedError
 
 log = logging.getLogger("deltastore")
 
@@ -60,6 +62,7 @@ class Maintainer:
         self._weights: dict[LayerRef, Weight] = {}
         self._unchecked: Iterator[int] = iter(())
         self._credit = self._rounds = 0
+        self._erasures: bytes | None = None
         self._damaged_path, self._left_as_they_are = "", set[int]()
         self.broken: int | None = None
         self.length: tuple[int, int] | None = None
@@ -78,6 +81,7 @@ class Maintainer:
         if history.cache is None or len(history.cache) > _MOST_CACHED_RECORDS:
             history.cache = {}
         history.check_identity()
+        self._has_seen_an_erasure()
         steps: list[Callable[[], object]] = [self._see_if_repaired]
         if self._shortens:
             steps += [self._sweep, lambda: shortened.append(self._shorten()), self._check_some]
@@ -87,7 +91,11 @@ class Maintainer:
             try:
                 try:
                     step()
-                except DamagedStoreError as error:
+                except (DamagedStoreError, OutdatedError, StorageError) as error:
+                    if self._has_seen_an_erasure():
+                        continue  # That explains it.
+                    if not isinstance(error, DamagedStoreError):
+                        raise
                     self._meet(error)
             except DeltaStoreError as error:
                 failures.append(error)
@@ -95,6 +103,16 @@ class Maintainer:
         if failures:
             raise failures[0]
         return shortened[0] if shortened else None
+
+    def _has_seen_an_erasure(self) -> bool:
+        """Since it was last asked. If so, it forgets the layers that it had open."""
+        before, self._erasures = (
+            self._erasures,
+            self._history.folder.get(ERASURES, MAX_RECORD_BYTES),
+        )
+        if before != self._erasures:
+            self._unchecked = iter(())
+        return before != self._erasures
 
     def sweep_merges(self, *, unfinished_too: bool = False) -> None:
         """Those that a round has replaced stay until the next, for whoever is reading them."""

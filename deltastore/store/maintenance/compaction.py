@@ -9,7 +9,7 @@ from deltastore.storage import Codec, Encoding, Spread
 from deltastore.store.format import FULL, LayerRef, Record, new_layer_path, numbered
 from deltastore.store.read import History, Snapshot
 from deltastore.store.results import Progress
-from deltastore.store.write import Transaction, copy_version, draft_of_copy
+from deltastore.store.write import OutdatedError, Transaction, copy_version, draft_of_copy
 
 log = logging.getLogger("deltastore")
 
@@ -40,7 +40,7 @@ def compact_version(
     """
     history.check_identity()  # We would drop whatever a later format has added.
     history.check_not_being_copied_to()
-    snapshot = Snapshot.open(history, record)
+    erasures, snapshot = history.erasures(), Snapshot.open(history, record)
     if snapshot.is_compact:
         return
     own, started = snapshot.encoding, time.perf_counter()
@@ -50,10 +50,16 @@ def compact_version(
     try:
         with Transaction(history.folder, draft) as transaction:
             copy_version(snapshot, transaction.writer, progress, spread)
-            size = transaction.commit_for(record, numbered(FULL, record.number)).bytes
+            size = transaction.commit_for(
+                record, numbered(FULL, record.number), lambda: history.erasures() == erasures
+            ).bytes
         seconds = time.perf_counter() - started
         log.info("Compacted version %d: %d bytes in %.3f s.", record.number, size, seconds)
-    except StorageError:
+    except (OutdatedError, StorageError):
+        if history.erasures() != erasures:
+            return compact_version(
+                history, record, progress, spread, codec=codec, chunk_bytes=chunk_bytes
+            )
         # A prune sweeps an unfinished layer once another compaction has won, or nobody needs it.
         if history.compacted(record) is None:
             history.check_kept(record)

@@ -93,6 +93,7 @@ def merge_layers(
     """Merges `chain[start:-1]`. A kill at any instant leaves only debris."""
     history.check_identity()  # We would drop whatever a later format has added.
     history.check_not_being_copied_to()
+    erasures = history.erasures()
     started, snapshot = time.perf_counter(), Snapshot.of_chain(history.folder, record, chain)
     tail, inner = Tail(history, snapshot, start), chain[start].merge
     first = 0 if start == 0 else inner.first if inner else snapshot.layers[start].number
@@ -104,7 +105,9 @@ def merge_layers(
         for table in tail.tables.keys() - whole:
             transaction.writer.delete(table, tail.deleted(table))
         merge_dense(snapshot, merge, transaction.writer)
-        size = transaction.commit_for(record, merge.marker_path).bytes
+        size = transaction.commit_for(
+            record, merge.marker_path, lambda: history.erasures() == erasures
+        ).bytes
     log.info(
         "Merged %d layers before version %d: %d bytes in %.3f s.",
         *(len(tail.layers), record.number, size, time.perf_counter() - started),

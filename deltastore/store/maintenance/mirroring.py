@@ -6,17 +6,20 @@ come the documents, of which the first new record goes last: with it, all new ve
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+import re
 from dataclasses import dataclass
 from functools import partial
 
 from deltastore.errors import ConflictError, DamagedStoreError, NotFoundError
-from deltastore.storage import Folder, map_in_threads, run_all, target_of
+from deltastore.storage import Folder, map_in_threads, run_all
 from deltastore.store.format import (
     COPYING,
     FULL,
     HEAD,
     IDENTITY,
+    LAYER_NAME,
+    LAYERS,
+    MERGED,
     TAGS,
     TAGS_HEAD,
     VERSIONS,
@@ -24,16 +27,25 @@ from deltastore.store.format import (
     Expiry,
     Head,
     LayerRef,
+    Merge,
     Record,
     Tags,
     number_of_layer,
     numbered,
     with_checksum,
 )
+from deltastore.store.maintenance.layer_copies import (
+    copy_layer,
+    copy_small_layer,
+    layers_in_use,
+    note_erasures,
+    pass_on_erasures,
+)
 from deltastore.store.maintenance.pruning import gaps, prune_store, record_expiry
 from deltastore.store.maintenance.retention import Retention, chain_starts, needed_numbers
-from deltastore.store.read import History, StoredObject, list_layer
+from deltastore.store.read import History, Layer
 from deltastore.store.results import Progress
+from deltastore.store.write import settle
 
 _TRIES = 10
 _SMALL_LAYER_BYTES = 8 << 20
@@ -55,18 +67,27 @@ def mirror_store(source: History, destination: Folder, progress: Progress | None
     source.resolve()  # An empty store is more likely a wrong URL than worth a mirror.
     mirror = _open_mirror(source, destination)
     for _ in range(_TRIES):
-        before = source.maintenance_marks()
+        before, erasures = source.maintenance_marks(), source.erasures()
+        is_behind = erasures != mirror.erasures()
         try:
-            wanted = _contents(source, mirror)
-            _copy_layers(source, mirror, wanted, progress)
+            wanted = _contents(source, mirror, keeps_own_compactions=not is_behind)
+            if source.identity.format > mirror.identity.format:
+                destination.replace(IDENTITY, with_checksum(source.identity))
+                destination.sync([IDENTITY])
+            if is_behind:
+                pass_on_erasures(source, mirror, wanted.layers)
+            _copy_layers(source, mirror, wanted, progress, all_absent=is_behind)
         except (DamagedStoreError, NotFoundError):
             if source.maintenance_marks() == before:
                 raise
         else:
             _copy_documents(source, mirror, wanted)
+            if is_behind:
+                _forget_all_but(mirror, wanted, erasures)
             _copy_merges(source, mirror, wanted.kept[-1])
             prune_store(mirror, Retention())
-            return wanted.kept[-1]
+            if source.erasures() == erasures:
+                return wanted.kept[-1]
     raise ConflictError(
         f"{source.folder} is pruned faster than it can be copied. Keep more versions meanwhile."
     )
@@ -99,19 +120,22 @@ def _lacks_some(expiry: Expiry, source: History) -> bool:
     return any(n in expiry and not tags.is_closed(n) for n in source.expiry().kept(last))
 
 
-def _contents(history: History, mirror: History) -> _Contents:
-    """Where the mirror has compacted a version by itself, that layer serves."""
+def _contents(history: History, mirror: History, *, keeps_own_compactions: bool) -> _Contents:
+    """The mirror's own compactions serve, unless they may hold rows that have been erased."""
     tags = history.tags()
     kept = [record for record in history.kept() if not tags.is_closed(record.number)]
     by_number = {record.number: record for record in kept}
     if not by_number.keys() >= set(tags.names.values()):
         raise NotFoundError(f"A tag in {history.folder} names a version that was pruned.")
-    compacted = {*history.numbers(FULL), *mirror.numbers(FULL), *history.expiry().anchors}
+    own = mirror.numbers(FULL) if keeps_own_compactions else []
+    compacted = {*history.numbers(FULL), *own, *history.expiry().anchors}
     numbers = sorted(needed_numbers(kept, compacted))
     markers, layers = {}, []
     for record in run_all(lambda n: by_number.get(n) or history.record(n), numbers):
         if record.number in compacted:
-            marker = mirror.compacted(record) or history.compacted(record)
+            marker = (record.number in own and mirror.compacted(record)) or history.compacted(
+                record
+            )
             if marker is None:
                 raise history.folder.damaged(numbered(FULL, record.number), "is missing")
             markers[record.number] = marker
@@ -122,11 +146,14 @@ def _contents(history: History, mirror: History) -> _Contents:
 
 
 def _copy_layers(
-    source: History, mirror: History, wanted: _Contents, progress: Progress | None
+    source: History,
+    mirror: History,
+    wanted: _Contents,
+    progress: Progress | None,
+    *,
+    all_absent: bool,
 ) -> None:
-    if source.identity.format > mirror.identity.format:
-        mirror.folder.replace(IDENTITY, with_checksum(source.identity))
-        mirror.folder.sync([IDENTITY])
+    """With `all_absent`, it also copies old ones that the mirror's own compactions had replaced."""
     newest, compacted = mirror.newest(), set(mirror.numbers(FULL))
     # A document reaches the mirror only after its layer has.
     present = {marker.layer.name for n, marker in wanted.markers.items() if n in compacted}
@@ -136,13 +163,16 @@ def _copy_layers(
         for ref in wanted.layers
         if ref.name not in present and ("-full-" in ref.name or number_of_layer(ref.name) > last)
     ]
+    if all_absent:
+        in_use = layers_in_use(mirror)
+        missing = [ref for ref in wanted.layers if ref not in in_use]
     done, total = 0, sum(ref.bytes for ref in missing)
     small = [ref for ref in missing if ref.bytes <= _SMALL_LAYER_BYTES]
     large = [ref for ref in missing if ref.bytes > _SMALL_LAYER_BYTES]
     # Small layers are copied side by side, and so are the objects of a large one.
-    small_ones = map_in_threads(partial(_copy_small_layer, source.folder, mirror.folder), small)
+    small_ones = map_in_threads(partial(copy_small_layer, source.folder, mirror.folder), small)
     large_ones = (
-        {"": size} for ref in large for size in _copy_layer(source.folder, mirror.folder, ref)
+        {"": size} for ref in large for size in copy_layer(source.folder, mirror.folder, ref)
     )
     paths: list[str] = []
     with contextlib.closing(small_ones):
@@ -171,8 +201,12 @@ def _copy_documents(source: History, mirror: History, wanted: _Contents) -> None
         create(numbered(VERSIONS, record.number), record)
 
     folder.create(COPYING, b"{}\n")
-    for number in wanted.markers.keys() - had:
-        create(numbered(FULL, number), wanted.markers[number])
+    for number, marker in wanted.markers.items():
+        if number not in had:
+            create(numbered(FULL, number), marker)
+        elif mirror.document(numbered(FULL, number), Compacted) != marker:  # After an erasure.
+            folder.replace(numbered(FULL, number), with_checksum(marker))
+            folder.sync([numbered(FULL, number)])
     never_here = [(max(start, first), last) for start, last in dropped if last >= first]
     if never_here:
         record_expiry(folder, Expiry(store, never_here, []), [])
@@ -191,66 +225,29 @@ def _copy_documents(source: History, mirror: History, wanted: _Contents) -> None
     folder.sync([COPYING])
 
 
+def _forget_all_but(mirror: History, wanted: _Contents, erasures: int) -> None:
+    """Deletes the mirror's own compactions, its merges, and what killed copies have left."""
+    folder, paths = mirror.folder, {ref.path for ref in wanted.layers}
+    for number in mirror.numbers(FULL):
+        if number not in wanted.markers:
+            folder.remove(numbered(FULL, number))
+    for merge in mirror.merges():
+        folder.remove(merge.marker_path)
+    for place in (LAYERS, MERGED):
+        for name in folder.names(place):
+            if f"{place}/{name}" not in paths and (re.match(LAYER_NAME, name) or Merge.named(name)):
+                folder.remove(f"{place}/{name}")
+    for ref in wanted.layers:
+        settle(Layer.open(folder, ref), lambda: None)
+    note_erasures(mirror, erasures)
+
+
 def _copy_merges(source: History, mirror: History, newest: Record) -> None:
     """They keep the mirror as quick to restore as its source. Any may go while it is copied."""
     had = set(mirror.merges())
     with contextlib.suppress(DamagedStoreError):
         for ref in source.chain(newest):
             if ref.merge and ref.merge not in had:
-                list(_copy_layer(source.folder, mirror.folder, ref))
+                list(copy_layer(source.folder, mirror.folder, ref))
                 marker = Compacted(newest.store, source.record(ref.merge.last + 1).id, ref)
                 mirror.folder.create(ref.merge.marker_path, with_checksum(marker))
-
-
-def _copy_small_layer(source: Folder, destination: Folder, ref: LayerRef) -> dict[str, int]:
-    """Starts afresh. Returns the size of each object, whose name is yet to be synced."""
-    layer = list_layer(source, ref)
-    sizes = layer.indexes | {item.path: item.size for item in layer.objects}
-    destination.remove(layer.path)
-    for path, size in sizes.items():
-        destination.put(path, source.require(path, size))
-    try:
-        for item in list_layer(destination, ref).objects:
-            item.check()
-    except DamagedStoreError:
-        for item in list_layer(source, ref).objects:
-            item.check()  # If the damage is the source's, say so.
-        raise
-    return sizes
-
-
-def _copy_layer(source: Folder, destination: Folder, ref: LayerRef) -> Iterator[int]:
-    """Copies byte for byte, checks what has arrived, and yields each object's size.
-
-    Those that an earlier try has left sound are not sent again.
-    Each object is written atomically, so one that is there is durable.
-    """
-    layer = list_layer(source, ref)
-    present = destination.sizes(layer.path)
-    for path, size in layer.indexes.items():
-        destination.replace(path, source.require(path, size))
-        yield size
-
-    def copy(pair: tuple[StoredObject, StoredObject]) -> StoredObject:
-        original, twin = pair
-        if present.get(twin.path) == twin.size:
-            with contextlib.suppress(DamagedStoreError):
-                twin.check()
-                return twin
-        destination.replace(twin.path, source.require(twin.path, twin.size))
-        try:
-            twin.check()
-        except DamagedStoreError:
-            original.check()  # If the damage is the source's, say so.
-            raise
-        return twin
-
-    paths = list(layer.indexes)
-    pairs = zip(layer.objects, list_layer(destination, ref).objects, strict=True)
-    for copied in map_in_threads(copy, pairs):
-        paths.append(copied.path)
-        yield copied.size
-    for path in present:
-        if target_of(path.rpartition("/")[2]) is not None:
-            destination.remove(path)
-    destination.sync(paths)

@@ -7,6 +7,7 @@ truth, and a copy from the mirror is taken only if it is sound.
 import contextlib
 import hashlib
 import re
+import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import get_args
@@ -17,6 +18,7 @@ from msgspec.structs import replace
 from deltastore.errors import ConflictError, DamagedStoreError, NotFoundError, UnsupportedError
 from deltastore.storage import Folder, Overlay, is_within
 from deltastore.store.format import (
+    ERASURES,
     EXPIRED,
     FORMAT,
     FULL,
@@ -223,13 +225,21 @@ class _Repair:
             )
 
     def _copy(self, path: str) -> bool:
-        if self._mirror is None or path in (HEAD, TAGS_HEAD) or is_within(path, EXPIRED):
+        if self._mirror is None or path in (HEAD, TAGS_HEAD, ERASURES) or is_within(path, EXPIRED):
             return False  # The mirror's may be behind.
+        if re.fullmatch(r"[^/]+/[^/]+/zarr\.json", path) and not self._mirror_has_all_erasures():
+            return False  # Its root would vouch for its objects, and so for the erased rows.
         if path not in self._mirror.folder.sizes(path):
             return False
         self.view.take_from(self._mirror.folder, path)
         self.copied.add(path)
         return True
+
+    def _mirror_has_all_erasures(self) -> bool:
+        own = self.view.get(ERASURES, MAX_RECORD_BYTES)
+        return self._mirror is not None and own == self._mirror.folder.get(
+            ERASURES, MAX_RECORD_BYTES
+        )
 
     def _rebuild(self, path: str) -> bool:
         """Returns whether it has changed anything."""
@@ -239,6 +249,8 @@ class _Repair:
             return False
         if path == HEAD:
             self._write(path, Head(store, self.newest), "was written again")
+        elif path == ERASURES:  # Any count will do that no reader has seen.
+            self._write(path, Head(store, int(time.time())), "was written again")
         elif path == TAGS_HEAD:
             self._write(path, Head(store, max([0, *history.numbers(TAGS)])), "was written again")
         elif place == TAGS:

@@ -1,7 +1,7 @@
 """Makes an older version the newest, by committing one that rests on its layers."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from deltastore.errors import ConflictError, DamagedStoreError, NotFoundError, StorageError
@@ -28,13 +28,22 @@ def roll_back(history: History, record: Record, progress: Progress | None) -> Re
     history.check_identity()
     snapshot = Snapshot.open(history, record)
     refers = history.identity.format >= 3 and _can_rest_on(history, record, progress)
+
+    def commit(committer: Committer) -> Record:
+        if not refers:
+            return commit_copy(snapshot, committer, progress, restored_from=record.number)
+        with _kept_meanwhile(history, record):
+            return commit_no_rows(snapshot, committer, is_rollback=True)
+
+    return as_the_writer(history, commit)
+
+
+def as_the_writer(history: History, commit: Callable[[Committer], Record]) -> Record:
+    """Takes the store from a job that is still saving to it, if need be."""
     for _ in range(_TRIES):
         committer = _committer(history)
         try:
-            if not refers:
-                return commit_copy(snapshot, committer, progress, restored_from=record.number)
-            with _kept_meanwhile(history, record):
-                return _commit_no_rows(snapshot, committer, is_rollback=True)
+            return commit(committer)
         except (LostStoreError, StorageError):  # A prune sweeps the layer of one that has lost.
             if not committer.was_overtaken():
                 raise
@@ -70,12 +79,17 @@ def _stop_writer(history: History) -> None:
         committer = _committer(history)
         assert committer.parent is not None
         with contextlib.suppress(LostStoreError, StorageError, NotFoundError):
-            _commit_no_rows(Snapshot.open(history, committer.parent), committer, is_rollback=False)
+            commit_no_rows(Snapshot.open(history, committer.parent), committer)
             return
 
 
-def _commit_no_rows(snapshot: Snapshot, committer: Committer, *, is_rollback: bool) -> Record:
-    """Commits a version that equals the snapshot. Its layer has only the dense state."""
+def commit_no_rows(
+    snapshot: Snapshot, committer: Committer, *, is_rollback: bool = False, **notes: object
+) -> Record:
+    """Commits a version that equals the snapshot. Its layer has only the dense state.
+
+    `notes` are more fields of its record.
+    """
     record, path = snapshot.record, committer.next_layer_path()
     tables, ranks = snapshot.tables, snapshot.ranks
     draft = Draft(path, committer.format, snapshot.encoding, tables, frozenset(), False, ranks)
@@ -83,7 +97,7 @@ def _commit_no_rows(snapshot: Snapshot, committer: Committer, *, is_rollback: bo
         draft = replace(draft, restored_from=record.number, rests_on=record.spans)
     with Transaction(committer.folder, draft) as transaction:
         copy_dense(snapshot, transaction.writer)
-        notes = {"not_finite": record.not_finite}
+        notes["not_finite"] = record.not_finite
         return transaction.commit(
             committer, step=record.step, extra=record.extra, notes=lambda: notes
         )

@@ -132,6 +132,7 @@ class Verifier:
         merges = history.merges()
         expiry, self.newest = self._check_expiry(), self._check_head(copying)
         self._check_tags(copying)
+        self._attempt(history.erasures)
         numbers = range(1, self.newest + 1)
         found = run_all(self._attempt, [partial(history.record, n) for n in numbers])
         records = {record.number: record for record in found if record}

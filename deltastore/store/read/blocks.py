@@ -102,7 +102,7 @@ class StoredBlock:
         return self.cache.get(self._key(name), partial(self._read, name), keep_cached=keep_cached)
 
     def _key(self, name: str) -> Hashable:
-        return self.layer.path, self.table, self.part.group, name, self.index
+        return self.layer.path, self.layer.root, self.table, self.part.group, name, self.index
 
     def _read(self, name: str, out: Array | None = None) -> Array:
         part, manifest, stored = self.part, self.layer.manifest, b""

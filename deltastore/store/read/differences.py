@@ -15,7 +15,7 @@ from deltastore.store.read.deltas import Deltas
 from deltastore.store.read.keys import last_events
 from deltastore.store.read.snapshot import Snapshot
 from deltastore.store.rows import Rows
-from deltastore.store.selection import Selection, as_ids
+from deltastore.store.selection import Selection, as_ids, merge_sorted
 
 _BATCH_BYTES = 8 << 20  # Comparing takes about ten times that.
 _FEW_DELTAS = 16
@@ -61,7 +61,7 @@ def difference(
 
 
 def net_changes(
-    old: Snapshot, new: Snapshot, top: int | None, tables: _Names, columns: _Names
+    old: Snapshot, new: Snapshot, top: int | None, tables: _Names, columns: _Names, with_old: bool
 ) -> dict[str, Rows]:
     """Per table, the rows of `new` that differ from `old`, and the ids that are gone."""
     chosen = new.tables | old.tables if tables is None else tables
@@ -72,15 +72,31 @@ def net_changes(
     }
     changes = {}
     for table in chosen:
+        distances = [np.empty(0)]
         if top is None:
-            batches = list(changed_rows(old, new, table, columns))
+            batches = []
+            for batch in _compare(old, new, table, columns):
+                batches.append(batch.rows)
+                distances += [batch.distances()] if with_old else []
         else:
-            furthest = difference(old, new, table, top, columns).top
-            ids = np.array(sorted(key for key, _ in furthest), np.int64)
+            furthest = sorted(difference(old, new, table, top, columns).top)
+            ids = np.array([key for key, _ in furthest], np.int64)
             batches = [new.read(table, ids, columns)] if len(ids) else []
+            distances.append(np.array([distance for _, distance in furthest]))
         if any(batches):
-            changes[table] = _concatenate([empty.get(table, Rows([], {})), *batches])
+            rows = changes[table] = _concatenate([empty.get(table, Rows([], {})), *batches])
+            if with_old or top is not None:
+                rows.distances = np.concatenate(distances)
+            if with_old:
+                rows.old = _old_rows(old, table, merge_sorted([rows.ids, rows.deleted]), columns)
     return changes
+
+
+def _old_rows(old: Snapshot, table: str, ids: Ids, columns: _Names) -> Rows:
+    if table not in old.tables:
+        return Rows([], {})
+    had = [name for name in old.schema(table).columns if columns is None or name in columns]
+    return old.read(table, old.present(table, ids), had)
 
 
 def changed_rows(

@@ -1,5 +1,6 @@
 """Finds a store's versions, and the chain of layers that each is read from. Only reads."""
 
+import bisect
 import contextlib
 import itertools
 import json
@@ -7,6 +8,7 @@ import logging
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from typing import TypeVar
 
@@ -18,9 +20,10 @@ from deltastore.errors import (
     UnsupportedError,
 )
 from deltastore.storage import TEMPORARY, Folder, ReadAhead, run_all
-from deltastore.store.arguments import to_version_or_step
+from deltastore.store.arguments import VersionName, to_version_or_step
 from deltastore.store.format import (
     COPYING,
+    ERASURES,
     EXPIRED,
     FORMAT,
     FULL,
@@ -211,9 +214,11 @@ class History:
                 self.check_link(parent, child)
         return records
 
-    def resolve(self, version: int | str | None = None, step: int | None = None) -> Record:
+    def resolve(self, version: VersionName | None = None, step: int | None = None) -> Record:
         """The version that a user's `version=` or `step=` names, by default the newest."""
         version, step = to_version_or_step(version, step)
+        if isinstance(version, datetime):
+            return self._at(version)
         record = self._find(self._tagged(version) if isinstance(version, str) else version, step)
         if (version, step) != (None, None) and record.number in self.expiry():
             if isinstance(version, str) and self._tagged(version) != record.number:
@@ -245,6 +250,32 @@ class History:
         if tags is not None and tags.number != number:
             raise self.folder.damaged(numbered(TAGS, number), f"holds change {tags.number}")
         return tags
+
+    def first_from(self, since: VersionName) -> int:
+        """The number at which a range starts. That version need not be kept."""
+        if not isinstance(since, datetime):
+            return self._tagged(since) if isinstance(since, str) else since
+        try:
+            return self._at(since).number
+        except NotFoundError:
+            return 1
+
+    def _at(self, time: datetime) -> Record:
+        """The last kept version that was saved by then."""
+        newest = self._find(None, None).number
+        kept = [*self.expiry().kept(newest - 1), newest]
+        count = bisect.bisect_right(kept, time, key=lambda number: self.record(number).time)
+        if not count:
+            first = self.record(kept[0]).time
+            raise NotFoundError(
+                f"{self.folder} keeps no version from {time:%Y-%m-%d %H:%M:%S} UTC or before. "
+                f"Its oldest is from {first:%Y-%m-%d %H:%M:%S} UTC."
+            )
+        return self.record(kept[count - 1])
+
+    def erasures(self) -> int:
+        """A count that rises at each step of an erasure."""
+        return self.head(ERASURES) or 0
 
     def _tagged(self, name: str) -> int:
         tags = self.tags()
@@ -428,8 +459,9 @@ class History:
         return sorted(int(name[:12]) for name in names if re.fullmatch(r"[0-9]{12}\.json", name))
 
     def maintenance_marks(self) -> list[set[str]]:
-        """Changes with each prune and compaction, which may explain an object that is missing."""
-        return [set(self.folder.names(folder)) for folder in (EXPIRED, FULL)]
+        """Changes with each prune, compaction and erasure, which may explain a missing object."""
+        erasures = self.folder.get(ERASURES, MAX_RECORD_BYTES) or b""
+        return [{erasures.hex()}, *(set(self.folder.names(folder)) for folder in (EXPIRED, FULL))]
 
     def check_link(self, parent: Record | None, child: Record) -> None:
         if child.parent != (parent.id if parent else None):

@@ -14,7 +14,9 @@ _Events = tuple[Ids, Array]
 """Ids, and for each whether it was deleted (True) or written (False)."""
 
 
-def last_events(blocks: Iterable[StoredBlock], within: Selection | None) -> _Events:
+def last_events(
+    blocks: Iterable[StoredBlock], within: Selection | None, *, keep_cached: bool = False
+) -> _Events:
     """The sorted ids that the blocks mention, and whether each was last deleted.
 
     The blocks must come oldest first. Only the ids in `within` count, if that is given.
@@ -31,7 +33,7 @@ def last_events(blocks: Iterable[StoredBlock], within: Selection | None) -> _Eve
     merged: _Events = (np.empty(0, np.int64), np.empty(0, np.bool_))
     waiting, count = [], 0
     for some in _in_groups(blocks):
-        events = list(map(load, some, ids_of(some)))
+        events = list(map(load, some, ids_of(some, keep_cached=keep_cached)))
         waiting += events
         count += sum(len(ids) for ids, _ in events)
         if count > max(len(merged[0]), _IDS_AT_ONCE):

@@ -1,12 +1,13 @@
 """One layer, opened for reading: its manifest, checked against the record that points to it."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from deltastore.errors import DamagedStoreError
-from deltastore.storage import Folder, Place, ZarrArray
+from deltastore.storage import Folder, Place, Stamp, ZarrArray, stamp_of
 from deltastore.store.format import (
+    MAX_MANIFEST_BYTES,
     IndexRef,
     LayerRef,
     Manifest,
@@ -18,6 +19,7 @@ from deltastore.store.format import (
     check_part,
     check_whole,
     index_path,
+    is_root_of,
     number_of_layer,
     parse_document,
     parse_root,
@@ -27,15 +29,22 @@ from deltastore.store.format import (
 from deltastore.store.read.history import History
 from deltastore.store.selection import Selection, overlaps
 
+MOVED = ".new"
+_ALTERED = "fails its checksum: it was truncated, altered or swapped"
+
 
 @dataclass(frozen=True)
 class Layer:
-    """It fetches a rank's index when that is first needed. Thread-safe."""
+    """It fetches a rank's index when that is first needed. Thread-safe.
+
+    `root` is the stamp of its root document, which changes if rows are erased.
+    """
 
     folder: Folder
     path: str
     ref: LayerRef
     manifest: Manifest
+    root: Stamp
     fetched_indexes: dict[int, RankIndex] = field(default_factory=dict)
 
     @staticmethod
@@ -43,8 +52,18 @@ class Layer:
         """Give `path` only for a layer outside a store, as an export is."""
         path = path or ref.path
         root = f"{path}/zarr.json"
-        data = _fetch(folder, root, ref.manifest_bytes, ref.sha256)
-        return Layer(folder, path, ref, parse_root(folder, root, data))
+        data = folder.require(root, min(4 * ref.manifest_bytes + (1 << 20), MAX_MANIFEST_BYTES))
+        if not is_root_of(data, ref):
+            raise folder.damaged(root, _ALTERED)
+        return Layer(folder, path, ref, parse_root(folder, root, data), stamp_of(data))
+
+    def located(self, path: str) -> str:
+        """Where an object is now."""
+        is_moved = self.manifest.moved and path.removeprefix(f"{self.path}/") in self.manifest.moved
+        return path + MOVED if is_moved else path
+
+    def moved(self, place: Place) -> Place:
+        return replace(place, path=self.located(place.path)) if self.manifest.moved else place
 
     @property
     def number(self) -> int:
@@ -102,7 +121,9 @@ class Layer:
         return part_array(self.path, self.manifest.codec, table, schema, part, name)
 
     def place(self, table: str, part: Part, name: str, index: int) -> Place:
-        return place_in_part(self.path, self.array(table, part, name), part, name, index)
+        return self.moved(
+            place_in_part(self.path, self.array(table, part, name), part, name, index)
+        )
 
     @cached_property
     def _ranges(self) -> dict[str, list[tuple[IndexRef, int, int]]]:
@@ -114,7 +135,7 @@ class Layer:
         return found
 
     def _read_index(self, ref: IndexRef) -> RankIndex:
-        path = index_path(self.path, ref.rank)
+        path = self.located(index_path(self.path, ref.rank))
         data = _fetch(self.folder, path, ref.size, ref.sha256)
         index = parse_document(self.folder, path, data, RankIndex)
         try:
@@ -129,7 +150,7 @@ class Layer:
 def _fetch(folder: Folder, path: str, size: int, sha256: str) -> bytes:
     data = folder.require(path, size)
     if hashlib.sha256(data).hexdigest() != sha256:
-        raise folder.damaged(path, "fails its checksum: it was truncated, altered or swapped")
+        raise folder.damaged(path, _ALTERED)
     return data
 
 

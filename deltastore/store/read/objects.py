@@ -82,14 +82,20 @@ class LayerContents:
 
 def list_layer(folder: Folder, ref: LayerRef) -> LayerContents:
     """Reads and checks the manifest and the indexes, and lists all other objects."""
-    layer = Layer.open(folder, ref)
+    return contents_of(Layer.open(folder, ref))
+
+
+def contents_of(layer: Layer) -> LayerContents:
     layer.indexes(layer.manifest.indexes)
     parts = [(table, part) for table in layer.tables for part in layer.parts(table)]
     packs = [layer.pack(rank) for rank in layer.pack_ranks]
     return LayerContents(
         layer.path,
-        {f"{layer.path}/zarr.json": ref.manifest_bytes}
-        | {index_path(layer.path, index.rank): index.size for index in layer.manifest.indexes},
+        {f"{layer.path}/zarr.json": layer.root[0]}
+        | {
+            layer.located(index_path(layer.path, index.rank)): index.size
+            for index in layer.manifest.indexes
+        },
         {name: entry.whole for name, entry in layer.manifest.tables.items()},
         {version for pack in packs for version in pack.inherits},
         itertools.chain(_data(layer, parts, packs), _zarr_metadata(layer, parts, packs)),
@@ -124,7 +130,7 @@ def _arrays(
         for name in part.arrays:
             array, chunks = layer.array(table, part, name), []
             for index in range(len(part.blocks)):
-                place = place_in_part(layer.path, array, part, name, index)
+                place = layer.moved(place_in_part(layer.path, array, part, name, index))
                 accept: Callable[[bytes], object] = partial(array.checked, folder, place)
                 never_read = name in (IDS, DELETED) and part.is_consecutive(index)
                 if name in (IDS, DELETED) and not never_read:
@@ -134,11 +140,14 @@ def _arrays(
     for pack in packs:
         array = pack_array(layer.path, layer.manifest.codec, pack)
         header, accept = (
-            place_of_header(layer.path, array, pack),
+            layer.moved(place_of_header(layer.path, array, pack)),
             partial(_accept_header, layer, pack),
         )
         yield pack.bundle, None, [_Member(header, accept, dense=True)]
-        places = [place_in_pack(layer.path, array, pack, at) for at in range(len(pack.stamps))]
+        places = [
+            layer.moved(place_in_pack(layer.path, array, pack, at))
+            for at in range(len(pack.stamps))
+        ]
         chunks = [_Member(at, partial(array.checked, folder, at), dense=True) for at in places]
         yield pack.bundle, array, chunks
 

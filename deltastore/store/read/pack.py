@@ -66,7 +66,7 @@ class PackReader:
         self.rank, self.folder = rank, layer.folder
         self._layer, self._pack, self._earlier = layer, layer.pack(rank), earlier
         self._array = pack_array(layer.path, layer.manifest.codec, self._pack)
-        self._header = place_of_header(layer.path, self._array, self._pack)
+        self._header = layer.moved(place_of_header(layer.path, self._array, self._pack))
         self._buffer: Array | None = None
         self._fetched: set[int] = set()
         self._patches: dict[str, dict[int, list[Patch]]] = {}
@@ -135,6 +135,11 @@ class PackReader:
             buffer[place.offset : place.stop].view(numpy_dtype(place.dtype)).reshape(place.shape)
             for place in places
         ]
+
+    def chunk_in_memory(self, index: int) -> Array:
+        """One that `arrays` has fetched, with whatever has been written to those since."""
+        assert self._buffer is not None and index in self._fetched
+        return self._buffer[index * self._pack.chunk_rows :][: self._pack.chunk_rows]
 
     def streaming(self) -> Callable[[str, int, slice], Array]:
         """A function that reads a range of the bytes of an entry's array, by key and position.
@@ -207,7 +212,7 @@ class PackReader:
 
     def _read_chunk(self, index: int, out: Array | None = None) -> Array:
         folder = self._layer.folder
-        place = place_in_pack(self._layer.path, self._array, self._pack, index)
+        place = self._layer.moved(place_in_pack(self._layer.path, self._array, self._pack, index))
         return self._array.decode(folder, place, place.fetch(folder), out)
 
 

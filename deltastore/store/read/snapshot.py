@@ -194,7 +194,9 @@ class Snapshot:
         if table not in self.tables:
             return ids[:0]
         rows = self.schema(table).rows
-        return self._undeleted(table, ids) if rows is None else ids[(ids >= 0) & (ids < rows)]
+        if rows is None:
+            return self._undeleted(table, ids, keep_cached=True)  # Their rows are read next.
+        return ids[(ids >= 0) & (ids < rows)]
 
     def count(self, table: str) -> int:
         rows = self.schema(table).rows
@@ -233,13 +235,16 @@ class Snapshot:
     def retrying(self, action: Callable[[], T]) -> T:
         """Runs an action that reads `layers`, and starts it over if a prune has taken one."""
         while True:
-            refs = [layer.ref for layer in self.layers]
+            layers = self.layers
             try:
                 return action()
             except DamagedStoreError as error:
                 if self.history is None:
                     raise
-                self._open_chain(self.history, self._other_chain(self.history, refs, error))
+                chain = [layer.ref for layer in layers]
+                if not _was_rewritten(layers, error):
+                    chain = self._other_chain(self.history, chain, error)
+                self._open_chain(self.history, chain)
 
     def layers_of(self, table: str) -> Sequence[Layer]:
         """The layers that matter to a table: those from the last one that holds it whole."""
@@ -258,7 +263,8 @@ class Snapshot:
         for layer in self.layers_of(table):
             for part in layer.parts(table, within):
                 for index, block in enumerate(part.blocks):
-                    if within is None or overlaps(within, block.first, block.last):
+                    is_near = within is None or overlaps(within, block.first, block.last)
+                    if is_near and (not part.erased or part.rows_in(index)):
                         yield StoredBlock(layer, table, part, index, self._cache)
 
     def _without_whole_layer(self, table: str) -> Sequence[Layer]:
@@ -306,14 +312,24 @@ class Snapshot:
         )
         for_each_block(wanted, partial(load_block, only_layer=len(self.layers) == 1))
 
-    def _undeleted(self, table: str, within: Selection) -> Ids:
-        ids, deleted = self.retrying(lambda: last_events(self.blocks(table, within), within))
+    def _undeleted(self, table: str, within: Selection, *, keep_cached: bool = False) -> Ids:
+        ids, deleted = self.retrying(
+            lambda: last_events(self.blocks(table, within), within, keep_cached=keep_cached)
+        )
         return ids[~deleted]
 
     def _keys(self, table: str, within: range | None = None) -> Iterator[Ids]:
         """A keyed table's ids in order, a bounded number at a time."""
         for ids in id_ranges(self.retrying(lambda: list(self.blocks(table, within))), within):
             yield self._undeleted(table, ids)
+
+
+def _was_rewritten(layers: Sequence[Layer], error: DamagedStoreError) -> bool:
+    """Whether an erasure has changed the object's layer since that was opened."""
+    with contextlib.suppress(DamagedStoreError):
+        found = (layer for layer in layers if is_within(error.path, layer.path))
+        return any(Layer.open(each.folder, each.ref).root != each.root for each in found)
+    return False
 
 
 def first_layer_from(layers: Sequence[Layer], version: int) -> Layer:

@@ -4,6 +4,7 @@ from deltastore.store.write.committer import Committer, LostStoreError, upgrade_
 from deltastore.store.write.draft import Draft
 from deltastore.store.write.layer_writer import LayerWriter, RowValues, Share
 from deltastore.store.write.mending import MendingHistory
+from deltastore.store.write.replacing import Replacement, settle, write_root
 from deltastore.store.write.rewriting import (
     commit_copy,
     copy_dense,
@@ -13,7 +14,7 @@ from deltastore.store.write.rewriting import (
     merge_dense,
 )
 from deltastore.store.write.row_commit import commit_rows
-from deltastore.store.write.transaction import Transaction
+from deltastore.store.write.transaction import OutdatedError, Transaction
 from deltastore.store.write.windows import (
     RowBuffer,
     TableWriter,

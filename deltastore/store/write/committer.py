@@ -124,6 +124,7 @@ class Committer:
             parent=parent.id if parent else None,
             base=base,
             rests_on=rests_on,
+            erasures=parent.erasures if parent else 0,
             restored_from=draft.restored_from,
             step=step,
             time=datetime.now(UTC),

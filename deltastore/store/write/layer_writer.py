@@ -25,6 +25,7 @@ from deltastore.store.format import (
     Patched,
     RankIndex,
     group_documents,
+    id_ranges_of,
     index_path,
     pack_array,
     part_array,
@@ -225,11 +226,7 @@ class LayerWriter:
         by_table: dict[str, list[Part]] = {}
         for table, part in parts:
             by_table.setdefault(table, []).append(part)
-        ranges = [
-            (at, min(p.blocks[0].first for p in own), max(p.blocks[-1].last for p in own))
-            for at, table in enumerate(sorted(self.draft.tables))
-            if (own := by_table.get(table))
-        ]
+        ranges = id_ranges_of(by_table, sorted(self.draft.tables))
         data = msgspec.json.encode(RankIndex(by_table, packs))
         self._output.put_document(index_path(self.draft.path, rank), data)
         return IndexRef(rank, len(data), hashlib.sha256(data).hexdigest(), bool(packs), ranges)

@@ -37,6 +37,10 @@ from deltastore.store.write.draft import Draft
 from deltastore.store.write.layer_writer import LayerWriter, Share
 
 
+class OutdatedError(DeltaStoreError):
+    """Rows were erased while a layer was being made from others."""
+
+
 class Transaction:
     """A layer in the making. No reader sees any of it before the commit.
 
@@ -108,12 +112,23 @@ class Transaction:
             raise
         return record
 
-    def commit_for(self, record: Record, path: str) -> LayerRef:
-        """Seals a compacted or merged layer that serves that version, and creates its marker."""
+    def commit_for(self, record: Record, path: str, is_current: Callable[[], bool]) -> LayerRef:
+        """Seals a compacted or merged layer that serves that version, and creates its marker.
+
+        Raises OutdatedError unless what it was made from `is_current`, before and after that.
+        """
         ref = self.seal()
+        if not is_current():
+            raise OutdatedError
         self._removable = False
         if not self._folder.create(path, with_checksum(Compacted(record.store, record.id, ref))):
             self._folder.remove(self.draft.path)  # Someone else was faster.
+        elif not is_current() and not self._folder.get(
+            f"{self.draft.path}/zarr.json", ref.manifest_bytes * 4 + (1 << 20)
+        ):
+            self._folder.remove(path)  # An erasure has deleted it just before the marker came.
+            self._removable = True
+            raise OutdatedError
         return ref
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from deltastore.devices import Download
 from deltastore.errors import UnsupportedError
-from deltastore.storage import Array
+from deltastore.storage import Array, Ids
 from deltastore.store import Selection
 from deltastore.store.format import Column, Slots, Tagged
 from deltastore.tables.kind import Inventory, Site, TableKind
@@ -157,6 +157,10 @@ class ManagedShard(Shard):
         super().after_writes()
         self._inner.after_writes()
         self._collisions.after_writes()
+
+    def forget_raw_ids(self, raw_ids: Ids) -> None:
+        if isinstance(self._collisions, Mch):
+            self._collisions.forget_seen(raw_ids)
 
     def after_move(self) -> None:
         assert isinstance(self._collisions, Mch)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from deltastore.errors import UnsupportedError
+from deltastore.storage import Ids
 from deltastore.store.format import IDENTITIES, OPTIMIZER, SORTED, Column, Encoded, Slots, Tagged
 from deltastore.store.read import DenseState
 from deltastore.tables.optimizer_state import StatePlan
@@ -100,6 +101,13 @@ class Mch:
                     module.register_buffer(f"_history_{key}", values, persistent=False)
 
         return StatePlan(apply)
+
+    def forget_seen(self, raw_ids: Ids) -> None:
+        """Or it would admit them again at its next eviction."""
+        seen = getattr(self._module, "_history_accumulator", None)
+        if seen is not None and seen.numel():
+            found = torch.isin(seen, torch.from_numpy(raw_ids).to(seen.device))
+            seen.masked_fill_(found, torch.iinfo(torch.int64).max)
 
     def forget_history(self) -> None:
         """The ids seen since the last eviction were those of another bucket."""

@@ -161,7 +161,7 @@ def watch_io(url):
         read.add((url / path, range(start, start + limit)))
         return get(self, path, limit, start)
 
-    with Job("row+column+data").attach(url, chunk_bytes=1 << 14) as checkpointer:
+    with Job("row+column+data").attach(url, chunk_bytes=1 << 14, maintain=False) as checkpointer:
         checkpointer.save(0).result()
         LocalBackend.get = watch
         checkpointer.restore()

@@ -1,0 +1,138 @@
+"""Finds the chosen rows in one layer, and gives the chunks that are left without them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from deltastore.storage import Array, Ids, as_bytes, rows_differ
+from deltastore.store.format import (
+    IDENTITIES,
+    IDS,
+    LOG_FIELDS,
+    LOG_INDEX,
+    LOG_VALUE,
+    OPTIMIZER,
+    Pack,
+    log_table,
+)
+from deltastore.store.read import ChunkCache, Layer, PackReader, StoredBlock, blank_rows, holding
+from deltastore.store.rows import Rows
+from deltastore.store.selection import as_ids, overlaps
+
+_NO_RAW_ID = np.iinfo(np.int64).max  # MCH takes that for none.
+
+
+@dataclass(frozen=True)
+class NewBlock:
+    """`arrays` replace the block's chunks. `ids` are those left, if rows have been taken out."""
+
+    block: StoredBlock
+    arrays: dict[str, Array]
+    ids: Ids | None
+    erased: Ids
+
+
+def scrubbed_blocks(layer: Layer, rows: Mapping[str, Ids], *, raw: bool) -> Iterator[NewBlock]:
+    """Only those that change. By raw id, it reads all of a table's identities."""
+    for table in rows.keys() & layer.tables.keys():
+        schema, chosen = layer.tables[table], rows[table]
+        by_identity = raw and schema.slots is not None
+        if raw and not by_identity and not schema.keyed:
+            continue  # It had no managed collisions then.
+        for block in _blocks(layer, table, None if by_identity else chosen):
+            ids = as_ids(block.ids())
+            if schema.slots is not None and by_identity:
+                identities = block.chunk(IDENTITIES)[: len(ids)]
+                hits = holding(Rows(ids, {IDENTITIES: identities}), schema.slots, chosen)
+            else:
+                hits = np.isin(ids, chosen)
+            if hits.any():
+                new = _without(block, ids, hits) if schema.keyed else _blanked(block, ids, hits)
+                yield from [new] if new.arrays else []
+
+
+def scrubbed_lookups(layer: Layer, rows: Mapping[str, Ids], *, raw: bool) -> Iterator[NewBlock]:
+    """For a store of lookups. Each keeps its place and its row's number, and loses all else."""
+    for fqn, chosen in rows.items():
+        fields: dict[str, Rows] = {}
+        keys: dict[str, list[Ids]] = {}
+        for lookup in _all_rows(layer, fqn + LOG_INDEX).columns[LOG_VALUE].tolist():
+            places = {n: lookup[2 + 3 * at : 5 + 3 * at] for at, n in enumerate(LOG_FIELDS)}
+            variant, key, count = places["raw_ids" if raw else "ids"]
+            if variant < 0 or not count:
+                continue
+            table = log_table(fqn, "raw_ids" if raw else "ids", variant)
+            field = fields[table] = fields.get(table) or _all_rows(layer, table)
+            values = field.columns[LOG_VALUE][field.ids.searchsorted(key) :][:count]
+            found = np.flatnonzero(np.isin(values.reshape(count, -1), chosen).any(1))
+            for name, (variant, key, _) in places.items():
+                if variant >= 0 and name != "ids":
+                    keys.setdefault(log_table(fqn, name, variant), []).append(key + found)
+        for table, some in keys.items():
+            wanted = np.sort(np.concatenate(some))
+            for block in _blocks(layer, table, wanted):
+                ids = as_ids(block.ids())
+                if not block.holds_tombstones and (hits := np.isin(ids, wanted)).any():
+                    new = _blanked(
+                        block, ids, hits, -1 if table.startswith(f"{fqn}/raw_ids") else None
+                    )
+                    yield from [new] if new.arrays else []
+
+
+def scrubbed_dense(layer: Layer, rows: Mapping[str, Ids]) -> Iterator[tuple[Pack, int, Array]]:
+    """MCH logs the raw ids that it has seen since its last eviction, as the entry's first array."""
+    for rank in layer.pack_ranks if rows else ():
+        reader, changed = PackReader(layer, rank), set[int]()
+        for table, chosen in rows.items():
+            entry = reader.entries.get(f"{OPTIMIZER}{table}.history")
+            if entry is None:
+                continue
+            patches = [blocks for position, _, blocks in entry.patches if position == 0]
+            for place in entry.arrays[:1] if entry.since is None else patches:
+                seen = as_bytes(*reader.arrays([place])).view(np.int64)
+                hits = np.flatnonzero(np.isin(seen, chosen))
+                seen[hits] = _NO_RAW_ID
+                edges = place.offset + np.concatenate([8 * hits, 8 * hits + 7])
+                changed.update((edges // layer.pack(rank).chunk_rows).tolist())
+        for index in sorted(changed):
+            yield layer.pack(rank), index, reader.chunk_in_memory(index)
+
+
+def _blocks(layer: Layer, table: str, within: Ids | None) -> Iterator[StoredBlock]:
+    for part in layer.parts(table, within) if table in layer.tables else ():
+        for index, block in enumerate(part.blocks):
+            if part.rows_in(index) and (
+                within is None or overlaps(within, block.first, block.last)
+            ):
+                yield StoredBlock(layer, table, part, index, ChunkCache())
+
+
+def _all_rows(layer: Layer, table: str) -> Rows:
+    blocks = [block for block in _blocks(layer, table, None) if not block.holds_tombstones]
+    values = [block.chunk(LOG_VALUE)[: block.rows] for block in blocks] or [np.empty(0)]
+    ids = [as_ids(block.ids()) for block in blocks] or [np.empty(0, np.int64)]
+    return Rows(np.concatenate(ids), {LOG_VALUE: np.concatenate(values)})
+
+
+def _blanked(block: StoredBlock, ids: Ids, hits: Array, value: int | None = None) -> NewBlock:
+    at, old = np.flatnonzero(hits), {n: block.chunk(n) for n in block.part.arrays if n != IDS}
+    new = {name: values.copy() for name, values in old.items()}
+    blank_rows(new, at, block.layer.tables[block.table].slots)
+    for values in new.values() if value is not None else ():
+        values[at] = value
+    differs = {name: rows_differ(old[name][at], new[name][at]) for name in new}
+    erased = ids[at[np.any(list(differs.values()), 0)]]
+    return NewBlock(block, {name: new[name] for name in new if differs[name].any()}, None, erased)
+
+
+def _without(block: StoredBlock, ids: Ids, hits: Array) -> NewBlock:
+    """The last row that is left fills the chunk, so that a stock reader finds no other id."""
+    left = np.flatnonzero(~hits)
+    order = np.append(left, np.repeat(left[-1:], hits.sum()))
+    arrays = {}
+    for name in block.part.arrays:
+        old = block.chunk(name)
+        arrays[name] = np.zeros_like(old)
+        arrays[name][: len(order)] = old[order]
+    return NewBlock(block, arrays, ids[left], ids[hits])
