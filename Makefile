@@ -40,7 +40,7 @@ setup: $(READY)
 # clone's folder as an empty package.
 $(READY): pyproject.toml Makefile
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q --no-compile -e ".[dev,s3,azure,gcs,dask,lightning,parquet]" \
+	$(BIN)/pip install -q --no-compile -e ".[dev,s3,azure,gcs,dask,lightning,transformers,parquet]" \
 		torch==2.13.0 fbgemm-gpu-cpu==1.8.0 tensordict torchmetrics==1.0.3 pyre-extensions \
 		--config-settings editable_mode=compat
 	$(BIN)/pip install -q --no-compile --no-deps torchrec==1.8.0

@@ -32,6 +32,7 @@ __all__ = [
     "DeltaStore",
     "DeltaStoreError",
     "Erased",
+    "Estimate",
     "Follower",
     "InvalidInputError",
     "KeyedTable",
@@ -50,6 +51,7 @@ __all__ = [
     "Turnover",
     "UnsupportedError",
     "Version",
+    "estimate",
     "load",
     "register_table_kind",
 ]
@@ -62,6 +64,8 @@ _OUTSIDE_STORE = {
     "KeyedTable": "tables",
     "Publisher": "serving",
     "SharedLock": "serving",
+    "Estimate": "training",
+    "estimate": "training",
     "load": "loading",
     "register_table_kind": "tables",
 }
@@ -85,7 +89,7 @@ if TYPE_CHECKING:
         Version,
     )
     from deltastore.tables import KeyedTable, register_table_kind
-    from deltastore.training import Batches, Checkpointer
+    from deltastore.training import Batches, Checkpointer, Estimate, estimate
 else:
 
     def __getattr__(name: str) -> object:

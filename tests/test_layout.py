@@ -17,7 +17,12 @@ IMPORTS = [
     if isinstance(node, ast.ImportFrom) and node.module.startswith("deltastore.")
     for alias in node.names
 ]
-PUBLIC = ("deltastore.__init__", "deltastore.cli.__init__", "deltastore.lightning.__init__")
+PUBLIC = (
+    "deltastore.__init__",
+    "deltastore.cli.__init__",
+    "deltastore.lightning.__init__",
+    "deltastore.transformers.__init__",
+)
 
 
 def test_no_package_reaches_into_another():

@@ -15,4 +15,3 @@ from deltastore.interop.formats import (
     read_state_dict,
 )
 from deltastore.interop.id_files import read_ids
-from deltastore.interop.state_dict import state_dict_keys

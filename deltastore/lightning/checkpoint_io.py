@@ -1,7 +1,7 @@
 """The part of Lightning's checkpointing that all DeltaCheckpoints of one Trainer share."""
 
 import contextlib
-import sys
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -11,14 +11,24 @@ from unittest import mock
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor
 
 from deltastore.errors import UnsupportedError
-from deltastore.lightning.pointer import POINTER, follow_pointer
-from deltastore.model import get_generators, set_generators
+from deltastore.lightning.pointer import POINTER, state_dict_of, version_of
+from deltastore.loading import load
 from deltastore.saving import Track
 from deltastore.storage import Folder
-from deltastore.training import Checkpointer
+from deltastore.tables import is_sharded, keyed_tables_in
+from deltastore.training import Checkpointer, trainers_checkpointer, wait_for_all_pointers
+
+
+@dataclass(frozen=True)
+class _StoredWeights:
+    """Stands for the `state_dict` of a model that is loaded in place."""
+
+    store: str
+    version: int
 
 
 @dataclass(frozen=True)
@@ -42,7 +52,7 @@ class PointerIO(CheckpointIO):
         super().__init__()
         self._inner = inner
         self._checkpointers: dict[str, tuple[Checkpointer, list[Any] | None]] = {}
-        self._tracking: dict[str, Track] = {}  # By store, for this fit.
+        self.tracking: dict[str, Track] = {}  # By the store of each callback.
         self._patches = contextlib.ExitStack()
 
     @staticmethod
@@ -59,21 +69,20 @@ class PointerIO(CheckpointIO):
         self._inner.remove_checkpoint(path)
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        checkpoint = self._inner.load_checkpoint(path, *args, **kwargs)
-        if POINTER in checkpoint:
-            has_optimizers = checkpoint[POINTER]["optimizers"]
-            store, version = follow_pointer(checkpoint, path)
-            if has_optimizers:
-                checkpoint["optimizer_states"] = _StoredOptimizers(store, version)
-        return checkpoint
+        return self._followed(self._read(path, *args, **kwargs), path, in_place=False)
 
-    def start_fit(self, trainer: Trainer, tracking: Mapping[str, Track]) -> None:
-        """`tracking` has each callback's store and its `track`."""
-        self._tracking = {str(Folder(store)): track for store, track in tracking.items()}
+    def start(self, trainer: Trainer, state_keys: Mapping[str, str]) -> None:
+        """`state_keys` maps that of a `ModelCheckpoint` to that of the callback in its place."""
         self._patches.close()
-        strategy = trainer.strategy
-        load = partial(self._load_optimizers, trainer, strategy.load_optimizer_state_dict)
-        self._patches.enter_context(mock.patch.object(strategy, "load_optimizer_state_dict", load))
+        self.tracking, strategy = {}, trainer.strategy
+        patches: dict[str, Callable[..., Any]] = {
+            "load_checkpoint": partial(self._load, state_keys),
+            "load_model_state_dict": self._load_weights,
+            "load_optimizer_state_dict": self._load_optimizers,
+        }
+        for name, method in patches.items():
+            patch = partial(method, trainer, getattr(strategy, name))
+            self._patches.enter_context(mock.patch.object(strategy, name, patch))
 
     def teardown(self) -> None:
         self._patches.close()
@@ -88,39 +97,103 @@ class PointerIO(CheckpointIO):
         if store in self._checkpointers and self._checkpointers[store][1] != optimizers:
             self._close(store)
         if store not in self._checkpointers:
-            checkpointer = Checkpointer(
-                trainer.lightning_module,
-                store,
-                optimizer=optimizers,
-                keep_last=sys.maxsize,  # It compacts, and Lightning says what to drop.
-                start_over=True,
-                track=self._tracking.get(store, "auto"),
-            )
+            track = self.tracking.get(store, "auto")
+            checkpointer = trainers_checkpointer(trainer.lightning_module, store, optimizers, track)
             self._checkpointers[store] = checkpointer, optimizers
         return self._checkpointers[store][0]
+
+    def _read(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        wait_for_all_pointers()
+        return self._inner.load_checkpoint(path, *args, **kwargs)
+
+    def _followed(self, checkpoint: dict[str, Any], path: Any, *, in_place: bool) -> dict[str, Any]:
+        if POINTER in checkpoint:
+            pointer = checkpoint.pop(POINTER)
+            store, snapshot = version_of(pointer, path)
+            if in_place and any(map(torch.is_tensor, pointer["values"].values())):
+                raise UnsupportedError(f"A hook has changed weights in {path}. Load it unsharded.")
+            checkpoint["state_dict"] = (
+                _StoredWeights(store, pointer["version"])
+                if in_place
+                else state_dict_of(pointer, snapshot)
+            )
+            if pointer["optimizers"]:
+                checkpoint["optimizer_states"] = _StoredOptimizers(store, pointer["version"])
+        return checkpoint
+
+    def _load(
+        self,
+        state_keys: Mapping[str, str],
+        trainer: Trainer,
+        load_whole: Callable[..., dict[str, Any]],
+        path: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        """ModelParallelStrategy loads its own files into the model as it reads them."""
+        is_parallel = isinstance(trainer.strategy, ModelParallelStrategy)
+        if not is_parallel and not loads_in_place(trainer.lightning_module):
+            checkpoint = load_whole(path, *args, **kwargs)
+        elif not os.path.isdir(path) and POINTER in (read := self._read(path, *args, **kwargs)):
+            checkpoint = self._followed(read, path, in_place=True)
+        else:
+            checkpoint = load_whole(path, *args, **kwargs)
+        states, in_use = checkpoint.get("callbacks", {}), {e.state_key for e in trainer.callbacks}  # type: ignore[attr-defined]
+        for stock, own in state_keys.items():
+            if stock in states and stock not in in_use and own not in states:
+                states[own] = states.pop(stock)
+        return checkpoint
+
+    def _load_weights(
+        self,
+        trainer: Trainer,
+        load_whole: Callable[..., None],
+        checkpoint: Mapping[str, Any],
+        strict: bool = True,
+    ) -> None:
+        stored = checkpoint.get("state_dict")
+        if not isinstance(stored, _StoredWeights):
+            load_whole(checkpoint, strict=strict)
+            return
+        optimizers = checkpoint.get("optimizer_states")
+        is_last_call = (
+            trainer.state.fn == "fit" and not trainer.strategy.lightning_restore_optimizer
+        )
+        if is_last_call and isinstance(optimizers, _StoredOptimizers):
+            self._restore(trainer, optimizers)
+        else:
+            load(trainer.lightning_module, stored.store, version=stored.version, strict=strict)
 
     def _load_optimizers(
         self, trainer: Trainer, load_whole: Callable[..., None], checkpoint: Mapping[str, Any]
     ) -> None:
-        """The weights and the random generators stay as Lightning and its hooks have left them."""
-        stored = checkpoint["optimizer_states"]
+        """An unsharded model's weights stay as Lightning and its hooks have left them."""
+        stored, module = checkpoint["optimizer_states"], trainer.lightning_module
         if not isinstance(stored, _StoredOptimizers):
             load_whole(checkpoint)
-            return
-        store, version = str(Folder(stored.store)), stored.version
-        module, generators = trainer.lightning_module, get_generators()
-        weights = {key: each.to("cpu", copy=True) for key, each in _tensors(module).items()}
+        elif isinstance(checkpoint["state_dict"], _StoredWeights):
+            self._restore(trainer, stored)
+        else:
+            weights = {key: each.to("cpu", copy=True) for key, each in _tensors(module).items()}
+            self._restore(trainer, stored)
+            for key, tensor in _tensors(module).items():
+                if not torch.equal(tensor.cpu(), weights[key]):
+                    tensor.copy_(weights[key])
+
+    def _restore(self, trainer: Trainer, stored: _StoredOptimizers) -> None:
+        store = str(Folder(stored.store))
         checkpointer = self.checkpointer(trainer, store, weights_only=False)
-        checkpointer.restore(version, strict=module.strict_loading)
-        set_generators(generators)
-        for key, tensor in _tensors(module).items():
-            if not torch.equal(tensor.cpu(), weights[key]):
-                tensor.copy_(weights[key])
-        if store not in self._tracking:
+        checkpointer.restore(stored.version, strict=trainer.lightning_module.strict_loading)
+        if store not in self.tracking:
             self._close(store)
 
     def _close(self, store: str) -> None:
         self._checkpointers.pop(store)[0].close()
+
+
+def loads_in_place(module: torch.nn.Module) -> bool:
+    """Whether no rank's `state_dict` has all of the model."""
+    return bool(keyed_tables_in(module)) or any(map(is_sharded, module.state_dict().values()))
 
 
 def _tensors(module: torch.nn.Module) -> dict[str, Tensor]:

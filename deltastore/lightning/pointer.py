@@ -6,17 +6,20 @@ import posixpath
 import tempfile
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import TorchCheckpointIO
-from torch import Tensor
 
-from deltastore.errors import NotFoundError, UnsupportedError, noting
-from deltastore.interop import read_state_dict, state_dict_keys
+from deltastore.errors import UnsupportedError
+from deltastore.interop import read_state_dict
+from deltastore.model import LiveModel
 from deltastore.storage import Folder, Url
-from deltastore.store.read import History, Snapshot
+from deltastore.store.format import weight_key
+from deltastore.store.read import Snapshot
+from deltastore.tables import is_dense_tensor
+from deltastore.training import follow, open_version, wait_for_all_pointers
 
 M = TypeVar("M", bound=LightningModule)
 
@@ -57,72 +60,85 @@ class NeedsDeltaCheckpoint(Mapping[str, Any]):
 torch.serialization.add_safe_globals([NeedsDeltaCheckpoint])
 
 
-def write_pointer(
-    checkpoint: Mapping[str, Any], live: Mapping[str, Any], path: str, store: str, version: int
-) -> None:
-    """Atomic and durable. `live` is the `state_dict` that was saved as that version."""
-    snapshot, state = _open(store, version), checkpoint["state_dict"]
-    stored = state_dict_keys(snapshot)
-    own = {
-        key: value
-        for key, value in state.items()
-        if _stored_key(key) not in stored or not _is_same(value, live.get(key))
-    }
+def draft_pointer(
+    checkpoint: Mapping[str, Any],
+    module: LightningModule,
+    live: Mapping[str, Any],
+    *,
+    in_place: bool,
+) -> bytes:
+    """All but the version, as it is now. `live` is the module's `state_dict`."""
+    state = checkpoint["state_dict"]
+    if in_place and (list(state) != list(live) or any(state[k] is not live[k] for k in live)):
+        raise UnsupportedError("A hook has changed the state_dict of a sharded model's checkpoint.")
+    own = {}
+    if not in_place:
+        model = LiveModel(module)
+        stored = {*model.dense, *map(weight_key, model.tables)}
+        own = {
+            key: value
+            for key, value in state.items()
+            if _stored_key(key) not in stored or not _is_same(value, live.get(key))
+        }
     pointer = {**checkpoint, "state_dict": NeedsDeltaCheckpoint()}
     if "optimizer_states" in pointer:
         pointer["optimizer_states"] = []
     pointer[POINTER] = {
-        "store": posixpath.relpath(store, posixpath.dirname(path)),
-        "version": version,
-        "id": snapshot.record.id,
         "optimizers": bool(checkpoint.get("optimizer_states")),
         "keys": list(state),
         "values": own,
         "metadata": getattr(state, "_metadata", None),
     }
-    buffer = io.BytesIO()
-    torch.save(pointer, buffer)
+    torch.save(pointer, buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def write_pointer(draft: bytes, path: str, store: str, version: int) -> None:
+    """Atomic and durable."""
+    pointer = torch.load(io.BytesIO(draft), "cpu", weights_only=False)
+    pointer[POINTER] |= {
+        "store": posixpath.relpath(store, posixpath.dirname(path)),
+        "version": version,
+        "id": open_version(store, version).record.id,
+    }
+    torch.save(pointer, buffer := io.BytesIO())
     folder, name = Folder(path).split()
     folder.replace(name, buffer.getvalue())
     folder.sync([name])
 
 
-def follow_pointer(checkpoint: dict[str, Any], path: Url) -> tuple[str, int]:
-    """Puts the weights back into a checkpoint. Returns the store and the version that had them."""
-    pointer = checkpoint.pop(POINTER)
+def version_of(pointer: Mapping[str, Any], path: Url) -> tuple[str, Snapshot]:
+    """With its store."""
     store = _beside(path, pointer["store"])
-    hint = f"{Folder(path)} points to version {pointer['version']} of {Folder(store)}."
-    with noting(f"{hint} Keep the two together, and tag a version to keep it."):
-        snapshot = _open(store, pointer["version"])
-        if snapshot.record.id != pointer["id"]:
-            raise NotFoundError("The version of that number is another run's.")
+    return store, follow(path, store, pointer["version"], pointer["id"])
+
+
+def state_dict_of(pointer: Mapping[str, Any], snapshot: Snapshot) -> dict[str, Any]:
     stored, own = read_state_dict(snapshot), pointer["values"]
-    state: Any = OrderedDict(
-        (key, own[key] if key in own else stored[_stored_key(key)]) for key in pointer["keys"]
-    )
+    state: Any = OrderedDict()
+    for key in pointer["keys"]:
+        if key not in own and _stored_key(key) not in stored:
+            raise UnsupportedError(f"{key!r} loads only through a Trainer, into a sharded model.")
+        state[key] = own[key] if key in own else stored[_stored_key(key)]
     if pointer["metadata"] is not None:
         state._metadata = pointer["metadata"]
-    checkpoint["state_dict"] = state
-    return store, pointer["version"]
+    return cast(dict[str, Any], state)
 
 
 def load_from_checkpoint(cls: type[M], path: Url, **options: Any) -> M:
     """`cls.load_from_checkpoint(path, **options)`, for a pointer as for any other checkpoint."""
+    wait_for_all_pointers()
     reading = {key: options[key] for key in options.keys() & {"weights_only"}}
     checkpoint = TorchCheckpointIO().load_checkpoint(os.fspath(path), **reading)
     if POINTER not in checkpoint:
         return cls.load_from_checkpoint(os.fspath(path), **options)
-    follow_pointer(checkpoint, path)
+    pointer = checkpoint.pop(POINTER)
+    checkpoint["state_dict"] = state_dict_of(pointer, version_of(pointer, path)[1])
     with tempfile.TemporaryFile() as file:
         torch.save(checkpoint, file)
         del checkpoint
         file.seek(0)
         return cls.load_from_checkpoint(file, **options)
-
-
-def _open(store: str, version: int) -> Snapshot:
-    history = History.open(Folder(store))
-    return Snapshot.open(history, history.resolve(version))
 
 
 def _beside(path: Url, relative: str) -> str:
@@ -132,11 +148,12 @@ def _beside(path: Url, relative: str) -> str:
 
 
 def _stored_key(key: str) -> str:
-    return key.replace("_orig_mod.", "")  # A store has no trace of `torch.compile`.
+    """A store has no trace of `torch.compile`."""
+    return key.replace("_orig_mod.", "")
 
 
 def _is_same(value: Any, live: Any) -> bool:
-    if not (isinstance(value, Tensor) and isinstance(live, Tensor)):
+    if not (is_dense_tensor(value) and is_dense_tensor(live)):
         return False
     views = [(each.data_ptr(), each.dtype, each.shape, each.stride()) for each in (value, live)]
     return views[0] == views[1]

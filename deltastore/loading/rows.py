@@ -63,8 +63,8 @@ class Binding:
         return filter(len, (self.shard.owned(shift(ids, -region.rows.start)) for ids in stored))
 
     def extra_ids(self, snapshot: Snapshot) -> Ids:
-        """Those that a shard has, can delete, and should not have."""
-        if not self.shard.can_delete:
+        """Those that a keyed shard has, and should not have."""
+        if not self.shard.region.keyed:
             return np.empty(0, np.int64)
         ids, start = as_ids(self.shard.existing()), self.shard.region.rows.start
         return np.setdiff1d(

@@ -114,6 +114,4 @@ def _id_problem(shard: Shard, snapshot: Snapshot, table: str) -> str | None:
         for outside in (range(-(1 << 63), 0), range(shard.region.table_rows, 1 << 63)):
             if next(snapshot.batches(table, 1, outside), None) is not None:
                 return "has ids in the store that are outside the model's table"
-    if shard.region.keyed and not shard.can_delete and len(shard.existing()):
-        return "is not empty, and its backend cannot delete rows (load into a freshly built model)"
     return None

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from deltastore.errors import InvalidInputError, UnsupportedError
 from deltastore.store.format import OPTIMIZER_WHOLE, OPTIMIZER_WRAPPER
-from deltastore.tables import Holder, is_a
+from deltastore.tables import Holder, is_a, optimizers_in_backward
 
 _STOCK_CLASSES = ("Optimizer", "KeyedOptimizer", "OptimizerWrapper")
 _STOCK_MODULES = ("torch.optim.optimizer", "torchrec.optim.keyed")
@@ -85,7 +85,7 @@ def find_optimizers(
     for optimizer in given:
         visit(optimizer)
     for parameter in parameters:
-        for optimizer in getattr(parameter, "_in_backward_optimizers", ()):
+        for optimizer in optimizers_in_backward(parameter):
             visit(optimizer)
     return found
 

@@ -12,7 +12,8 @@ log = logging.getLogger("deltastore")
 _SAVES_IN_A_ROW = 3
 _LEAST_SHARE = 0.1  # Of the largest shard. A tiny table is expected to change throughout.
 _OTHER_CAUSE = (
-    "weight decay, a dense optimizer or a write to whole tables, unless most are looked up"
+    "an L2 term in the loss, a softmax over the table or a write to all of it, unless most rows "
+    "are looked up. deltastore.estimate tells these apart"
 )
 
 

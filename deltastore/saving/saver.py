@@ -220,7 +220,15 @@ class Saver:
                 baseline = Baseline(snapshot.record, snapshot.tables if equal else {}, dense)
         self._state = State(Phase.PARTLY_LOADED, self._state.baseline)
         with noting("The model is partly loaded: restore a sound version."), ranks.all_or_none():
+            zeroed = {  # They cannot be deleted, so the next version must have them.
+                each.shard.region: each.extra_ids(snapshot)
+                for each in plan.streamed
+                if each.shard.region.keyed and not each.shard.can_delete
+            }
             plan.apply(on_rows_loaded=self.model.reset, flushed=True)
+            for shard, tracker in self.model.shards:
+                if shard.region in zeroed:
+                    tracker.mark(zeroed[shard.region])
         self._context.committer = committer or Committer(self._folder, self._options.kind)
         self._context.finiteness = Finiteness(self._open_last_version, self._options.refuses)
         self._state = State(Phase.IN_STEP if baseline else Phase.NEW, baseline)

@@ -4,6 +4,7 @@ A `TableKind` recognises a module and lists its tables. A `Shard` reads, writes 
 rank's rectangle of a table. `kind_of` looks a module up in the one list of kinds.
 """
 
+from deltastore.tables.keyed_table import KeyedTable
 from deltastore.tables.kind import Inventory, Site, TableKind
 from deltastore.tables.kinds import kind_of
 from deltastore.tables.optimizer_state import (
@@ -11,10 +12,11 @@ from deltastore.tables.optimizer_state import (
     OptimizerState,
     StatePlan,
     load_options,
+    optimizers_in_backward,
     options_of,
     stored_entry,
 )
-from deltastore.tables.registered import KeyedTable, register_table_kind
+from deltastore.tables.registered import keyed_tables_in, register_table_kind
 from deltastore.tables.shard import Region, Shard, caches_of, needs_resplit, stored_span
 from deltastore.tables.tensors import (
     Action,

@@ -78,6 +78,11 @@ class OptimizerState(Protocol):
         """Checks and fetches the stored state. `columns` are the table's, less its weight."""
 
 
+def optimizers_in_backward(parameter: Any) -> list[Any]:
+    found = getattr(parameter, "_in_backward_optimizers", [])
+    return [found] if isinstance(found, Optimizer) else list(found)  # DynamicEmb sets a bare one.
+
+
 def stored_entry(name: str, dense: DenseState, kind: str) -> dict[str, Any]:
     """The entry for a parameter, which must come from that `kind` of optimizer."""
     entry: dict[str, Any] = dense.value(OPTIMIZER + name, revive)

@@ -14,6 +14,8 @@ from deltastore.tables.tensors import is_sharded, local_pieces
 
 _CLASSES = (nn.Embedding, nn.EmbeddingBag)
 
+_INSTEAD = "Adagrad for them, or SparseAdam with sparse=True"
+
 
 class PlainTables(TableKind):
     def matches(self, module: nn.Module) -> bool:
@@ -75,11 +77,18 @@ class ParameterShard(Shard):
     def why_all_rows_move(self) -> str | None:
         for holder in self._holders:
             name, group = type(holder.optimizer).__name__, holder.group
+            is_lazy = isinstance(holder.optimizer, torch.optim.SparseAdam)
+            has_momentum = (group.get("momentum") or group.get("betas")) and not is_lazy
             if group.get("weight_decay"):
-                return f"{name} has weight decay, which shrinks every row at every step"
-            has_momentum = group.get("momentum") or group.get("betas")
-            if has_momentum and not isinstance(holder.optimizer, torch.optim.SparseAdam):
-                return f"{name}'s momentum goes on moving a row after its last lookup"
+                return (
+                    f"{name} has weight decay, which shrinks every row at every step. Give the "
+                    "tables a group with weight_decay=0" + f", and {_INSTEAD}" * bool(has_momentum)
+                )
+            if has_momentum:
+                return (
+                    f"{name}'s momentum goes on moving a row after its last lookup, so in time "
+                    f"all rows move. Use {_INSTEAD}"
+                )
         return None
 
     def _local_rows(self, tensor: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """Kinds of table that users register: anything that can list, read, write and delete by key."""
 
 import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -23,9 +23,14 @@ from deltastore.store import (
     merge_sorted,
     to_ids,
 )
-from deltastore.store.format import DELETED, IDS, WEIGHT, Column
+from deltastore.store.format import DELETED, IDS, OPTIMIZER, WEIGHT, Column, Encoded, weight_key
+from deltastore.store.read import DenseState
+from deltastore.tables.dynamicemb import KERNEL, dynamic_tables
+from deltastore.tables.keyed_table import KeyedTable
 from deltastore.tables.kind import Inventory, Site, TableKind
+from deltastore.tables.optimizer_state import StatePlan, load_options, options_of, stored_entry
 from deltastore.tables.shard import Region, Shard
+from deltastore.tables.tensors import encode_value
 from deltastore.trackers import KeyTracker, Tracker
 
 _MOST_KEYS = (1 << 63) - 1
@@ -33,43 +38,9 @@ _KEYS_AT_ONCE = 1 << 16
 _NO_KEYS = np.empty(0, np.int64)
 
 
-class KeyedTable(ABC):
-    """One table of a module, as this rank has it. Keys are int64 tensors on the CPU, of any sign.
-
-    All calls come from the thread that saves or loads, between training steps.
-    """
-
-    @abstractmethod
-    def keys(self) -> Tensor:
-        """All that have a row on this rank, in any order."""
-
-    @abstractmethod
-    def read(self, keys: Tensor) -> Mapping[str, Tensor]:
-        """By column, a tensor with a row for each of those keys, all of which exist.
-
-        One column is "weight". The others are all else that a row has, such as optimizer state. A
-        call with no keys tells their dtypes and shapes. Reading must change nothing.
-        """
-
-    @abstractmethod
-    def write(self, keys: Tensor, columns: Mapping[str, Tensor]) -> None:
-        """Adds or overwrites rows, and copies what it keeps. A server gets only "weight"."""
-
-    @abstractmethod
-    def delete(self, keys: Tensor) -> None:
-        """Removes rows, all of which exist."""
-
-    def owns(self, keys: Tensor) -> Tensor:
-        """For each key, whether it belongs on this rank. Needed to save from several ranks."""
-        return torch.ones(len(keys), dtype=torch.bool, device="cpu")
-
-    def changed_keys(self) -> Tensor | None:
-        """At least those whose rows have changed since the last call. With None, all are read."""
-        return None
-
-
 Adapter = Callable[[Any], KeyedTable | Mapping[str, KeyedTable]]
-_adapters: dict[type, Adapter] = {}
+# By class, or by its name for a library that may be absent.
+_adapters: dict[type | str, Adapter] = {KERNEL: dynamic_tables}
 # A Checkpointer and a Publisher must both hear of what either is told.
 _listeners = weakref.WeakKeyDictionary[nn.Module, dict[str, "weakref.WeakSet[_Reports]"]]()
 
@@ -89,32 +60,75 @@ def register_table_kind(module_class: type[nn.Module], adapter: Adapter) -> None
     _adapters[module_class] = adapter
 
 
+def adapter_of(module: object) -> Adapter | None:
+    keys: Iterator[type | str] = (k for c in type(module).__mro__ for k in (c, c.__name__))
+    return next((_adapters[key] for key in keys if key in _adapters), None)
+
+
 def tables_of_module(module: nn.Module) -> Mapping[str, KeyedTable]:
-    """By their names within it."""
-    adapter = next((_adapters[kind] for kind in type(module).__mro__ if kind in _adapters), None)
-    if adapter is None:
-        raise InvalidInputError(f"Call register_table_kind for {type(module).__name__} first.")
-    found = adapter(module)
+    """By their names within it. A module of no registered kind has none."""
+    adapter = adapter_of(module)
+    found = {} if adapter is None else adapter(module)
     tables = found if isinstance(found, Mapping) else {"": found}
     if not all(isinstance(table, KeyedTable) for table in tables.values()):
         raise InvalidInputError(f"The adapter of {type(module).__name__} must return KeyedTables.")
     return tables
 
 
+def keyed_tables_in(model: nn.Module) -> dict[str, KeyedTable]:
+    return {
+        f"{path}.{name}".strip("."): table
+        for path, module in model.named_modules()
+        for name, table in tables_of_module(module).items()
+    }
+
+
 class RegisteredKinds(TableKind):
     def matches(self, module: nn.Module) -> bool:
-        return bool(_adapters) and isinstance(module, tuple(_adapters))
+        return adapter_of(module) is not None
 
     def add_tables(self, site: Site, found: Inventory) -> None:
-        tables = found.keep(site.module, partial(tables_of_module, site.module))
-        for name, table in tables.items():
+        for name, table in found.keep(site.module, partial(tables_of_module, site.module)).items():
             full_name = f"{site.prefix}{name}".removesuffix(".")
             if found.add_table(full_name, table):
                 found.fused.add(id(table))
-                listeners = _listeners.setdefault(site.module, {}).setdefault(
-                    name, weakref.WeakSet()
-                )
-                found.shards.append(KeyedShard(full_name, table, listeners))
+                found.shards.append(keyed_shard(site.module, name, full_name, found))
+
+
+def keyed_shard(
+    module: nn.Module,
+    name: str,
+    full_name: str,
+    found: Inventory,
+    groups: Sequence[dict[str, Any]] = (),
+) -> Shard:
+    """`groups` are those of TorchRec's optimizers, if the module is a kernel in a collection."""
+    table = found.keep(module, partial(tables_of_module, module))[name]
+    if groups or type(table).state_dict is not KeyedTable.state_dict:
+        found.states[weight_key(full_name)] = _KeyedState(table, groups)
+    listeners = _listeners.setdefault(module, {}).setdefault(name, weakref.WeakSet())
+    return KeyedShard(full_name, table, listeners)
+
+
+@dataclass(frozen=True)
+class _KeyedState:
+    table: KeyedTable
+    groups: Sequence[dict[str, Any]]
+
+    def capture(self, name: str) -> dict[str, Encoded]:
+        groups = list(map(options_of, self.groups))
+        entry = {"kind": "registered", "own": groups, "kernel": self.table.state_dict()}
+        return {OPTIMIZER + name: encode_value(entry, f"The state of {name!r}")}
+
+    def plan(self, name: str, dense: DenseState, columns: Mapping[str, Column]) -> StatePlan:
+        entry = stored_entry(name, dense, "registered")
+
+        def apply() -> None:
+            for group, options in zip(self.groups, entry["own"], strict=False):
+                load_options(group, options)
+            self.table.load_state_dict(entry["kernel"])
+
+        return StatePlan(apply)
 
 
 class _Reports:

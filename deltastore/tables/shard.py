@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,8 +19,8 @@ from deltastore.devices import (
     upload_rows,
 )
 from deltastore.storage import Array, Ids
-from deltastore.store import Selection, assign
-from deltastore.store.format import Column, Slots, Span, byte_span
+from deltastore.store import Selection, assign, in_batches
+from deltastore.store.format import Column, Slots, Span, byte_span, empty_rows
 from deltastore.tables.tensors import check_readable
 from deltastore.trackers import Tracker
 
@@ -164,8 +165,10 @@ class Shard(ABC):
         return ids
 
     def delete(self, ids: Ids) -> None:
-        """Only for a keyed shard that `can_delete`, and for ids that have a row."""
-        raise NotImplementedError
+        """For ids that have a row in a keyed shard. Unless it `can_delete`, they become zeros."""
+        for some in in_batches(ids, 1 << 16):
+            rows = empty_rows(self.columns(), len(some))
+            self.write(some, {name: np.zeros_like(values) for name, values in rows.items()})
 
     def flush(self) -> None:  # noqa: B027
         """Makes reads see everything that training has written, once its `cache` is flushed."""

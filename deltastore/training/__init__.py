@@ -2,3 +2,13 @@
 
 from deltastore.training.batches import Batches
 from deltastore.training.checkpointer import Checkpointer
+from deltastore.training.estimating import Estimate, estimate
+from deltastore.training.pointers import (
+    PointerWriter,
+    drop_versions,
+    follow,
+    open_version,
+    prefixed_stats,
+    trainers_checkpointer,
+    wait_for_all_pointers,
+)

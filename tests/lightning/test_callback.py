@@ -3,18 +3,22 @@
 import os
 import posixpath
 import shutil
+import threading
+from unittest import mock
 
 import fsspec
 import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
-from deltastore import DeltaStore, NotFoundError, UnsupportedError
+from deltastore import DeltaStore, NoStoreError, NotFoundError, StorageError, UnsupportedError
 from deltastore.cli import main
 from deltastore.lightning import DeltaCheckpoint, callback, load_from_checkpoint
+from deltastore.store.write import Committer
 from tests.support.lit import Module, state_of, trainer
 from tests.support.processes import on_ranks
 from tests.support.states import assert_same, whole
@@ -55,16 +59,16 @@ def test_it_behaves_as_lightnings_own(tmp_path, options):
     assert_same(ours, script(ModelCheckpoint, tmp_path / "own", options))
     store = DeltaStore(tmp_path / "ours/deltastore")
     assert store.verify().ok
-    kept = {each.extra["checkpoint"] for each in store.versions()}
     files = [each for each in (tmp_path / "ours").glob("*.ckpt") if not each.is_symlink()]
-    assert kept == {each.name for each in files} and len(store.versions()) == len(files)
+    named = {torch.load(each)["deltastore"]["version"] for each in files}
+    assert {each.number for each in store.versions()} == named
     assert max(each.stat().st_size for each in files) < 20_000
 
 
 def test_deltas_are_small_also_after_a_resume(tmp_path):
     script(DeltaCheckpoint, tmp_path, {"save_top_k": -1, "save_last": True})
     first, *later = DeltaStore(tmp_path / "deltastore").versions()
-    assert len(later) == 5 and all(each.bytes < first.bytes / 20 for each in later)
+    assert len(later) == 4 and all(each.bytes < first.bytes / 20 for each in later)
 
 
 def test_a_dirpath_on_s3(tmp_path, s3_server, monkeypatch):
@@ -147,7 +151,7 @@ def test_a_run_goes_on_from_a_checkpoint_of_lightnings_own(tmp_path):
     assert_same(*states)
 
 
-@pytest.mark.parametrize("fails", ["write_pointer", "DeltaStore"])
+@pytest.mark.parametrize("fails", ["write_pointer", "drop_versions"])
 def test_a_crash_around_the_pointer_leaves_it_a_version(tmp_path, monkeypatch, fails):
     trainer(DeltaCheckpoint(tmp_path, **BEST), max_epochs=2).fit(Module())
 
@@ -175,7 +179,9 @@ def test_a_pointer_never_loads_as_an_empty_model(tmp_path, capsys):
     assert main(["import", str(path), str(tmp_path / "imported")]) != 0
     assert "only points" in capsys.readouterr().err
     shutil.rmtree(tmp_path / "deltastore")
-    trainer(DeltaCheckpoint(tmp_path, "other", save_top_k=-1), max_epochs=2).fit(Module(seed=3))
+    with pytest.raises(NoStoreError, match=f"points to version 1 of {tmp_path}/deltastore"):
+        load_from_checkpoint(Module, path)
+    trainer(DeltaCheckpoint(tmp_path, "other"), max_epochs=1).fit(Module(seed=3))
     with pytest.raises(NotFoundError, match="another run's"):
         load_from_checkpoint(Module, path)
 
@@ -220,13 +226,13 @@ def test_a_hook_that_reads_the_optimizers_is_told(tmp_path):
 
 
 def test_a_save_inside_a_save_is_an_ordinary_file(tmp_path, monkeypatch):
-    fitting, write = trainer(DeltaCheckpoint(tmp_path, "one"), max_epochs=1), callback.write_pointer
+    fitting, write = trainer(DeltaCheckpoint(tmp_path, "one"), max_epochs=1), callback.draft_pointer
 
-    def interrupted(*arguments):
+    def interrupted(*arguments, **options):
         fitting.save_checkpoint(tmp_path / "requeue.ckpt")
-        write(*arguments)
+        return write(*arguments, **options)
 
-    monkeypatch.setattr(callback, "write_pointer", interrupted)
+    monkeypatch.setattr(callback, "draft_pointer", interrupted)
     fitting.fit(Module())
     whole_file = Module.load_from_checkpoint(tmp_path / "requeue.ckpt").state_dict()
     assert_same(load_from_checkpoint(Module, tmp_path / "one.ckpt").state_dict(), whole_file)
@@ -245,3 +251,61 @@ def test_an_exception_leaves_an_ordinary_file(tmp_path):
         trainer(DeltaCheckpoint(tmp_path, save_last=True, save_on_exception=True)).fit(module)
     saved = Module.load_from_checkpoint(tmp_path / "last.ckpt")
     assert_same(saved.state_dict(), module.state_dict())
+
+
+def test_a_job_that_moves_over_keeps_its_best_and_its_last(tmp_path):
+    def run(kind, folder):
+        trainer(ModelCheckpoint(folder, **BEST), max_epochs=3).fit(Module())
+        trainer(saver := kind(folder, **BEST), max_epochs=5).fit(Module(), ckpt_path="last")
+        last = load_from_checkpoint(Module, folder / "last.ckpt").state_dict()
+        return pointers(folder), posixpath.basename(saver.best_model_path), last
+
+    assert_same(run(DeltaCheckpoint, tmp_path / "ours"), run(ModelCheckpoint, tmp_path / "own"))
+
+
+def test_training_goes_on_and_no_pointer_appears_until_the_version_is_durable(tmp_path):
+    append, may_commit, seen = Committer.append, threading.Event(), []
+
+    def slow(*arguments, **options):
+        assert may_commit.wait(60)
+        return append(*arguments, **options)
+
+    class Looks(Module):
+        def on_train_batch_end(self, *_):
+            if self.global_step == 6:
+                seen.append(pointers(tmp_path))
+                may_commit.set()
+
+    logger = CSVLogger(tmp_path / "logs")
+    with mock.patch.object(Committer, "append", slow):
+        trainer(DeltaCheckpoint(tmp_path, **BEST), max_epochs=2, logger=logger).fit(Looks())
+    assert seen == [[]] and len(pointers(tmp_path)) == 3
+    assert "deltastore/saves" in next(tmp_path.glob("logs/**/metrics.csv")).read_text()
+
+
+def test_a_failed_save_removes_no_older_checkpoint(tmp_path):
+    append = Committer.append
+
+    def fails_later(*arguments, **options):
+        if pointers(tmp_path):
+            raise StorageError("No space.")
+        return append(*arguments, **options)
+
+    with mock.patch.object(Committer, "append", fails_later), pytest.raises(StorageError):
+        trainer(DeltaCheckpoint(tmp_path), max_epochs=3).fit(Module())
+    (name,) = pointers(tmp_path)
+    assert name == "epoch=0-step=4.ckpt" and load_from_checkpoint(Module, tmp_path / name)
+
+
+def test_a_logger_that_uploads_gets_a_file_that_loads_by_itself(tmp_path):
+    class Uploads(CSVLogger):
+        _log_model = "all"  # As the loggers of W&B and MLflow keep it.
+
+        def after_save_checkpoint(self, saver):
+            shutil.copy(saver.best_model_path, tmp_path / "uploaded.ckpt")
+
+    module, logger = Module(), Uploads(tmp_path / "logs")
+    trainer(DeltaCheckpoint(tmp_path / "run"), max_epochs=2, logger=logger).fit(module)
+    shutil.rmtree(tmp_path / "run")
+    uploaded = Module.load_from_checkpoint(tmp_path / "uploaded.ckpt")
+    assert_same(uploaded.state_dict(), module.state_dict())

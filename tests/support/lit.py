@@ -17,6 +17,9 @@ class Module(pl.LightningModule):
         torch.manual_seed(seed)
         self.net = plain.Net(rows, sparse=sparse)
 
+    def on_train_batch_start(self, *_):
+        torch.manual_seed(self.global_step)  # Lightning's own files have no random generators.
+
     def training_step(self, ids):
         return self.net(ids)
 

@@ -15,7 +15,9 @@ from torch import nn
 from deltastore.errors import UnsupportedError
 from deltastore.store.format import weight_key
 from deltastore.tables.kind import Inventory, Site, TableKind
+from deltastore.tables.optimizer_state import optimizers_in_backward
 from deltastore.tables.plain import ParameterShard
+from deltastore.tables.registered import adapter_of, keyed_shard
 from deltastore.tables.shard import Region, Shard
 from deltastore.tables.tensors import is_a
 from deltastore.tables.torchrec.fused import FusedKernel, FusedShard, FusedState, memory_of
@@ -56,7 +58,7 @@ class KernelTable:
         """The parameter groups that set the TBE's learning rate: the kernel's, then the table's."""
         if self.owner is None:
             return [{}]
-        optimizers = [self.owner._optim, *getattr(self.weight, "_in_backward_optimizers", ())]
+        optimizers = [self.owner._optim, *optimizers_in_backward(self.weight)]
         return [group for optimizer in optimizers for group in optimizer.param_groups]
 
 
@@ -143,13 +145,14 @@ def tables_in_kernel(
     """The shards that TorchRec's `configs` describe. `names` has the table of each."""
     fully_sharded = type(owner).__name__.startswith("ShardedBatched")
     known = is_a(tbe, FUSED_TBE, DENSE_TBE, SSD_TBE, QUANTIZED_TBE) and not fully_sharded
-    known = known or is_a(owner, TRITON_OWNER)
+    known = known or is_a(owner, TRITON_OWNER) or adapter_of(tbe) is not None
     rows_before = Counter[str]()
     for index, (name, config) in enumerate(zip(names, configs, strict=True)):
         if not known or (is_a(tbe, QUANTIZED_TBE) and config.use_virtual_table):
             raise UnsupportedError(
                 f"Table {name!r} uses the kernel {type(owner).__name__}, whose rows "
-                "deltastore cannot reach. Use the fused, dense or key-value kernel."
+                "deltastore cannot reach. Use the fused, dense or key-value kernel, or call "
+                f"register_table_kind for {type(tbe).__name__}."
             )
         region = keyed_if_virtual(_region(name, config), tbe, index)
         yield KernelTable(region, tbe, index, weights[name], owner, rows_before[name])
@@ -177,6 +180,9 @@ def _region(name: str, config: Any) -> Region:
 
 def _make_shard(table: KernelTable, rewritten_by: str | None, found: Inventory) -> Shard:
     region, tbe, index = table.region, table.tbe, table.index
+    if adapter_of(tbe) is not None:
+        name = table.owner.config.embedding_tables[index].name
+        return keyed_shard(tbe, name, region.table, found, table.groups)
     if is_a(tbe, DENSE_TBE):
         found.fused.discard(id(table.weight))
         return ParameterShard(region, table.weight, found.holders_of(table.weight), table.first_row)

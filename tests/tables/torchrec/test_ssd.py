@@ -13,7 +13,7 @@ from torchrec.distributed.types import ShardingPlan
 from torchrec.modules.embedding_configs import NoEvictionPolicy
 from torchrec.optim import RowWiseAdagrad
 
-from deltastore import Checkpointer, DeltaStore, MismatchError
+from deltastore import Checkpointer, DeltaStore
 from deltastore.tables.torchrec import ssd_capture as capture
 from tests.support import ssd_native
 from tests.support.processes import on_ranks
@@ -132,6 +132,22 @@ def test_direct_writes_are_saved(url, tmp_path):
 
 @pytest.mark.parametrize("backend", ["SSD", "DRAM"])
 @emulated
+def test_a_running_job_rolls_back(url, tmp_path, backend):
+    job, store, new = Job(tmp_path, backend).fill(), DeltaStore(url), 5
+    with job.attach(url) as checkpointer:
+        checkpointer.save(0).result()
+        before = contents(store)
+        job.train(0, 1)
+        job.tbe(torch.tensor([new, 0, 0]), torch.arange(4)).sum().backward()
+        checkpointer.restore()
+        assert checkpointer.audit() == {} and checkpointer.save(1).result().rows == 1
+        checkpointer.save(2, full=True)
+    for after in (contents(store, 2), contents(store, 3)):
+        assert not any(after["a"].pop(new)["weight"]) and after == before
+
+
+@pytest.mark.parametrize("backend", ["SSD", "DRAM"])
+@emulated
 def test_evicted_ids_become_tombstones(url, tmp_path, backend):
     job, store = Job(tmp_path, backend, evicts=True).fill(), DeltaStore(url)
     with job.attach(url) as checkpointer:
@@ -145,8 +161,6 @@ def test_evicted_ids_become_tombstones(url, tmp_path, backend):
         returned = job.tbe(torch.tensor([gone[0], 0, 0]), torch.arange(4))[0, :8].detach()
         checkpointer.save(2).result()
         assert np.array_equal(store.read("a", gone).columns["weight"], returned[None])
-        with pytest.raises(MismatchError, match="not empty"):
-            checkpointer.restore()
     before = contents(store)
     store.compact()
     assert contents(store) == before

@@ -1,0 +1,109 @@
+"""What trainers' checkpoints have in common: small files that point to versions of a store."""
+
+import logging
+import sys
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+from torch import nn
+
+from deltastore.errors import DeltaStoreError, NotFoundError, noting
+from deltastore.saving import Track
+from deltastore.storage import Folder, Url
+from deltastore.store import DeltaStore, Version
+from deltastore.store.read import History, Snapshot
+from deltastore.training.checkpointer import Checkpointer
+
+log = logging.getLogger("deltastore")
+
+_writers = weakref.WeakSet["PointerWriter"]()
+
+
+class PointerWriter:
+    """Writes and removes pointers in order, beside training, each once its version is durable.
+
+    After a failure it does nothing more until `wait`, so no old pointer goes in place of a new one.
+    """
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "deltastore-pointers")
+        self._last: Future[bool] | None = None
+        _writers.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PointerWriter, ()
+
+    def after(self, save: Future[Version], write: Callable[[Version], None]) -> None:
+        self._submit(lambda: write(save.result()), save)
+
+    def then(self, action: Callable[[], None]) -> None:
+        self._submit(action, None)
+
+    def wait(self) -> None:
+        """Raises the error of a pointer. That of a save is for its Checkpointer to raise."""
+        if self._last is not None:
+            wait([self._last])
+            last, self._last = self._last, None
+            last.result()
+
+    def _submit(self, action: Callable[[], None], save: Future[Version] | None) -> None:
+        before = self._last
+
+        def run() -> bool:
+            may_run = (before is None or before.result()) and not (save and save.exception())
+            if may_run:
+                action()
+            return may_run
+
+        self._last = self._thread.submit(run)
+
+
+def wait_for_all_pointers() -> None:
+    """Of this process. Whatever reads one calls this first."""
+    wait([last for writer in list(_writers) if (last := writer._last) is not None])
+
+
+def trainers_checkpointer(
+    model: nn.Module, store: str, optimizer: Any, track: Track, state: Any = None
+) -> Checkpointer:
+    """It compacts as a job that prunes does, but the trainer says what to drop."""
+    return Checkpointer(
+        model,
+        store,
+        optimizer=optimizer,
+        state=state,
+        keep_last=sys.maxsize,
+        start_over=True,
+        track=track,
+    )
+
+
+def open_version(store: str, version: int) -> Snapshot:
+    history = History.open(Folder(store))
+    return Snapshot.open(history, history.resolve(version))
+
+
+def follow(pointer: Url, store: str, version: int, record_id: str) -> Snapshot:
+    hint = f"{Folder(pointer)} points to version {version} of {Folder(store)}."
+    with noting(f"{hint} Keep the two together, and tag a version to keep it."):
+        snapshot = open_version(store, version)
+        if snapshot.record.id != record_id:
+            raise NotFoundError("The version of that number is another run's.")
+    return snapshot
+
+
+def drop_versions(store: str, is_stale: Callable[[Version], bool]) -> None:
+    """But for the store's newest, and the tagged."""
+    try:
+        opened = DeltaStore(store)
+        stale = [each.number for each in opened.versions()[:-1] if not each.tags and is_stale(each)]
+        if stale:
+            opened.drop(*stale)
+    except DeltaStoreError as error:
+        log.warning("The space of old checkpoints in %s was not freed: %s", Folder(store), error)
+
+
+def prefixed_stats(checkpointer: Checkpointer) -> dict[str, float]:
+    return {f"deltastore/{name}": value for name, value in checkpointer.stats().items()}

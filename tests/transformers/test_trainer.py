@@ -1,0 +1,204 @@
+import os
+import shutil
+import signal
+import threading
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch import nn
+from transformers import Seq2SeqTrainer, Trainer, TrainerCallback, TrainingArguments
+from transformers.integrations.integration_utils import WandbLogModel
+
+from deltastore import DeltaStore, NoStoreError, StorageError, UnsupportedError
+from deltastore.store.write import Committer
+from deltastore.transformers.trainer import DeltaTrainer, DeltaTrainerMixin
+from tests.support.processes import on_ranks
+from tests.support.states import assert_same, whole
+
+DATA = [{"ids": torch.tensor([7 * n, n]), "labels": torch.tensor(n % 3.0)} for n in range(40)]
+SCORES = {2: 5.0, 4: 1.0, 6: 3.0, 8: 4.0, 10: 2.0, 12: 6.0}
+BEST = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+
+
+class Model(nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.items = nn.Embedding(20_000, 8)
+        self.head = nn.Sequential(nn.Dropout(0.3), nn.Linear(8, 1))
+
+    def forward(self, ids, labels):
+        logits = self.head(self.items(ids).sum(1))[:, 0]
+        return {"loss": (logits - labels).square().mean(), "logits": logits}
+
+
+def trainer(kind, folder, *callbacks, seed=0, **options):
+    defaults = {"max_steps": 12, "save_steps": 2, "gradient_accumulation_steps": 2}
+    defaults |= {"per_device_train_batch_size": 2, "learning_rate": 0.1, "optim": "adagrad"}
+    defaults |= {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "logging_steps": 4}
+    defaults |= (
+        {"metric_for_best_model": "score", "greater_is_better": False}
+        if "eval_steps" in options
+        else {}
+    )
+    made = kind(
+        Model(seed),
+        TrainingArguments(str(folder), **defaults | options),
+        train_dataset=DATA,
+        eval_dataset=DATA[:4],
+        callbacks=list(callbacks),
+        compute_metrics=lambda _: {"score": SCORES[made.state.global_step]},
+    )
+    return made
+
+
+def state_of(made):
+    return whole(
+        [made.model.state_dict(), made.optimizer.state_dict(), made.lr_scheduler.get_last_lr()]
+    )
+
+
+def folders(folder):
+    return sorted(int(path.name.partition("-")[2]) for path in folder.glob("checkpoint-*"))
+
+
+class Kills(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 9:
+            if dist.is_initialized():
+                dist.barrier()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def job(runs):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    if size > 1:
+        os.environ.update(
+            RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2"
+        )
+        os.environ.update(MASTER_ADDR="127.0.0.1")
+    else:
+        dist.destroy_process_group()
+    states = []
+    for kind, folder, how in runs:
+        made = trainer(
+            kind,
+            folder,
+            *[Kills()] * (how == "killed"),
+            seed=how == "resumed",
+            save_total_limit=2,
+            **BEST,
+        )
+        made.train(resume_from_checkpoint=how == "resumed")
+        states.append(state_of(made))
+    if size == 1:
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return states
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_killed_run_resumes_to_the_same_end_and_keeps_the_best(tmp_path, ranks):
+    ours, own = tmp_path / "ours", tmp_path / "own"
+    on_ranks(ranks, job, [(DeltaTrainer, ours, "killed")], may_die=range(ranks))
+    assert folders(ours) in ([4, 6], [4, 6, 8], [4, 8])
+    for resumed, unbroken in on_ranks(
+        ranks, job, [(DeltaTrainer, ours, "resumed"), (Trainer, own, "")]
+    ):
+        assert_same(resumed, unbroken)
+    assert folders(ours) == folders(own) == [4, 12]
+    store = DeltaStore(ours / "_deltastore")
+    assert [version.step for version in store.versions()] == [4, 12] and store.verify().ok
+    assert sum(path.stat().st_size for path in ours.glob("checkpoint-4/*")) < 60_000
+
+
+def test_deltas_stats_and_an_ordinary_final_model(tmp_path):
+    class Ours(DeltaTrainerMixin, Seq2SeqTrainer):
+        pass
+
+    with mock.patch.object(TrainingArguments, "generation_config", None, create=True):
+        made = trainer(Ours, tmp_path)
+    made.train()
+    first, *later = DeltaStore(tmp_path / "_deltastore").versions()
+    assert len(later) == 5 and all(each.bytes < first.bytes / 20 for each in later)
+    assert made.state.log_history[-1]["deltastore/saves"] == 6
+    made.save_model(tmp_path / "final")
+    assert_same(load_file(tmp_path / "final/model.safetensors"), dict(made.model.state_dict()))
+
+
+@pytest.mark.parametrize(
+    ("first", "options"),
+    [(Trainer, {}), (DeltaTrainer, {}), (DeltaTrainer, {"save_only_model": True})],
+)
+def test_it_resumes_from_another_folder_as_the_trainer_does(tmp_path, first, options):
+    states = []
+    for name, before, after in (("ours", first, DeltaTrainer), ("own", Trainer, Trainer)):
+        trainer(before, tmp_path / name, **options).train()
+        resumed = trainer(after, tmp_path / f"{name}-2", seed=1, **options)
+        resumed.train(str(tmp_path / name / "checkpoint-6"))
+        states.append(state_of(resumed))
+    assert_same(*states)
+
+
+def test_training_goes_on_and_no_folder_appears_until_the_version_is_durable(tmp_path):
+    append, may_commit, seen = Committer.append, threading.Event(), []
+
+    def slow(*arguments, **options):
+        assert may_commit.wait(60)
+        return append(*arguments, **options)
+
+    class Looks(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 3:
+                seen.append(folders(tmp_path))
+                may_commit.set()
+
+    class Uploads(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            assert Path(args.output_dir, f"checkpoint-{state.global_step}").is_dir()
+
+    with mock.patch.object(Committer, "append", slow):
+        trainer(DeltaTrainer, tmp_path, Looks(), max_steps=4).train()
+    assert seen == [[]] and folders(tmp_path) == [2, 4]
+    trainer(DeltaTrainer, tmp_path / "second", Uploads(), max_steps=4).train()
+
+
+def test_a_failed_save_removes_no_older_folder(tmp_path):
+    trainer(DeltaTrainer, tmp_path, max_steps=2).train()
+    failing = mock.patch.object(Committer, "append", side_effect=StorageError("No space."))
+    with failing, pytest.raises(StorageError):
+        trainer(DeltaTrainer, tmp_path, save_total_limit=1).train(True)
+    assert folders(tmp_path) == [2]
+    shutil.rmtree(tmp_path / "_deltastore")
+    with pytest.raises(NoStoreError, match=f"points to version 1 of {tmp_path}/_deltastore"):
+        trainer(DeltaTrainer, tmp_path).train(True)
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "is_whole"),
+    [
+        ("_log_model", WandbLogModel.CHECKPOINT, True),
+        ("_log_model", WandbLogModel.END, False),
+        ("_log_artifacts", True, True),
+        ("hub_strategy", "every_save", True),
+        ("hub_strategy", "end", False),
+    ],
+)
+def test_what_is_uploaded_loads_by_itself(tmp_path, flag, value, is_whole):
+    setattr(callback := TrainerCallback(), flag, value)
+    made = trainer(DeltaTrainer, tmp_path, callback, max_steps=2)
+    if flag == "hub_strategy":
+        made.args.push_to_hub, made.args.hub_strategy = True, value
+    with mock.patch.object(made, "_push_from_checkpoint"):
+        made.train()
+    assert (tmp_path / "checkpoint-2/model.safetensors").exists() == is_whole
+    assert all(path.name.startswith(("_", "checkpoint-")) for path in tmp_path.iterdir())
+
+
+def test_another_release_is_refused_at_the_start(tmp_path):
+    changed = mock.patch.object(Trainer, "_load_best_model", lambda self, path: None)
+    with changed, pytest.raises(UnsupportedError, match=r"_load_best_model.*Use Transformers"):
+        trainer(DeltaTrainer, tmp_path)
