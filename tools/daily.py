@@ -56,7 +56,6 @@ def run(data: examples.Examples, days: list[Tensor], url: Path, bad_day: int) ->
     server = Recommender(*data.table_sizes, DIM).to_empty(device="cpu")
     for parameter in server.parameters():
         nn.init.zeros_(parameter)  # For the ids that no version has yet.
-    follower = deltastore.Follower(server, url, version="production")
     for number, ratings in enumerate(days):
         day = Day(data, ratings)
         with deltastore.Checkpointer(
@@ -76,10 +75,9 @@ def run(data: examples.Examples, days: list[Tensor], url: Path, bad_day: int) ->
         elif own > 2 * served:
             store.rollback(yesterday.number)
             verdict = f"rolled back to day {yesterday.step}"
-        follower.refresh()
-        assert follower.version is not None
+        live = deltastore.load(server, url, version="production")
         users, movies = day.sizes
-        print(f"{number:3} {users:7,} {movies:7,} {own:8.3f} {follower.version.step:8}  {verdict}")
+        print(f"{number:3} {users:7,} {movies:7,} {own:8.3f} {live.step:8}  {verdict}")
     return losses
 
 

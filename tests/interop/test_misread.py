@@ -35,9 +35,10 @@ def test_a_tied_model_refuses_two_different_tensors(url, first):
     untied, tied = language_model(False, first), language_model(True, first)
     with Checkpointer(untied, url) as checkpointer:
         checkpointer.save(0).result()
-        for attempt in (lambda: load(tied, url), Follower(tied, url).refresh):
+        for attempt in (lambda: load(tied, url), Follower(tied, url, version=1).refresh):
             with pytest.raises(MismatchError, match=r"'head\.weight' is tied to 'table\.weight'"):
                 attempt()
+        assert Follower(tied, url).refresh() is None
         assert list(load(tied, url, strict=False).skipped) == ["head.weight"]
         untied.head.weight.data.copy_(untied.table.weight)
         checkpointer.save(1)

@@ -136,7 +136,7 @@ def test_the_commands_keep_their_json_keys(url, tmp_path, capsys):
     found["verify"] = run("verify", url)
     assert {name: keys(value) for name, value in found.items()} == {
         "log": version,
-        "show": f"kind lossy version({version}) dense() dense_bytes restore(layers objects bytes)",
+        "show": f"kind lossy version({version}) dense dense_bytes restore(layers objects bytes)",
         "a table": "keyed rows bytes stored_bytes",
         "a column": "dtype shape",
         "diff": "since until",

@@ -197,8 +197,12 @@ def test_refresh():
         return run.follower.refresh
 
     def serve(run, seen):
-        with run.follower.lock:
-            seen.append((run.follower.version, run.server.weights()))
+        try:
+            with run.follower.lock:
+                seen.append((run.follower.version, run.server.weights()))
+        except DeltaStoreError as error:
+            assert "partly loaded" in str(error)
+            seen.append((None, None))
 
     def recover(run):
         for _ in range(2):

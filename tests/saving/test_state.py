@@ -10,7 +10,7 @@ from tests.support.records import record
 
 REFUSED = {
     Phase.PARTLY_LOADED: {"save"},
-    Phase.LOST_STORE: {"save", "restore"},
+    Phase.LOST_STORE: {"save", "restore", "erase"},
     Phase.CLOSED: set(get_args(Call)) - {"wait"},
 }
 

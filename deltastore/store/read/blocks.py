@@ -217,7 +217,7 @@ def load_block(block: StoredBlock, request: RowRequest, *, only_layer: bool) -> 
     A block of a table's oldest layer writes its rows at once. Any other returns the writes, so that
     newer values can end up on top.
     """
-    wanted, ids = _overlapping_spans(request, block), request.ids
+    wanted, ids = overlapping_spans(request, block), request.ids
     if not wanted:
         return []
     keep_cached = block.last > ids[-1]  # A reader's next window goes on from there.
@@ -255,7 +255,7 @@ def load_block(block: StoredBlock, request: RowRequest, *, only_layer: bool) -> 
     return pending
 
 
-def _overlapping_spans(request: RowRequest, block: StoredBlock) -> dict[str, tuple[Span, Span]]:
+def overlapping_spans(request: RowRequest, block: StoredBlock) -> dict[str, tuple[Span, Span]]:
     """For each requested column that the block has some of: the span it has, and that wanted."""
     columns, found = block.layer.manifest.tables[block.table].schema.columns, {}
     for name in request.out:

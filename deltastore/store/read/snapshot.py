@@ -20,7 +20,13 @@ from deltastore.store.format import (
     dequantize,
     written_rows,
 )
-from deltastore.store.read.blocks import RowRequest, StoredBlock, for_each_block, load_block
+from deltastore.store.read.blocks import (
+    RowRequest,
+    StoredBlock,
+    for_each_block,
+    load_block,
+    overlapping_spans,
+)
 from deltastore.store.read.dense import DenseState
 from deltastore.store.read.fetching import ChunkCache
 from deltastore.store.read.history import History, warn_of_damaged_merge
@@ -309,6 +315,7 @@ class Snapshot:
             for request in requests
             for block in self.blocks(request.table, request.ids)
             if not block.holds_tombstones
+            and (not request.spans or overlapping_spans(request, block))
         )
         for_each_block(wanted, partial(load_block, only_layer=len(self.layers) == 1))
 
