@@ -40,11 +40,6 @@ def model_sources(snapshot: Snapshot, dense: DenseState) -> dict[str, Source]:
     return dict(sources)
 
 
-def state_dict_keys(snapshot: Snapshot) -> set[str]:
-    """Those of the plain tensors. It reads none."""
-    return set(model_sources(snapshot, snapshot.dense()))
-
-
 def other_values(dense: DenseState, sources: dict[str, Source]) -> list[str]:
     """The `state_dict` keys whose values are not plain tensors."""
     return [

@@ -132,9 +132,9 @@ class PointerIO(CheckpointIO):
     ) -> dict[str, Any]:
         """ModelParallelStrategy loads its own files into the model as it reads them."""
         is_parallel = isinstance(trainer.strategy, ModelParallelStrategy)
-        if not is_parallel and not loads_in_place(trainer.lightning_module):
-            checkpoint = load_whole(path, *args, **kwargs)
-        elif not os.path.isdir(path) and POINTER in (read := self._read(path, *args, **kwargs)):
+        in_place = is_parallel or loads_in_place(trainer.lightning_module)
+        read = self._read(path, *args, **kwargs) if in_place and not os.path.isdir(path) else {}
+        if POINTER in read:
             checkpoint = self._followed(read, path, in_place=True)
         else:
             checkpoint = load_whole(path, *args, **kwargs)

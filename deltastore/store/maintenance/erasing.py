@@ -13,19 +13,17 @@ from dataclasses import dataclass
 from deltastore.errors import DamagedStoreError, StorageError, UnsupportedError
 from deltastore.storage import Ids
 from deltastore.store.format import (
-    ERASURES,
     FULL,
     LAYER_NAME,
     LAYERS,
     LOG_INDEX,
     MERGED,
     WEIGHT,
-    Head,
     LayerRef,
     Record,
     number_of_layer,
-    with_checksum,
 )
+from deltastore.store.maintenance.layer_copies import note_erasures
 from deltastore.store.maintenance.pruning import prune_store, sweep_lost_saves
 from deltastore.store.maintenance.retention import Retention, needed_numbers
 from deltastore.store.maintenance.reverting import check_chosen
@@ -212,9 +210,7 @@ class _Erasure:
         return sorted({*compactions, *merges} - {ref.path for ref in marked})
 
     def _note_step(self) -> None:
-        count = Head(self._history.identity.id, self._history.erasures() + 1)
-        self._folder.replace(ERASURES, with_checksum(count))
-        self._folder.sync([ERASURES])
+        note_erasures(self._history, self._history.erasures() + 1)
 
 
 def _lazily_reversed(records: Callable[[], list[Record]]) -> Iterator[Record]:

@@ -126,6 +126,6 @@ def layers_in_use(mirror: History) -> set[LayerRef]:
     return {*(each.layer for each in own), *(each.layer for each in markers if each)}
 
 
-def note_erasures(mirror: History, count: int) -> None:
-    mirror.folder.replace(ERASURES, with_checksum(Head(mirror.identity.id, count)))
-    mirror.folder.sync([ERASURES])
+def note_erasures(history: History, count: int) -> None:
+    history.folder.replace(ERASURES, with_checksum(Head(history.identity.id, count)))
+    history.folder.sync([ERASURES])
