@@ -36,6 +36,10 @@ class ConflictError(DeltaStoreError):
     """The write would bury or mix with someone else's data."""
 
 
+class LostStoreError(ConflictError):
+    """Another writer has committed. This one can never save to the store again."""
+
+
 class MismatchError(DeltaStoreError):
     """The model differs from the stored one, or the ranks differ from each other."""
 

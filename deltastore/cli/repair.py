@@ -38,7 +38,10 @@ def run(args: argparse.Namespace) -> int:
         lines.append(f"The store was rolled back to version {done.rolled_back_to}.")
     if done.broken:
         drop = f"{folder_of(args).command('prune')} --drop {' '.join(map(str, done.broken))}"
-        lines += [f"Versions that do not restore: {ranges(done.broken)}", f"To drop them: {drop}"]
+        lines += [
+            f"Versions that are still damaged: {ranges(done.broken)}",
+            f"To drop them: {drop}",
+        ]
     if lines and args.dry_run:
         print("Nothing has been changed. Without --dry-run, the result would be this:")
     for line in lines or ["Nothing to mend."]:

@@ -113,12 +113,12 @@ class PointerIO(CheckpointIO):
             if in_place and any(map(torch.is_tensor, pointer["values"].values())):
                 raise UnsupportedError(f"A hook has changed weights in {path}. Load it unsharded.")
             checkpoint["state_dict"] = (
-                _StoredWeights(store, pointer["version"])
+                _StoredWeights(store, snapshot.record.number)
                 if in_place
                 else state_dict_of(pointer, snapshot)
             )
             if pointer["optimizers"]:
-                checkpoint["optimizer_states"] = _StoredOptimizers(store, pointer["version"])
+                checkpoint["optimizer_states"] = _StoredOptimizers(store, snapshot.record.number)
         return checkpoint
 
     def _load(

@@ -4,7 +4,7 @@ All three take the same two steps. `plan_load` checks the model against the vers
 nothing. `LoadPlan.apply` writes. What differs between them is in their `LoadOptions`.
 """
 
-from deltastore.loading.edits import rows_to_erase, rows_to_revert
+from deltastore.loading.edits import erase_updates, rows_to_erase, rows_to_revert
 from deltastore.loading.load import load, log_loaded
 from deltastore.loading.options import LoadOptions, to_rename
 from deltastore.loading.plan import LoadPlan, was_loaded, write_into

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 import numpy as np
+import torch
 
 from deltastore.errors import MismatchError
 from deltastore.loading.rows import Binding, ShardRows, read_rows
@@ -10,9 +11,9 @@ from deltastore.model import LiveModel
 from deltastore.storage import Ids
 from deltastore.store import Rows, as_ids, between, in_batches
 from deltastore.store.format import BOOKKEEPING, IDENTITIES, WEIGHT, Table, empty_rows
-from deltastore.store.maintenance import earlier_ids
+from deltastore.store.maintenance import check_can_revert, earlier_ids
 from deltastore.store.read import Snapshot, blank_rows, raw_ids_in
-from deltastore.tables import Shard
+from deltastore.tables import Shard, is_sharded
 
 _SLOTS_AT_ONCE = 1 << 22
 
@@ -23,6 +24,7 @@ def rows_to_revert(
     """State that a row did not have yet is zero. A slot stays with the raw id that has it now."""
     for table, chosen in rows.items():
         was, now = old.schema(table), tables[table]
+        check_can_revert(old, table)
         if was.columns[WEIGHT].logical.shape != now.columns[WEIGHT].shape:
             raise MismatchError(f"Table {table!r} had rows of another width in that version.")
         for shard in model.shards_by_table.get(table, ()):
@@ -53,7 +55,7 @@ def rows_to_revert(
 def rows_to_erase(model: LiveModel, rows: Mapping[str, Ids], raw: bool) -> Iterator[ShardRows]:
     for table, chosen in rows.items():
         for shard in model.shards_by_table.get(table, ()):
-            ids, _ = _find(shard, chosen, raw)
+            ids = _find(shard, chosen, raw)[0] if raw else _own(shard, chosen)
             if shard.region.keyed:
                 ids = np.intersect1d(ids, shard.existing(), assume_unique=True)
             values = {} if shard.can_delete else empty_rows(shard.columns(), len(ids))
@@ -61,13 +63,35 @@ def rows_to_erase(model: LiveModel, rows: Mapping[str, Ids], raw: bool) -> Itera
             yield ShardRows(shard, ids, values, deleted=shard.can_delete)
 
 
+def erase_updates(model: LiveModel, rows: Mapping[str, Ids]) -> None:
+    """From gradients, and from optimizer state that is no column, such as sparse momentum."""
+    for parameter in model.stepped.values():
+        table = model.table_of.get(id(parameter))
+        if table is None or table not in rows or is_sharded(parameter):
+            continue
+        holders = model.optimizers.holders.get(id(parameter), ())
+        for value in [parameter.grad, *(v for each in holders for v in each.state.values())]:
+            if isinstance(value, torch.Tensor) and value.shape == parameter.shape:
+                ids = torch.tensor(rows[table], device=value.device)
+                if value.is_sparse:
+                    value._values()[torch.isin(value._indices()[0], ids)] = 0
+                else:
+                    value.detach()[ids] = 0
+
+
+def _own(shard: Shard, chosen: Ids) -> Ids:
+    region = shard.region
+    inside = chosen[between(chosen, region.ids[0], region.ids[-1])]
+    return as_ids(shard.owned(inside - region.rows.start))
+
+
 def _find(shard: Shard, chosen: Ids, raw: bool) -> tuple[Ids, Ids | None]:
     """The shard's own ids among those. Of slots, only those in use, each with its raw id."""
     region, found = shard.region, [np.empty((2, 0), np.int64)]
     if region.slots is None or not raw:
-        chosen = chosen[between(chosen, region.ids[0], region.ids[-1])] - region.rows.start
+        chosen = _own(shard, chosen)
         if region.slots is None:
-            return as_ids(shard.owned(chosen)), None
+            return chosen, None
     for ids in in_batches(range(len(region.rows)) if raw else chosen, _SLOTS_AT_ONCE):
         identities = empty_rows({IDENTITIES: shard.columns()[IDENTITIES]}, len(ids))
         shard.read(ids, identities)

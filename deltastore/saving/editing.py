@@ -5,7 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from deltastore.errors import InvalidInputError, MismatchError, NotFoundError
-from deltastore.loading import FoundVersion, ShardRows, rows_to_erase, rows_to_revert, write_into
+from deltastore.loading import (
+    FoundVersion,
+    ShardRows,
+    erase_updates,
+    rows_to_erase,
+    rows_to_revert,
+    write_into,
+)
+from deltastore.model import replace_gradients, waiting_gradients
 from deltastore.saving.job import SaveContext
 from deltastore.storage import Ids
 from deltastore.store import as_ids, to_chosen_rows, to_flag, to_version_or_step
@@ -60,6 +68,7 @@ def erase_in_job(
     ranks.on_leader(lambda: bool(open_store()))
     with ranks.all_or_none():
         _write(context, list(rows_to_erase(model.live, chosen, raw)))
+        erase_updates(model.live, {} if raw else chosen)
         for table, ids in chosen.items() if raw else ():
             for shard in model.live.shards_by_table.get(table, ()):
                 shard.forget_raw_ids(ids)
@@ -91,9 +100,12 @@ def _check_all_equal(requests: Sequence[object]) -> None:
 
 
 def _write(context: SaveContext, rows: Sequence[ShardRows]) -> None:
-    """Trackers that go by hooks would not see it."""
+    """Hooks would not see it. Nor would a scan, once an erased row has got its old value back."""
+    live = context.model.live
     trackers = {shard.region: tracker for shard, tracker in context.model.shards}
     for each in rows:
-        if len(each.ids) and trackers[each.shard.region].has_hooks:
+        if len(each.ids):
             trackers[each.shard.region].mark(as_ids(each.ids))
-    write_into(context.model.live, rows)
+    waiting = waiting_gradients(live.stepped)  # They would look used once their tables change.
+    write_into(live, rows)
+    replace_gradients(live.stepped, (), waiting)

@@ -13,7 +13,13 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from deltastore.errors import CoordinationError, DeltaStoreError, NotFoundError, noting
+from deltastore.errors import (
+    CoordinationError,
+    DeltaStoreError,
+    LostStoreError,
+    NotFoundError,
+    noting,
+)
 from deltastore.loading import LoadPlan
 from deltastore.model import LiveModel
 from deltastore.ranks import InterruptedEverywhereError, Ranks
@@ -39,7 +45,7 @@ from deltastore.store import Version
 from deltastore.store.format import RANDOM, Encoded, Kind
 from deltastore.store.maintenance import Erased, Retention, check_can_tag
 from deltastore.store.read import History, Snapshot
-from deltastore.store.write import Committer, Draft, LostStoreError
+from deltastore.store.write import Committer, Draft
 from deltastore.tables import Shard
 from deltastore.turns import Turns
 

@@ -15,10 +15,9 @@ import enum
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from deltastore.errors import ConflictError, DamagedStoreError, DeltaStoreError
+from deltastore.errors import DamagedStoreError, DeltaStoreError, LostStoreError
 from deltastore.saving.decision import Baseline
 from deltastore.saving.job import SaveJob
-from deltastore.store.write import LostStoreError
 
 Call = Literal[
     "save", "restore", "revert", "erase", "audit", "mark_dirty", "stop_requested", "due", "wait"
@@ -51,7 +50,7 @@ class State:
         if self.phase is Phase.CLOSED and call != "wait":
             raise DeltaStoreError("It is closed. Attach a new one to the model.")
         if self.phase is Phase.LOST_STORE and call in ("save", "restore", "erase"):
-            raise ConflictError(self.cause)
+            raise LostStoreError(self.cause)
         if self.phase is Phase.PARTLY_LOADED and call == "save":
             raise DeltaStoreError(
                 "The model is partly loaded, because a restore failed midway. "

@@ -26,7 +26,7 @@ class Chooser:
 
     def __init__(self, history: History, options: LoadOptions) -> None:
         self._history, self._options = history, options
-        self._before_turn: tuple[int, Record | None] | None = None
+        self._before_turn: tuple[Record, Record | None] | None = None
         self._misfit: tuple[dict[str, object], Choice] | None = None
         self._last_looked_at: Record | None = None
 
@@ -36,10 +36,13 @@ class Chooser:
             self._before_turn = None
             return newest
         known = self._before_turn
-        if known is None or known[0] != newest.base:
-            finite = [each for each in self._up_to(newest) if not each.not_finite]
-            known = self._before_turn = newest.base, finite[-1] if finite else None
-        return known[1]
+        if known is None or known[0].base != newest.base:
+            earlier, before = self._up_to(newest), None
+        else:
+            earlier, before = self._history.records(known[0].number + 1, newest), known[1]
+        found = next((each for each in reversed(earlier) if not each.not_finite), before)
+        self._before_turn = newest, found
+        return found
 
     def is_known_misfit(self, record: Record) -> Choice | None:
         """What it chose for an earlier version of the same model, if that did not fit either."""

@@ -15,6 +15,7 @@ from torch import nn
 
 from deltastore.errors import (
     ConflictError,
+    DamagedStoreError,
     DeltaStoreError,
     InvalidInputError,
     MismatchError,
@@ -39,11 +40,15 @@ from deltastore.store import (
     to_version_or_step,
 )
 from deltastore.store.format import Record
-from deltastore.store.read import History, PrunedError, moving_on
+from deltastore.store.read import History, moving_on
 from deltastore.tables import Shard
 from deltastore.turns import Turns
 
 log = logging.getLogger("deltastore")
+
+
+_NO_ERASURES = (0, True)
+_Changes = Callable[[], dict[str, Ids | None]]
 
 
 @dataclass
@@ -79,7 +84,8 @@ class Follower:
         staging_bytes: The most memory for the rows of one refresh, though a quarter of the tables
             is always allowed. The default is half of what is free.
         on_refresh: Is called after each refresh, outside the lock, with the version and the sorted
-            ids that have changed or gone, by table. None in their place means all.
+            ids that have changed or gone, by table. None in their place means all. If it raises,
+            the next refresh calls it again, with those ids too.
     """
 
     def __init__(
@@ -117,12 +123,13 @@ class Follower:
         self._current: Record | None = None
         self._newest: Record | None = None
         self._chooser: Chooser | None = None
-        self._erasures, self._must_compare = 0, False
+        self._erasures, self._must_compare = _NO_ERASURES, False
+        self._untold: list[_Changes] = []
         self._unused_tables = 0  # Of the version that it serves.
         self._no_room: tuple[Record, NoRoomError] | None = None
         self._said, self._model_changed = "", False
         self._answered_at = self._made_at = time.monotonic()
-        self._failures = 0
+        self._failures, self._last_error = 0, ""
         self._last = {"rows": 0.0, "refresh_seconds": 0.0, "lock_seconds": 0.0}
         self.pin(version, step=step)
         self._stopped = threading.Event()
@@ -175,6 +182,7 @@ class Follower:
             "failures_in_a_row": self._failures,
             "model_changed": int(self._model_changed),
             "not_finite": int(bool(newest and newest.not_finite)),
+            "holds_erased_rows": int(bool(current) and self._must_compare),
         }
 
     def refresh(self) -> Version | None:
@@ -186,8 +194,8 @@ class Follower:
         self._lock._check_not_held()
         try:
             return self._refreshes.take(self._refresh_and_tell)
-        except Exception:
-            self._failures += 1
+        except Exception as error:
+            self._failures, self._last_error = self._failures + 1, str(error)
             raise
 
     def wait(self, timeout: float | None = None) -> Version:
@@ -202,7 +210,8 @@ class Follower:
             if (version := self.version) is not None:
                 return version
             if time.monotonic() >= deadline or self._stopped.is_set():
-                raise _NotServingError(f"No version of {self._folder} is served yet. {self._said}")
+                why = self._last_error if self._failures else self._said
+                raise _NotServingError(f"No version of {self._folder} is served yet. {why}")
             pause = 0.01 if self._poller.is_alive() else 0.5
             time.sleep(max(0, min(pause, deadline - time.monotonic())))
 
@@ -216,39 +225,66 @@ class Follower:
     def _refresh_and_tell(self) -> Version | None:
         started, pin = time.perf_counter(), self._pin
         changed = moving_on(self._refresh, pin.names_a_version or None)
+        version = None
+        if changed is not None and self._current is not None:
+            version, seconds = self._current.version(), time.perf_counter() - started
+            self._last = self._last | {"refresh_seconds": seconds}
+            log.info(
+                "Serving version %d, of step %d, after %.3f s.",
+                version.number,
+                version.step,
+                seconds,
+            )
+            self._untold += [changed] if self._on_refresh else []
+        if self._untold and self._on_refresh and self._current:
+            untold = _joined([each() for each in self._untold])
+            self._untold = [untold.copy]  # If the call raises, the next has those ids too.
+            self._on_refresh(self._current.version(), untold.copy())
+            self._untold = []
         self._failures = 0 if self._history else self._failures + (self._current is not None)
-        if changed is None or self._current is None:
-            return None
-        version, seconds = self._current.version(), time.perf_counter() - started
-        self._last = self._last | {"refresh_seconds": seconds}
-        log.info(
-            "Serving version %d, of step %d, after %.3f s.", version.number, version.step, seconds
-        )
-        if self._on_refresh is not None:
-            self._on_refresh(version, changed())
         return version
 
-    def _refresh(self) -> Callable[[], dict[str, Ids | None]] | None:
+    def _refresh(self) -> _Changes | None:
         """Returns a way to list the ids that have changed, if it has moved."""
-        wanted = self._find_wanted()
-        erasures = self._newest.erasures if self._newest else 0
+        wanted, erasures = self._find_wanted(), self._last_erasure()
         self._must_compare = erasures != self._erasures  # Even its own version has changed.
         if wanted is not None and wanted == self._current:
             self._model_changed = False
         plan = None if wanted in (None, self._current) else self._plan_if_it_fits(wanted)
-        if plan is None and self._must_compare and self._current and self._history:
-            self._lock._run_alone(self._rediscover)
-            with contextlib.suppress(PrunedError):  # It has nothing to compare with.
-                plan = self._plan(self._current)
-        self._erasures = erasures if plan is None else self._erasures
+        if plan is None and self._must_compare:
+            plan = self._plan_own_version()
         if plan is None:
             return None
         whole, rows = [each.shard for each in plan.streamed], [each[:2] for each in plan.fetched]
         self._lock._run_alone(partial(self._apply, plan))
-        self._erasures = erasures
+        self._erasures, self._must_compare = erasures, False
         if self._current == wanted and not (self._newest and self._newest.not_finite):
             self._said, self._model_changed = "", False
         return partial(_changed_ids, whole, rows)
+
+    def _last_erasure(self) -> tuple[int, bool]:
+        """Its count, and whether all layers have it. A mirror gets its version before that."""
+        history, newest = self._history, self._newest
+        if history is None or newest is None:
+            return self._erasures
+        if not newest.erasures or self._erasures == (newest.erasures, True):
+            return newest.erasures, True
+        with contextlib.suppress(DamagedStoreError):
+            return newest.erasures, history.erasures() == newest.erasures
+        return newest.erasures, False
+
+    def _plan_own_version(self) -> LoadPlan | None:
+        current, history = self._current, self._history
+        if current is None or history is None or current.store != history.identity.id:
+            return None
+        if current.number in history.expiry():
+            self._say(
+                f"Rows have been erased from {self._folder}, and version {current.number} was "
+                "pruned. They are served until this follower moves to another version."
+            )
+            return None
+        self._lock._run_alone(self._rediscover)
+        return self._plan(current)
 
     def _plan_if_it_fits(self, wanted: Record) -> LoadPlan | None:
         """Or else for the last version that does. A version that was named must fit."""
@@ -388,3 +424,11 @@ def _changed_ids(
             )
     changed: dict[str, Ids | None] = {name: merge_sorted(ids) for name, ids in by_table.items()}
     return changed | dict.fromkeys(shard.region.table for shard in whole)
+
+
+def _joined(changes: Sequence[dict[str, Ids | None]]) -> dict[str, Ids | None]:
+    joined = dict(changes[0])
+    for table, ids in (item for each in changes[1:] for item in each.items()):
+        before = joined.get(table, ids)
+        joined[table] = None if ids is None or before is None else merge_sorted([before, ids])
+    return joined

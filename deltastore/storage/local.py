@@ -5,6 +5,7 @@ import ctypes
 import errno
 import os
 import shutil
+import stat
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO, cast
 
@@ -91,24 +92,33 @@ class LocalBackend:
             )
 
     def sizes(self, folder: str) -> dict[str, int]:
-        if os.path.isfile(self._full(folder)):
-            return {folder: os.path.getsize(self._full(folder))}
+        """`os.walk` would take a folder that it cannot read for an empty one."""
+        try:
+            entries = list(os.scandir(self._full(folder)))
+        except FileNotFoundError:
+            return {}
+        except NotADirectoryError:
+            is_file = os.path.isfile(self._full(folder))
+            return {folder: os.path.getsize(self._full(folder))} if is_file else {}
         found = {}
-        for parent, _, files in os.walk(self._full(folder)):
-            for name in files:
-                full = os.path.join(parent, name)
-                with contextlib.suppress(FileNotFoundError):
-                    found[os.path.relpath(full, self._root)] = os.path.getsize(full)
+        for entry in entries:
+            path = f"{folder}/{entry.name}".lstrip("/")
+            with contextlib.suppress(FileNotFoundError):
+                if not entry.is_dir():
+                    found[path] = entry.stat().st_size
+                elif not entry.is_symlink():
+                    found |= self.sizes(path)
         return found
 
     def remove(self, path: str) -> None:
         full = self._full(path)
-        while os.path.lexists(full):
+        while True:
             try:
-                if os.path.isdir(full) and not os.path.islink(full):
-                    shutil.rmtree(full)
-                else:
-                    os.unlink(full)
+                mode = os.lstat(full).st_mode  # `lexists` would take any error for absence.
+            except (FileNotFoundError, NotADirectoryError):
+                return
+            try:
+                shutil.rmtree(full) if stat.S_ISDIR(mode) else os.unlink(full)
             except OSError as error:
                 # Someone else may be removing it too, or a compaction that lost may still fill it.
                 if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):

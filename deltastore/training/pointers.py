@@ -86,19 +86,28 @@ def open_version(store: str, version: int) -> Snapshot:
 
 
 def follow(pointer: Url, store: str, version: int, record_id: str) -> Snapshot:
+    """A pointer stands for its version with the reverts that have been made to it."""
     hint = f"{Folder(pointer)} points to version {version} of {Folder(store)}."
     with noting(f"{hint} Keep the two together, and tag a version to keep it."):
         snapshot = open_version(store, version)
         if snapshot.record.id != record_id:
             raise NotFoundError("The version of that number is another run's.")
-    return snapshot
+        history, record = History.open(Folder(store)), snapshot.record
+        while (following := history.find_record(record.number + 1)) and following.amends:
+            record = following
+        return snapshot if record == snapshot.record else open_version(store, record.number)
 
 
 def drop_versions(store: str, is_stale: Callable[[Version], bool]) -> None:
     """But for the store's newest, and the tagged."""
     try:
         opened = DeltaStore(store)
-        stale = [each.number for each in opened.versions()[:-1] if not each.tags and is_stale(each)]
+        amends = {each.number for each in History.open(Folder(store)).kept() if each.amends}
+        stale, saved = [], dict[int, Version]()  # By number, the version that a pointer would name.
+        for each in opened.versions()[:-1]:
+            saved[each.number] = saved.get(each.number - 1, each) if each.number in amends else each
+            if not saved[each.number].tags and not each.tags and is_stale(saved[each.number]):
+                stale.append(each.number)
         if stale:
             opened.drop(*stale)
     except DeltaStoreError as error:

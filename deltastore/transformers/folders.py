@@ -49,7 +49,7 @@ def read_pointer(folder: str) -> Pointer | None:
         return None
     pointer = _parse(Path(folder, POINTER))
     pointer.store = os.path.normpath(Path(folder).resolve() / pointer.store)
-    follow(folder, pointer.store, pointer.version, pointer.id)
+    pointer.version = follow(folder, pointer.store, pointer.version, pointer.id).record.number
     return pointer
 
 

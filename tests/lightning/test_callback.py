@@ -309,3 +309,13 @@ def test_a_logger_that_uploads_gets_a_file_that_loads_by_itself(tmp_path):
     shutil.rmtree(tmp_path / "run")
     uploaded = Module.load_from_checkpoint(tmp_path / "uploaded.ckpt")
     assert_same(uploaded.state_dict(), module.state_dict())
+
+
+def test_a_resume_keeps_a_revert(tmp_path):
+    options, store = {"save_top_k": -1, "save_last": True}, DeltaStore(tmp_path / "deltastore")
+    trainer(DeltaCheckpoint(tmp_path, **options), max_epochs=2).fit(Module())
+    store.revert({"net.items": range(20_000)}, 1)
+    resumed = trainer(DeltaCheckpoint(tmp_path, **options), max_epochs=2)
+    resumed.fit(module := Module(seed=1), ckpt_path="last")
+    first = load_from_checkpoint(Module, tmp_path / "epoch=0-step=4.ckpt")
+    assert_same(module.net.items.state_dict(), first.net.items.state_dict())

@@ -3,9 +3,9 @@ from typing import get_args
 import pytest
 
 from deltastore import DeltaStoreError, StorageError
+from deltastore.errors import LostStoreError
 from deltastore.saving.decision import Baseline
 from deltastore.saving.state import Call, Phase, State
-from deltastore.store.write import LostStoreError
 from tests.support.records import record
 
 REFUSED = {

@@ -4,6 +4,7 @@ import contextlib
 import math
 import shutil
 import tracemalloc
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from deltastore import (
     Publisher,
     load,
 )
+from deltastore.store.maintenance import mirroring
 from tests.support.layers import flip
 from tests.support.processes import on_ranks
 from tests.support.states import assert_same, whole
@@ -308,3 +310,82 @@ def test_closing_sends_the_rows_that_were_held_back(url, fails):
     assert publish_a_fraction(url, fails) != fails
     assert on_ranks(2, publish_a_fraction, url / "../ranks", fails) == [not fails] * 2
     assert DeltaStore(url).versions()[-1].extra == {"day": 1}
+
+
+def test_an_erasure_is_not_forgotten_while_the_served_version_is_pruned(url):
+    trainer, server, store = model_of(), model_of(), DeltaStore(url)
+    with Checkpointer(trainer, url) as checkpointer:
+        checkpointer.save(0).result()
+        (follower := Follower(server, url, version=1)).refresh()
+        checkpointer.save(1)
+    store.compact()
+    store.prune(keep_last=1)
+    store.erase({"users": [17]})
+    assert follower.refresh() is None and follower.stats()["holds_erased_rows"]
+    follower.pin()
+    follower.refresh()
+    assert not server.users.weight[17].any() and not follower.stats()["holds_erased_rows"]
+
+
+def test_a_follower_of_a_mirror_loses_an_erased_row_whenever_it_looks(url):
+    trainer, server, store = model_of(), model_of(), DeltaStore(url)
+    with Checkpointer(trainer, url, maintain=False) as checkpointer:
+        checkpointer.save(0)
+        checkpointer.save(1)
+    store.copy(mirror := url.with_name("mirror"))
+    DeltaStore(mirror).compact()
+    (follower := Follower(server, mirror)).refresh()
+    store.erase({"users": [17]})
+    forget = mirroring._forget_all_but
+    with mock.patch.object(
+        mirroring, "_forget_all_but", lambda *a: (follower.refresh(), forget(*a))
+    ):
+        store.copy(mirror)
+    follower.refresh()
+    assert not server.users.weight[17].any()
+
+
+def test_the_ids_that_a_callback_has_failed_on_come_again(url):
+    trainer, told = model_of(), mock.Mock(side_effect=[None, OSError, OSError, None])
+    follower = Follower(model_of(), url, on_refresh=told)
+    with Publisher(trainer, url) as publisher:
+        for step in range(3):
+            change(trainer, [step])
+            publisher.publish(step).result()
+            with pytest.raises(OSError) if step else contextlib.nullcontext():
+                follower.refresh()
+    assert follower.stats()["failures_in_a_row"] == 2
+    assert follower.refresh() is None and follower.refresh() is None
+    version, ids = told.call_args.args
+    assert (told.call_count, version.step, ids["users"].tolist()) == (4, 2, [1, 2])
+
+
+def test_wait_says_what_has_failed_in_the_background(url):
+    url.mkdir()
+    (url / "notes.txt").touch()
+    with Follower(model_of(), url, interval=0.01) as follower:
+        while not follower.stats()["failures_in_a_row"]:
+            pass
+        with pytest.raises(TimeoutError, match="something other than a store"):
+            follower.wait(0)
+
+
+def test_a_new_store_is_no_erasure_of_the_old(url):
+    with Publisher(model_of(), url) as publisher:
+        publisher.publish(0, tag="fleet")
+        publisher.erase({"users": [1]})
+    (follower := Follower(model_of(), url, version="fleet")).refresh()
+    shutil.rmtree(url)
+    with Publisher(model_of(), url) as publisher:
+        publisher.publish(0)
+    assert follower.refresh() is None
+
+
+def test_a_finite_version_between_two_that_are_not_is_served(url):
+    trainer, follower = model_of(), Follower(model_of(), url)
+    with Checkpointer(trainer, url) as checkpointer:
+        for step, value in enumerate([1, math.nan, 2, math.nan]):
+            trainer.users.weight.data[5] = value
+            checkpointer.save(step).result()
+            if step % 2:
+                assert follower.refresh().step == step - 1

@@ -66,3 +66,11 @@ def test_a_failed_fsync_fails_the_commit_soon(url, monkeypatch, failing, each_fo
         store.commit({"t": rows(range(count))}, step=0)
     assert len(chunks) < failing + 300
     assert store.versions() == []
+
+
+def test_a_folder_that_cannot_be_reached_is_neither_empty_nor_removed(tmp_path):
+    (tmp_path / "mount").symlink_to("mount")
+    folder = Folder(tmp_path / "mount/store")
+    for call in (folder.sizes, folder.remove):
+        with pytest.raises(StorageError):
+            call("layers")

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from deltastore import Checkpointer, DeltaStore, InvalidInputError, MismatchError
+from deltastore import Checkpointer, DeltaStore, InvalidInputError, MismatchError, UnsupportedError
 from tests.support import plain, recommender, zch
 from tests.support.hash_table import hashed
 from tests.support.processes import on_ranks
@@ -138,3 +138,79 @@ def test_raw_ids_follow_their_slots(url, one_rank, kind, in_job):
         assert fresh.vectors(others).equal(job.vectors(others))
         fresh.train(20, 21, 22)
         resumed.save(22)
+
+
+def with_momentum(sparse):
+    torch.manual_seed(0)
+    model = torch.nn.Embedding(3000, 4, sparse=sparse)
+    return model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+
+@pytest.mark.parametrize("sparse", [True, False])
+@pytest.mark.parametrize("in_job", [True, False])
+def test_neither_momentum_nor_a_waiting_gradient_brings_an_erased_row_back(url, sparse, in_job):
+    def backward(model):
+        model(torch.tensor([3, 17])).square().sum().backward()
+
+    model, optimizer = with_momentum(sparse)
+    with Checkpointer(model, url, optimizer=optimizer) as checkpointer:
+        backward(model)
+        optimizer.step()
+        optimizer.zero_grad()
+        for step in range(2):  # The second has a dense gradient as a patch.
+            backward(model)
+            checkpointer.save(step).result()
+        erased = (checkpointer if in_job else DeltaStore(url)).erase({"": [17]})
+        if in_job:
+            checkpointer.save(2)
+    optimizer.step()
+    assert erased.untouched == [] and bool(model.weight[17].any()) != in_job
+    for version in DeltaStore(url).versions():
+        other, its_optimizer = with_momentum(sparse)
+        with Checkpointer(other, url, optimizer=its_optimizer) as checkpointer:
+            checkpointer.restore(version.number)
+        its_optimizer.step()
+        assert not other.weight[17].any()
+        assert version.step == 0 or other.weight[3].equal(model.weight[3])
+
+
+def test_a_revert_that_sparse_momentum_would_undo_is_refused(url):
+    model, optimizer = with_momentum(sparse=True)
+    with Checkpointer(model, url, optimizer=optimizer) as checkpointer:
+        model(torch.tensor([3])).sum().backward()
+        optimizer.step()
+        checkpointer.save(0).result()
+        for editor in (checkpointer, DeltaStore(url)):
+            with pytest.raises(UnsupportedError, match="sparse momentum"):
+                editor.revert({"": [3]}, 1)
+
+
+def test_an_erased_row_that_gets_its_old_value_back_is_saved(url):
+    model = torch.nn.Embedding(50, 4)
+    before = model.weight.detach().clone()
+    with Checkpointer(model, url) as checkpointer:
+        checkpointer.save(0)
+        checkpointer.erase({"": [17]})
+        model.weight.data.copy_(before)
+        checkpointer.save(1)
+    assert np.array_equal(DeltaStore(url).read("").columns["weight"], before)
+
+
+def test_an_unused_slot_is_erased_in_the_model_too(url, one_rank):
+    job = zch.Job(zch.mch)
+    with job.attach(url) as checkpointer:
+        checkpointer.save(0)
+        checkpointer.erase({job.table: [5]})
+        assert not any(checkpointer.audit().values())
+
+
+def test_what_only_older_versions_have_counts(url):
+    state = {"average": torch.nn.Linear(4, 100, bias=False)}
+    with Checkpointer(torch.nn.Embedding(100, 4), url, state=state) as checkpointer:
+        checkpointer.save(0)
+    with Checkpointer(torch.nn.Embedding(50, 4), url, start_over=True) as checkpointer:
+        checkpointer.save(1)
+    assert DeltaStore(url).erase({"": [77]}).untouched == ["state/average"]
+    assert not DeltaStore(url).read("", [77], version=1).columns["weight"].any()
+    with pytest.raises(InvalidInputError, match="no 100"):
+        DeltaStore(url).erase({"": [100]})

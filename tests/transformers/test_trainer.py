@@ -202,3 +202,15 @@ def test_another_release_is_refused_at_the_start(tmp_path):
     changed = mock.patch.object(Trainer, "_load_best_model", lambda self, path: None)
     with changed, pytest.raises(UnsupportedError, match=r"_load_best_model.*Use Transformers"):
         trainer(DeltaTrainer, tmp_path)
+
+
+def test_a_checkpoint_keeps_a_revert_for_as_long_as_it_lasts(tmp_path):
+    trainer(DeltaTrainer, tmp_path, max_steps=4).train()
+    store = DeltaStore(tmp_path / "_deltastore")
+    store.revert({"items": range(20_000)}, 1)
+    trainer(DeltaTrainer, tmp_path, max_steps=6).train(True)
+    assert not any(version.abandoned for version in store.versions())
+    (made := trainer(DeltaTrainer, tmp_path))._load_from_checkpoint(str(tmp_path / "checkpoint-4"))
+    assert (
+        store.read("items", version=1).columns["weight"] == made.model.items.weight.data.numpy()
+    ).all()

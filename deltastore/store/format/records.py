@@ -136,7 +136,8 @@ class Record(Struct, frozen=True, omit_defaults=True):
     this one, that was saved in full or made by a rollback. After a rollback, `rests_on` has the
     ranges of versions whose layers come before that of `base`. `not_finite` names tables and
     dense entries that have turned NaN or infinite. A repair has made up a record that is `lost`.
-    `erasures` is the store's count of those when the last of them ended.
+    `erasures` is the store's count of those when the last of them ended. A version that `amends`
+    its parent has seen no more training, and only has rows reverted or erased.
     """
 
     store: str
@@ -155,6 +156,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
     duration: float | None = None
     lost: bool = False
     erasures: Count = 0
+    amends: bool = False
 
     def __post_init__(self) -> None:
         edges = [0, *(edge for first, last in self.spans for edge in (first - 1, last))]

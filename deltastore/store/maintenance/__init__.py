@@ -7,7 +7,12 @@ from deltastore.store.maintenance.mirroring import mirror_store
 from deltastore.store.maintenance.pruning import Pruned, prune_store
 from deltastore.store.maintenance.repair import Repaired, repair_store
 from deltastore.store.maintenance.retention import Retention
-from deltastore.store.maintenance.reverting import check_chosen, earlier_ids, revert_rows
+from deltastore.store.maintenance.reverting import (
+    check_can_revert,
+    check_chosen,
+    earlier_ids,
+    revert_rows,
+)
 from deltastore.store.maintenance.rollback import roll_back
 from deltastore.store.maintenance.tagging import (
     check_can_tag,

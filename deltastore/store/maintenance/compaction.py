@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from deltastore.errors import StorageError
 from deltastore.storage import Codec, Encoding, Spread
@@ -33,6 +34,7 @@ def compact_version(
     *,
     codec: Codec | None = None,
     chunk_bytes: int | None = None,
+    even_if_compact: bool = False,
 ) -> None:
     """Only the last step changes what readers see, so a kill at any instant is harmless.
 
@@ -41,7 +43,7 @@ def compact_version(
     history.check_identity()  # We would drop whatever a later format has added.
     history.check_not_being_copied_to()
     erasures, snapshot = history.erasures(), Snapshot.open(history, record)
-    if snapshot.is_compact:
+    if snapshot.is_compact and not even_if_compact:
         return
     own, started = snapshot.encoding, time.perf_counter()
     encoding = Encoding(codec or own.codec, chunk_bytes or own.chunk_bytes)
@@ -57,9 +59,8 @@ def compact_version(
         log.info("Compacted version %d: %d bytes in %.3f s.", record.number, size, seconds)
     except (OutdatedError, StorageError):
         if history.erasures() != erasures:
-            return compact_version(
-                history, record, progress, spread, codec=codec, chunk_bytes=chunk_bytes
-            )
+            again = partial(compact_version, history, record, progress, spread)
+            return again(codec=codec, chunk_bytes=chunk_bytes, even_if_compact=even_if_compact)
         # A prune sweeps an unfinished layer once another compaction has won, or nobody needs it.
         if history.compacted(record) is None:
             history.check_kept(record)

@@ -10,7 +10,13 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from deltastore.errors import DamagedStoreError, StorageError, UnsupportedError
+from deltastore.errors import (
+    DamagedStoreError,
+    InvalidInputError,
+    LostStoreError,
+    StorageError,
+    UnsupportedError,
+)
 from deltastore.storage import Ids
 from deltastore.store.format import (
     FULL,
@@ -18,7 +24,6 @@ from deltastore.store.format import (
     LAYERS,
     LOG_INDEX,
     MERGED,
-    WEIGHT,
     LayerRef,
     Record,
     number_of_layer,
@@ -28,10 +33,10 @@ from deltastore.store.maintenance.pruning import prune_store, sweep_lost_saves
 from deltastore.store.maintenance.retention import Retention, needed_numbers
 from deltastore.store.maintenance.reverting import check_chosen
 from deltastore.store.maintenance.rollback import as_the_writer, commit_no_rows
-from deltastore.store.maintenance.scrubbing import scrubbed_blocks, scrubbed_dense, scrubbed_lookups
+from deltastore.store.maintenance.scrubbing import DenseScrub, scrubbed_blocks, scrubbed_lookups
 from deltastore.store.read import History, Layer, Snapshot, tables_of
 from deltastore.store.selection import merge_sorted
-from deltastore.store.write import Committer, LostStoreError, Replacement, settle
+from deltastore.store.write import Committer, Replacement, settle
 
 log = logging.getLogger("deltastore")
 
@@ -93,30 +98,27 @@ class _Erasure:
         self._is_log = history.identity.kind == "tracker"
         self._found: dict[str, list[Ids]] = {table: [] for table in rows}
         self._done, self._changed = set[LayerRef](), set[LayerRef]()
-        self._untouched: list[str] = []
+        self._untouched: set[str] = set()
 
     def check(self) -> None:
-        """A table that the newest version lacks may still be in an older one."""
+        """A table or an id that the newest version lacks may still be in an older one."""
         history = self._history
         check_can_erase(history)
         newest = Snapshot.open(history, history.resolve())
         for table, ids in self._rows.items():
             name = table + LOG_INDEX if self._is_log else table
             older = (tables_of(history, record) for record in _lazily_reversed(history.kept))
-            candidates = itertools.chain([newest.tables], older)
-            schema = next((tables[name] for tables in candidates if name in tables), None)
-            check_chosen(schema or newest.schema(name), table, ids, raw=self._raw)
-        shapes = {
-            (t.rows, *t.columns[WEIGHT].logical.shape)
-            for n, t in newest.tables.items()
-            if n in self._rows and WEIGHT in t.columns
-        }
-        dense = newest.dense()
-        self._untouched = [
-            key
-            for key in dense.keys()  # noqa: SIM118 (it is no dict)
-            if any(tuple(array.shape) in shapes for array in dense.pack_of(key).entries[key].arrays)
-        ]
+            errors = []
+            for tables in itertools.chain([newest.tables], older):
+                try:
+                    if name in tables:
+                        check_chosen(tables[name], table, ids, raw=self._raw)
+                        break
+                except InvalidInputError as error:
+                    errors.append(error)
+            else:
+                newest.schema(name)
+                raise errors[0]
 
     def run(self, committer: Committer) -> Record:
         history, folder = self._history, self._folder
@@ -170,18 +172,22 @@ class _Erasure:
             self._changed.add(layer.ref)
             if replacement is not None:
                 replacement.replace_block(block.table, block.part, block.index, new.arrays, new.ids)
-        for pack, index, values in scrubbed_dense(layer, self._rows if self._raw else {}):
-            self._changed.add(layer.ref)
-            if replacement is not None:
-                replacement.replace_dense_chunk(pack, index, values)
+        for rank in layer.pack_ranks:
+            dense = DenseScrub(layer, rank, self._rows, raw=self._raw)
+            self._untouched |= dense.untouched
+            for index, values in dense.chunks():
+                self._changed.add(layer.ref)
+                if replacement is not None:
+                    replacement.replace_dense_chunk(layer.pack(rank), index, values)
 
     def result(self) -> Erased:
-        if self._untouched:
+        untouched = sorted(self._untouched)
+        if untouched:
             log.warning(
-                "The dense state %s is shaped like a table. It is not erased.", self._untouched[:5]
+                "The dense state %s is shaped like a table. It is not erased.", untouched[:5]
             )
         counts = {table: len(merge_sorted(ids)) for table, ids in self._found.items()}
-        return Erased(counts, len(self._changed), self._untouched)
+        return Erased(counts, len(self._changed), untouched)
 
     def _erase_from(self, ref: LayerRef) -> None:
         if ref in self._done:

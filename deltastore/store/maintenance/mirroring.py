@@ -140,7 +140,8 @@ def _contents(history: History, mirror: History, *, keeps_own_compactions: bool)
                 raise history.folder.damaged(numbered(FULL, record.number), "is missing")
             markers[record.number] = marker
             layers.append(marker.layer)
-        if record.number not in compacted or record.number in by_number:
+        is_kept = record.number in by_number
+        if record.number not in compacted or (is_kept and history.has_own_layer(record)):
             layers.append(record.layer)
     return _Contents(kept, tags, markers, layers)
 

@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import re
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import get_args
@@ -33,6 +34,7 @@ from deltastore.store.format import (
     TAGS,
     TAGS_HEAD,
     VERSIONS,
+    Chain,
     Compacted,
     Expiry,
     Head,
@@ -64,7 +66,7 @@ class Repaired:
         copied: The paths of the objects that came from the mirror.
         rebuilt: For each other object that was mended, what was done.
         rolled_back_to: The version that became the newest, because that did not restore.
-        broken: The versions that still do not restore. They are not dropped.
+        broken: The versions that are still damaged. They are not dropped.
     """
 
     copied: list[str]
@@ -78,36 +80,59 @@ def repair_store(
 ) -> Repaired:
     repair = _Repair(folder, History.open(mirror) if mirror else None, progress)
     report = repair.mend()
-    target = repair.version_to_go_back_to(report)
+    damage = _Damage(report)
+    flawed = repair.plan_compactions(report, damage)
+    target = repair.version_to_go_back_to(flawed)
     if not dry_run:
         repair.view.apply()
         history = History.open(folder)
+        for record in repair.to_compact:
+            _compact_past(history, record, damage, progress)
         if target is not None and _has_healed(history, repair.newest):
             target = None
         if target is not None:
-            roll_back(history, target, progress)
-        _stand_clear_of_damage(history, report, progress)
-    number = target.number if target else None
-    return Repaired(sorted(repair.copied), repair.rebuilt, number, report.broken)
+            _compact_past(history, roll_back(history, target, progress), damage, progress)
+    number, broken = target.number if target else None, sorted({*report.broken, *flawed})
+    return Repaired(sorted(repair.copied), repair.rebuilt, number, broken)
+
+
+class _Damage:
+    """The layers that are left with a damaged object.
+
+    A version may restore all the same, if it needs nothing from that object, or has a merged layer.
+    But it can be neither copied nor erased from.
+    """
+
+    def __init__(self, report: Report) -> None:
+        self.saved, self.compacted = set[int](), set[int]()
+        for problem in report.problems:
+            place, name, *_ = (*problem.path.split("/"), "")
+            if place in (LAYERS, VERSIONS, FULL) and (number := re.match(r"\d+", name)):
+                is_compacted = place == FULL or "-full-" in name
+                (self.compacted if is_compacted else self.saved).add(int(number[0]))
+
+    def is_under(self, record: Record, compacted: Collection[int]) -> bool:
+        chain = Chain(record.spans, sorted(compacted))
+        own = self.saved - {chain.start} if chain.is_compacted else self.saved
+        in_first = chain.is_compacted and chain.start in self.compacted
+        return in_first or any(number in chain for number in own)
+
+
+def _compact_past(
+    history: History, record: Record, damage: _Damage, progress: Progress | None
+) -> None:
+    """A compacted version does without the layer of its save."""
+    with contextlib.suppress(NotFoundError):  # It has just been pruned.
+        if damage.is_under(record, history.numbers(FULL)):
+            compact_version(history, record, progress, even_if_compact=True)
+        if record.number in damage.saved and history.compacted(record):
+            history.folder.remove(record.layer.path)
 
 
 def _has_healed(history: History, broken: int) -> bool:
     """A job that is still running may have made a full save meanwhile."""
     newest = history.resolve()
     return newest.spans[0][0] > broken
-
-
-def _stand_clear_of_damage(history: History, report: Report, progress: Progress | None) -> None:
-    """Compacts the versions that may restore only through a merged layer, which can go any time."""
-    served = [merge.last + 1 for merge in history.merges()] if report.problems else []
-    for number in (n for n in report.restorable if served and n >= min(served)):
-        record = history.record(number)
-        with contextlib.suppress(DamagedStoreError):
-            chain = history.chain(record, merges=())
-            if not any(is_within(each.path, ref.path) for each in report.problems for ref in chain):
-                continue
-        with contextlib.suppress(NotFoundError):  # It has just been pruned.
-            compact_version(history, record, progress)
 
 
 def discard_if_derived(history: History, path: str) -> bool:
@@ -140,6 +165,7 @@ class _Repair:
         self.view, self._mirror = Overlay(folder), mirror
         self.copied: set[str] = set()
         self.rebuilt: dict[str, str] = {}
+        self.to_compact: list[Record] = []
         self._history = self._open()
         self._history.check_not_being_copied_to()
         self._verifier = Verifier(self._history, progress=progress)
@@ -165,13 +191,26 @@ class _Repair:
             if not bad_copies and not copies and not any(map(self._rebuild, damaged)):
                 return report
 
-    def version_to_go_back_to(self, report: Report) -> Record | None:
+    def plan_compactions(self, report: Report, damage: _Damage) -> list[int]:
+        """So that versions which restore rest on no damage. Returns those that it cannot help."""
+        compacted, flawed = set(self._history.numbers(FULL)), []
+        for number in report.restorable if report.problems else ():
+            record = self._verifier.sound[number]
+            if number in compacted and number in damage.compacted:
+                flawed.append(number)
+            elif number in damage.saved or damage.is_under(record, compacted):
+                compacted.add(number)
+                self.to_compact.append(record)
+                self.rebuilt[numbered(FULL, number)] = f"takes version {number} past the damage"
+        return flawed
+
+    def version_to_go_back_to(self, flawed: Collection[int]) -> Record | None:
         """It may have been pruned. One that a rollback has abandoned is the last resort."""
         sound, newest = self._verifier.sound, self.newest
-        if not newest or newest in sound:
+        if not newest or (newest in sound and newest not in flawed):
             return None
         if not sound:
-            first = report.problems[0]
+            first = self._verifier.problems[0]
             raise DamagedStoreError(
                 f"No version of {self.view} restores: {first.path} {first.reason}. Nothing was "
                 "changed. Only a mirror that has that object can mend it.",

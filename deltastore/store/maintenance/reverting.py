@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from deltastore.errors import InvalidInputError, MismatchError
+from deltastore.errors import InvalidInputError, MismatchError, UnsupportedError
 from deltastore.storage import Array, Ids, is_float, rows_differ
-from deltastore.store.format import BOOKKEEPING, IDENTITIES, Record, Table, empty_rows
+from deltastore.store.format import BOOKKEEPING, GRADIENT, IDENTITIES, Record, Table, empty_rows
 from deltastore.store.maintenance.rollback import as_the_writer
+from deltastore.store.maintenance.scrubbing import has_rows, holds_updates_of
 from deltastore.store.read import History, RowRequest, Snapshot, raw_ids_in, slots_of
 from deltastore.store.results import Version
 from deltastore.store.rows import Rows
@@ -28,6 +29,16 @@ def check_chosen(schema: Table, table: str, ids: Ids, *, raw: bool) -> None:
             f"Table {table!r} has ids 0 to {(schema.rows or 0) - 1}, and no {outside[0]}. "
             "Nothing was changed."
         )
+
+
+def check_can_revert(snapshot: Snapshot, table: str) -> None:
+    dense, rows = snapshot.dense(), snapshot.schema(table).rows
+    for key in (key for key in dense.keys() if holds_updates_of(key, table)):  # noqa: SIM118
+        if not key.startswith(GRADIENT) and has_rows(dense.pack_of(key).entries[key], rows):
+            raise UnsupportedError(
+                f"Table {table!r} has optimizer state outside its rows, such as SGD's sparse "
+                "momentum, which would undo a revert. Roll back instead. Nothing was changed."
+            )
 
 
 def earlier_ids(
@@ -68,7 +79,16 @@ def revert_rows(
     def changes(newest: Snapshot) -> dict[str, Rows]:
         for table, ids in rows.items():
             check_chosen(newest.schema(table), table, ids, raw=raw)
-        return {table: _reverted(before, newest, table, ids, raw) for table, ids in rows.items()}
+            check_can_revert(before, table)
+            check_can_revert(newest, table)
+        found = {table: _reverted(before, newest, table, ids, raw) for table, ids in rows.items()}
+        for table in found.keys() & old.not_finite:
+            if not _is_finite(found[table]):
+                raise InvalidInputError(
+                    f"Some of those rows of {table!r} were NaN or infinite in version "
+                    f"{old.number}. Name an earlier one. Nothing was changed."
+                )
+        return found
 
     def commit(committer: Committer) -> Record:
         assert committer.parent is not None
@@ -131,7 +151,8 @@ def _commit(committer: Committer, newest: Snapshot, changes: Mapping[str, Rows])
     mended = {
         t for t in changes.keys() & record.not_finite if _ends_up_finite(newest, t, changes[t])
     }
-    notes = {"not_finite": tuple(name for name in record.not_finite if name not in mended)}
+    not_finite = tuple(name for name in record.not_finite if name not in mended)
+    notes = {"not_finite": not_finite, "amends": True}
     with Transaction(committer.folder, draft) as transaction:
         for table, rows in changes.items():
             if len(rows):
@@ -149,5 +170,9 @@ def _ends_up_finite(snapshot: Snapshot, table: str, changes: Rows) -> bool:
         np.setdiff1d(as_ids(ids), replaced) for ids in snapshot.batches(table, _ROWS_AT_ONCE)
     )
     everything = itertools.chain([changes], (snapshot.read(table, ids) for ids in batches))
-    columns = (values for rows in everything for values in rows.columns.values())
+    return all(map(_is_finite, everything))
+
+
+def _is_finite(rows: Rows) -> bool:
+    columns = rows.columns.values()
     return all(np.isfinite(each).all() for each in columns if is_float(each.dtype.name))

@@ -4,20 +4,19 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from deltastore.errors import ConflictError, DamagedStoreError, NotFoundError, StorageError
+from deltastore.errors import (
+    ConflictError,
+    DamagedStoreError,
+    LostStoreError,
+    NotFoundError,
+    StorageError,
+)
 from deltastore.store.format import Record
 from deltastore.store.maintenance.tagging import tag_version, untag_version
 from deltastore.store.maintenance.verification import read_back
 from deltastore.store.read import History, Snapshot
 from deltastore.store.results import Progress
-from deltastore.store.write import (
-    Committer,
-    Draft,
-    LostStoreError,
-    Transaction,
-    commit_copy,
-    copy_dense,
-)
+from deltastore.store.write import Committer, Draft, Transaction, commit_copy, copy_dense
 
 _TRIES = 3
 _TRIES_TO_STOP = 50
@@ -97,7 +96,7 @@ def commit_no_rows(
         draft = replace(draft, restored_from=record.number, rests_on=record.spans)
     with Transaction(committer.folder, draft) as transaction:
         copy_dense(snapshot, transaction.writer)
-        notes["not_finite"] = record.not_finite
+        notes |= {"not_finite": record.not_finite, "amends": not is_rollback}
         return transaction.commit(
             committer, step=record.step, extra=record.extra, notes=lambda: notes
         )

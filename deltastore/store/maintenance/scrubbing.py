@@ -1,20 +1,33 @@
 """Finds the chosen rows in one layer, and gives the chunks that are left without them."""
 
-from collections.abc import Iterator, Mapping
+import contextlib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from deltastore.storage import Array, Ids, as_bytes, rows_differ
 from deltastore.store.format import (
+    GRADIENT,
     IDENTITIES,
     IDS,
     LOG_FIELDS,
     LOG_INDEX,
     LOG_VALUE,
+    MODEL,
     OPTIMIZER,
-    Pack,
+    TENSOR,
+    WEIGHT,
+    PackedArray,
+    PackedEntry,
+    decode_tagged,
     log_table,
+    name_in_model,
+    tag_of,
+    weight_key,
 )
 from deltastore.store.read import ChunkCache, Layer, PackReader, StoredBlock, blank_rows, holding
 from deltastore.store.rows import Rows
@@ -80,23 +93,87 @@ def scrubbed_lookups(layer: Layer, rows: Mapping[str, Ids], *, raw: bool) -> Ite
                     yield from [new] if new.arrays else []
 
 
-def scrubbed_dense(layer: Layer, rows: Mapping[str, Ids]) -> Iterator[tuple[Pack, int, Array]]:
-    """MCH logs the raw ids that it has seen since its last eviction, as the entry's first array."""
-    for rank in layer.pack_ranks if rows else ():
-        reader, changed = PackReader(layer, rank), set[int]()
-        for table, chosen in rows.items():
-            entry = reader.entries.get(f"{OPTIMIZER}{table}.history")
-            if entry is None:
-                continue
-            patches = [blocks for position, _, blocks in entry.patches if position == 0]
-            for place in entry.arrays[:1] if entry.since is None else patches:
-                seen = as_bytes(*reader.arrays([place])).view(np.int64)
-                hits = np.flatnonzero(np.isin(seen, chosen))
-                seen[hits] = _NO_RAW_ID
-                edges = place.offset + np.concatenate([8 * hits, 8 * hits + 7])
-                changed.update((edges // layer.pack(rank).chunk_rows).tolist())
-        for index in sorted(changed):
-            yield layer.pack(rank), index, reader.chunk_in_memory(index)
+def holds_updates_of(key: str, table: str) -> bool:
+    """Whether a dense entry has the table's waiting gradient, or state of one of its optimizers."""
+    name = key.removeprefix(GRADIENT) if key.startswith(GRADIENT) else name_in_model(key)
+    own = re.escape(weight_key(table)) + r"(#\d+)?"
+    return not key.startswith(MODEL) and bool(name and re.fullmatch(own, name))
+
+
+def has_rows(entry: PackedEntry, rows: int | None) -> bool:
+    """Whether an entry of those has values for single rows."""
+    is_sparse = '"$": "sparse"' in json.dumps(entry.value)
+    return is_sparse or (tag_of(entry.value) == TENSOR and entry.arrays[0].shape[:1] == [rows])
+
+
+class DenseScrub:
+    """Takes the chosen rows out of one rank's dense state in a layer.
+
+    Afterwards, `untouched` has the entries that may hold copies of them.
+    """
+
+    def __init__(self, layer: Layer, rank: int, rows: Mapping[str, Ids], *, raw: bool) -> None:
+        self._reader, self._chunk = PackReader(layer, rank), layer.pack(rank).chunk_rows
+        self._changed, self.untouched = set[int](), set[str]()
+        for table in rows.keys() & layer.tables.keys():
+            schema, chosen = layer.tables[table], rows[table]
+            weight = schema.columns.get(WEIGHT)
+            shape = [schema.rows, *weight.logical.shape] if weight else None
+            for key, entry in self._reader.entries.items():
+                if raw and key == f"{OPTIMIZER}{table}.history":
+                    self._forget_raw_ids(entry, chosen)
+                elif not raw and holds_updates_of(key, table) and has_rows(entry, schema.rows):
+                    self._zero_rows(key, entry, chosen)
+                elif any(array.shape == shape for array in entry.arrays):
+                    self.untouched.add(key)
+
+    def chunks(self) -> Iterator[tuple[int, Array]]:
+        """Those that have changed, by index."""
+        return ((index, self._reader.chunk_in_memory(index)) for index in sorted(self._changed))
+
+    def _forget_raw_ids(self, entry: PackedEntry, chosen: Ids) -> None:
+        """MCH logs the raw ids that it has seen since its last eviction, as the first array."""
+        patches = [blocks for position, _, blocks in entry.patches if position == 0]
+        for place in entry.arrays[:1] if entry.since is None else patches:
+            with self._editing([place]) as (array,):
+                seen = as_bytes(array).view(np.int64)
+                seen[np.isin(seen, chosen)] = _NO_RAW_ID
+
+    def _zero_rows(self, key: str, entry: PackedEntry, chosen: Ids) -> None:
+        def zero_sparse(tag: str, value: Any, hints: object) -> Any:
+            if tag == "sparse":
+                value[1][np.isin(value[0][0], chosen)] = 0
+            return value
+
+        if tag_of(entry.value) == TENSOR:
+            self._zero_dense_rows(entry, chosen[chosen < entry.arrays[0].shape[0]])
+        elif entry.since is None:
+            with self._editing(entry.arrays) as arrays:
+                decode_tagged(entry.value, arrays, zero_sparse)
+        elif entry.patches:  # Only with their indices would it be known whose values those are.
+            self.untouched.add(key)
+
+    def _zero_dense_rows(self, entry: PackedEntry, chosen: Ids) -> None:
+        (whole,) = entry.arrays
+        if entry.since is None:
+            with self._editing([whole]) as (array,):
+                array[chosen] = 0
+        row_bytes = (whole.stop - whole.offset) // whole.shape[0]
+        for _, *places in entry.patches:
+            with self._editing(places) as (ids, blocks):
+                at = (chosen[:, None] * row_bytes + np.arange(row_bytes)).reshape(-1)
+                block, within = np.divmod(at, blocks.shape[1])
+                held = np.isin(block, ids)
+                blocks[ids.searchsorted(block[held]), within[held]] = 0
+
+    @contextlib.contextmanager
+    def _editing(self, places: Sequence[PackedArray]) -> Iterator[list[Array]]:
+        arrays = self._reader.arrays(places)
+        before = [as_bytes(array).copy() for array in arrays]
+        yield arrays
+        for place, array, old in zip(places, arrays, before, strict=True):
+            at = place.offset + np.flatnonzero(as_bytes(array) != old)
+            self._changed.update((at // self._chunk).tolist())
 
 
 def _blocks(layer: Layer, table: str, within: Ids | None) -> Iterator[StoredBlock]:

@@ -173,7 +173,7 @@ class Verifier:
         """The last layer of its chain."""
         if chain is None or not chain.is_compacted or chain.start != record.number:
             return self.check_layer(record.layer)
-        if is_kept:  # Followers may still read its delta.
+        if is_kept and self._history.has_own_layer(record):  # Followers may still read it.
             self.check_layer(record.layer)
         marker = self._attempt(partial(self._history.require_compacted, record))
         self._total += marker.layer.bytes if marker else 0

@@ -17,13 +17,7 @@ from deltastore.store.read.describing import (
 )
 from deltastore.store.read.differences import changed_rows, difference, net_changes
 from deltastore.store.read.fetching import ChunkCache
-from deltastore.store.read.history import (
-    MOST_LAYERS,
-    History,
-    PrunedError,
-    moving_on,
-    reading_ahead,
-)
+from deltastore.store.read.history import MOST_LAYERS, History, moving_on, reading_ahead
 from deltastore.store.read.layer import MOVED, Layer, tables_of
 from deltastore.store.read.objects import StoredObject, contents_of, list_layer
 from deltastore.store.read.pack import PackReader

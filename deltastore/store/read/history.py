@@ -391,6 +391,10 @@ class History:
         compacted = self.compacted(record)
         return compacted.layer if compacted else record.layer
 
+    def has_own_layer(self, record: Record) -> bool:
+        """Of a compacted version, a repair may have deleted the layer that its save wrote."""
+        return bool(self.folder.sizes(record.layer.path))
+
     def require_compacted(self, record: Record) -> Compacted:
         compacted = self.compacted(record)
         if compacted is None:

@@ -1,6 +1,6 @@
 """Writes to a store. Every layer goes through a `Transaction`: begin, add rows, commit."""
 
-from deltastore.store.write.committer import Committer, LostStoreError, upgrade_store
+from deltastore.store.write.committer import Committer, upgrade_store
 from deltastore.store.write.draft import Draft
 from deltastore.store.write.layer_writer import LayerWriter, RowValues, Share
 from deltastore.store.write.mending import MendingHistory

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from deltastore.errors import ConflictError, DeltaStoreError
+from deltastore.errors import ConflictError, DeltaStoreError, LostStoreError
 from deltastore.storage import Folder
 from deltastore.store.format import (
     FORMAT,
@@ -31,10 +31,6 @@ from deltastore.store.write.mending import MendingHistory
 log = logging.getLogger("deltastore")
 
 _NOTES = {"published": "A published store is lossy, and has no optimizer state to resume from. "}
-
-
-class LostStoreError(ConflictError):
-    """Another writer has committed. This one can never save to the store again."""
 
 
 class Committer:
@@ -182,7 +178,7 @@ class Committer:
         if self._stopped:
             raise self._stop()
 
-    def _stop(self) -> "LostStoreError":
+    def _stop(self) -> LostStoreError:
         self._stopped = True
         if self._kind == "published":
             return LostStoreError(

@@ -49,14 +49,17 @@ def test_any_one_object(tmp_path, damage, has_mirror):
         if has_mirror:
             assert not planned.broken and planned.rolled_back_to is None, path
         else:
-            assert store.verify().broken == planned.broken, path
+            assert {*store.verify().broken} <= {*planned.broken}, path
             for name in store.tags():
                 store.untag(name)
             store.drop(*planned.broken)
-        report = store.verify()
-        assert report.ok or (not has_mirror and not report.broken), path
+        assert store.verify().ok, path
+        shutil.rmtree(tmp_path / "copy", ignore_errors=True)
+        store.copy(tmp_path / "copy")
         for version in store.versions():
             assert contents(store, version.number) == expected[version.step], path
+        assert DeltaStore(tmp_path / "copy").verify().ok, path
+        assert len(list(store.history("t", [0]))) and store.erase({"t": [0]}).rows, path
         store.commit({}, step=99)
         store.prune(keep_last=1)
 
@@ -131,8 +134,23 @@ def test_a_compacted_layer_stays_if_its_sources_are_worse(url):
     store.compact()
     flip(*url.glob("layers/2-*/zarr.json"))
     flip(*url.glob("layers/3-full-*/*.zip"), "zarr.json")
-    assert store.repair() == Repaired([], {}, None, [2])
-    assert contents(store) == expected[3]
+    assert store.repair() == Repaired([], {}, 3, [2, 3])
+    assert contents(store, 3) == contents(store) == expected[3]
+    store.drop(2, 3)
+    assert store.verify().ok
+
+
+@pytest.mark.parametrize("number", [1, 2, 3])
+def test_damage_that_no_restore_reads_does_not_stop_copies_for_good(url, number):
+    store, expected = small_store(url)
+    flip(*url.glob(f"layers/{number}-*/*.zip"), "zarr.json")
+    assert store.verify().restorable == [1, 2, 3] and not store.verify().ok
+    assert store.repair(dry_run=True) == (done := store.repair())
+    assert (done.rolled_back_to, done.broken) == (None, [])
+    store.copy(mirror := url.with_name("mirror"))
+    for each in (store, DeltaStore(mirror)):
+        assert each.verify().ok and {n: contents(each, n) for n in expected} == expected
+        assert each.changes(1, 2)["user"].ids.tolist() == [2, 5, 40]
 
 
 def test_what_a_prune_takes_meanwhile_is_no_damage(url):

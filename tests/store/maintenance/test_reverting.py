@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 
-from deltastore import DeltaStore, InvalidInputError
+from deltastore import Checkpointer, DeltaStore, InvalidInputError
 from tests.support.plain import Job, ids_at, restored, trained_and_saved
 from tests.support.states import assert_same
 from tests.support.stores import contents, files, small_store
@@ -45,3 +45,14 @@ def test_reverting_the_last_nan_makes_the_version_sound_again(url):
     store = DeltaStore(url)
     assert store.revert({"items": [3]}, 1).not_finite
     assert not store.revert({"items": [4]}, 1).not_finite
+
+
+def test_no_row_goes_back_to_nan(url):
+    model = torch.nn.Embedding(9, 2)
+    with Checkpointer(model, url) as checkpointer:
+        for step, value in enumerate([1, torch.nan, 2]):
+            model.weight.data[5] = value
+            checkpointer.save(step)
+    with pytest.raises(InvalidInputError, match="NaN"):
+        DeltaStore(url).revert({"": [4, 5]}, 2)
+    assert DeltaStore(url).revert({"": [4]}, 2).not_finite == ()
