@@ -1,255 +1,216 @@
-"""Runs six programs on one store, kills them at random instants, and checks every version.
+"""Runs a trainer, a server, a mirror and maintenance on one store, through one fault after another.
 
-A trainer, a follower, a compactor, a pruner, a tagger and a mirror each have a process. A seventh,
-which is never killed, trains the same model without a break. Version N must equal its step N.
-
-With --faults, one job meets flipped bits, NaNs and full disks instead, with nobody to help it.
+Whatever any of them reads must equal an unbroken run at that step, and the trainer must always get
+back to saving. A store lives through some of the faults. Then all that it and its mirror hold is
+checked, and the next store begins. They take turns at default settings, at `keep_last=3`, and at
+having a janitor who compacts, tags and prunes.
 """
 
 import argparse
 import collections
 import contextlib
-import multiprocessing
+import logging
 import os
 import random
-import threading
+import resource
+import subprocess
+import sys
+import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
 
-import torch
-from soak_faults import soak_faults
+import fsspec
+from soak_faults import Mount, Network, flip_a_bit
 from soak_job import Job
+from soak_roles import COUNTS, ROLES, Role, Shared, context, copy_to_mirror, janitor, trainer
 
-from deltastore import (
-    ConflictError,
-    DeltaStore,
-    DeltaStoreError,
-    Follower,
-    NoStoreError,
-    NotFoundError,
-)
+from deltastore import DeltaStore
 
-MOST_VERSIONS = 1_000_000
-AHEAD = 6  # How far the trainer may get before the checker. Prunes keep more than that.
-TAGS = ("production", "best", "old")
-
-context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["__main__", "torch._dynamo", "s3fs"])
+PATIENCE = 120  # Seconds.
 
 
-class Shared:
-    """Memory that outlives a kill. It has no locks, since a killed process would keep them."""
+def unbroken_run(steps: int) -> list[tuple[int, int]]:
+    job, digests = Job(seed=0), list[tuple[int, int]]()
+    for step in range(1, steps):
+        digests.append((job.weights_digest(), job.state_digest()))
+        job.train(step, erased=0)
+    return digests
 
-    def __init__(self, url: str) -> None:
-        def numbers(count: int) -> Any:
-            return context.RawArray("Q", count)
 
-        self.url, self.mirror = f"{url}/store", f"{url}/mirror"
-        self.weights, self.states = numbers(MOST_VERSIONS), numbers(MOST_VERSIONS)
-        self.acknowledged, self.checked = context.RawValue("Q"), context.RawValue("Q")
-        self.tagged, self.being_tagged = numbers(len(TAGS)), numbers(len(TAGS))
-        self.in_call, self.finished, self.refused = (numbers(len(ROLES)) for _ in range(3))
-        self.call_seconds = context.RawArray("d", len(ROLES))
+@contextlib.contextmanager
+def log_through_a_pipe(log: Path) -> Iterator[str]:
+    """A process whose disk is full could not write to the file itself."""
+    os.mkfifo(pipe := log.with_suffix(".pipe"))
+    with log.open("w") as file, subprocess.Popen(["cat", pipe], stdout=file), pipe.open("w"):
+        yield str(pipe)
 
-    @contextlib.contextmanager
-    def call(self, role: Callable[..., None], *expected: type[Exception]) -> Iterator[None]:
-        """Counts a call into deltastore. The `expected` errors are those of a race that it lost."""
-        at = ROLES.index(role)
-        self.in_call[at], started = 1, time.monotonic()
+
+def run_role(role: Role, shared: Shared, log: str) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(os.open(log, os.O_WRONLY), stream.fileno())
+    logging.basicConfig(format=f"%(asctime)s {role.__name__} logs: %(message)s", datefmt="%X")
+    role(shared)
+
+
+class Life:
+    """The programs of one store, and the faults that they meet."""
+
+    def __init__(self, shared: Shared, roles: list[Role], place: Mount | Network, log: str) -> None:
+        self.shared, self._roles, self._place, self._log = shared, roles, place, log
+        self._running: dict[Role, BaseProcess] = {}
+        self.counts = collections.Counter[str]()
+
+    def run(self, faults: int, interval: float) -> None:
+        shared = self.shared
+        kinds = [self.kill] * 4 + [self.flipped_bit, self.nan, self.outage, self.erasure]
+        kinds += [self.full_disk] if isinstance(self._place, Mount) else []
         try:
-            yield
-            self.finished[at] += 1
-            self.call_seconds[at] = time.monotonic() - started
-        except expected:
-            self.refused[at] += 1
-        self.in_call[at] = 0
+            self._start(trainer)
+            self._wait_for("a first save", lambda: shared.number.value)
+            for role in self._roles[1:]:
+                self._start(role)
+            self._wait_for("a first copy", lambda: shared.count_of("copies"))
+            schedule = (kinds * faults)[:faults]
+            for fault in random.sample(schedule, faults):
+                self._note(fault.__name__)
+                fault()
+                self.counts[f"fault: {fault.__name__.replace('_', ' ')}"] += 1
+                time.sleep(random.uniform(0, 2 * interval))
+                if random.random() < 0.4:  # Otherwise the next fault comes on top of this one.
+                    self._wait_for_a_save()
+            self._wait_for("the erasures", lambda: shared.erased.value == shared.to_erase.value)
+            self._wait_for("the NaNs", lambda: shared.nans_made.value == shared.nans_wanted.value)
+            self._wait_for_a_save()
+            last = shared.number.value
+            self._wait_for("the server", lambda: shared.served.value >= last)
+            for role in self._roles:
+                self._stop(role)
+        finally:
+            for process in self._running.values():
+                process.kill()
+        self._check_all()
 
-    def wait_for_a_bad_moment(self, at: int) -> None:
+    def kill(self) -> None:
         """Most instants are harmless. This one is likely to be somewhere inside a call."""
-        deadline = time.monotonic() + 0.5
-        while not self.in_call[at] and time.monotonic() < deadline:
+        role = random.choice([trainer, *self._roles])
+        at, deadline = ROLES.index(role), time.monotonic() + 0.3
+        while not self.shared.in_call[at] and time.monotonic() < deadline:
             time.sleep(0.001)
-        time.sleep(random.uniform(0, self.call_seconds[at]))
+        time.sleep(random.uniform(0, min(0.2, self.shared.call_seconds[at])))
+        self._stop(role)
+        self._note(f"killed the {role.__name__}")
+        self.shared.in_call[at] = 0
+        self._start(role)
 
-    def check(self, url: str, version: int | str | None) -> None:
-        job = Job(seed=1)
-        with job.attach(url) as checkpointer:
-            found = checkpointer.restore(version)
-        assert found is None or job.state_digest() == self.states[found.number], (url, found)
+    def flipped_bit(self) -> None:
+        self._note(flip_a_bit(self.shared.store))
 
-    def check_newest_and_tagged(self, url: str) -> None:
-        with contextlib.suppress(NoStoreError):
-            for version in (None, *DeltaStore(url).tags()):
-                self.check(url, version)
+    def nan(self) -> None:
+        self.shared.nans_wanted.value += 1
 
+    def erasure(self) -> None:
+        self.shared.to_erase.value += 1
 
-def trainer(shared: Shared) -> None:
-    while True:
-        job = Job(seed=0)
-        # The last request of a killed trainer may reach a server after this one has started.
-        with contextlib.suppress(ConflictError), job.attach(shared.url) as checkpointer:
-            resumed = checkpointer.restore()
-            step = resumed.number if resumed else 0
-            assert step >= shared.acknowledged.value, "An acknowledged version is lost."
-            while True:
-                step += 1
-                while not shared.states[step]:
-                    time.sleep(0.01)
-                job.train()
-                with shared.call(trainer):
-                    shared.acknowledged.value = checkpointer.save(step).result().number
+    def outage(self) -> None:
+        with self._place.outage():
+            time.sleep(random.choice([0.001, 0.01, 0.1, 0.5]))
 
+    def full_disk(self) -> None:
+        """The kernel cuts the trainer's writes short and then refuses them, as a full disk does."""
+        pid, unlimited = self._running[trainer].pid, resource.RLIM_INFINITY
+        assert pid is not None
+        with contextlib.suppress(ProcessLookupError):
+            size = random.choice([0, 300, 5_000, 50_000])
+            resource.prlimit(pid, resource.RLIMIT_FSIZE, (size, unlimited))
+            time.sleep(random.uniform(0, 0.3))
+            resource.prlimit(pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
 
-def follower(shared: Shared) -> None:
-    job = Job(seed=1)
-    following = Follower(job.model, shared.url, version=random.choice([None, "production"]))
+    def _check_all(self) -> None:
+        shared = self.shared
+        shared.count("repairs")
+        shared.repair()
+        copy_to_mirror(shared)
+        for url in (shared.store, shared.mirror):
+            store = DeltaStore(url)
+            assert store.verify().ok, store.verify().problems
+            numbers = [version.number for version in store.versions()]
+            for number in numbers if url == shared.store else numbers[-3:]:
+                shared.restore_and_check(url, number, shared.erased.value)
 
-    def serve() -> None:
-        while True:
-            with contextlib.suppress(DeltaStoreError), following.lock:  # It refuses if mixed.
-                served = following.version
-                if served and job.weights_digest() != shared.weights[served.number]:
-                    print(f"A request saw no whole version, but {served}.", flush=True)
-                    os._exit(1)
+    def _wait_for_a_save(self) -> None:
+        count = self.shared.count_of("saves")
+        self._wait_for("a save", lambda: self.shared.count_of("saves") > count)
+
+    def _wait_for(self, what: str, has_happened: Callable[[], object]) -> None:
+        deadline = time.monotonic() + PATIENCE
+        while not has_happened():
+            assert time.monotonic() < deadline, f"Gave up waiting for {what}."
+            for role in [role for role, each in self._running.items() if not each.is_alive()]:
+                self._stop(role)
             time.sleep(0.01)
 
-    for _ in range(2):
-        threading.Thread(target=serve, daemon=True).start()
-    while True:
-        with shared.call(follower, NotFoundError):
-            following.refresh()
-        time.sleep(0.02)
+    def _start(self, role: Role) -> None:
+        self._running[role] = context.Process(target=run_role, args=(role, self.shared, self._log))
+        self._running[role].start()
 
-
-def compactor(shared: Shared) -> None:
-    while True:
-        with shared.call(compactor, NotFoundError):
-            DeltaStore(shared.url).compact()
-        time.sleep(random.uniform(0, 0.3))
-
-
-def pruner(shared: Shared) -> None:
-    while True:
-        with shared.call(pruner):
-            DeltaStore(shared.url).prune(keep_last=AHEAD + 2)
-        time.sleep(random.uniform(0, 0.1))
-
-
-def tagger(shared: Shared) -> None:
-    store = DeltaStore(shared.url)
-    while True:
-        at = random.randrange(len(TAGS))
-        found = store.tags().get(TAGS[at])
-        number = found.number if found else 0
-        assert number in (shared.tagged[at], shared.being_tagged[at]), "A tag is lost."
-        if number:
-            shared.check(shared.url, TAGS[at])
-        shared.tagged[at] = number
-        # The oldest are what a prune is about to drop.
-        shared.being_tagged[at] = max(1, shared.acknowledged.value - random.randrange(AHEAD + 4))
-        with shared.call(tagger, NotFoundError):
-            shared.tagged[at] = store.tag(TAGS[at], shared.being_tagged[at]).number
-
-
-def mirror(shared: Shared) -> None:
-    while True:
-        shared.check(shared.mirror, None)
-        with shared.call(mirror):
-            DeltaStore(shared.url).copy(shared.mirror)
-
-
-ROLES = [trainer, follower, compactor, pruner, tagger, mirror]
-
-
-def checker(shared: Shared) -> None:
-    unbroken = Job(seed=0)
-    for step in range(1, MOST_VERSIONS):
-        unbroken.train()
-        shared.weights[step], shared.states[step] = (
-            unbroken.weights_digest(),
-            unbroken.state_digest(),
-        )
-        if step > AHEAD:
-            while shared.acknowledged.value < step - AHEAD:
-                time.sleep(0.01)
-            with torch.random.fork_rng([]):
-                shared.check(shared.url, step - AHEAD)
-            shared.checked.value = step - AHEAD
-
-
-def soak(url: str, kills: int, interval: float) -> None:
-    shared = Shared(url.rstrip("/"))
-    running: dict[Callable[[Shared], None], BaseProcess] = {}
-    killed, in_call = collections.Counter[int](), collections.Counter[int]()
-
-    def start(role: Callable[[Shared], None]) -> None:
-        running[role] = context.Process(target=role, args=(shared,), name=role.__name__)
-        running[role].start()
-
-    def stop(role: Callable[[Shared], None]) -> None:
-        process = running.pop(role)
+    def _stop(self, role: Role) -> None:
+        process = self._running.pop(role)
         process.kill()
         process.join()
-        if process.exitcode != -9:
-            raise SystemExit(f"The {process.name} failed, after {killed.total()} kills.")
+        assert process.exitcode == -9, f"The {role.__name__} failed."
 
-    def wait(seconds: float) -> None:
-        time.sleep(seconds)
-        for role in [role for role, process in running.items() if not process.is_alive()]:
-            stop(role)
+    def _note(self, text: str) -> None:
+        with open(self._log, "w") as log:
+            print(time.strftime("%X"), "FAULT", text, file=log)
 
-    try:
-        start(checker)
-        start(trainer)
-        while not shared.acknowledged.value:
-            wait(0.1)
-        for role in ROLES[1:]:
-            start(role)
-        for _ in range(kills):
-            wait(random.uniform(0, 2 * interval))
-            at = random.randrange(len(ROLES))
-            shared.wait_for_a_bad_moment(at)
-            stop(ROLES[at])
-            killed[at] += 1
-            in_call[at] += shared.in_call[at]
-            shared.in_call[at] = 0
-            start(ROLES[at])
-        for role in ROLES:
-            stop(role)
-        while shared.checked.value < shared.acknowledged.value:
-            wait(0.1)
-    finally:
-        for process in running.values():
-            process.kill()
-    DeltaStore(shared.url).copy(shared.mirror)
-    for each in (shared.url, shared.mirror):
-        shared.check_newest_and_tagged(each)
-        assert DeltaStore(each).verify().ok, each
-    print("           kills  inside a call  calls finished  races lost")
-    for at, role in enumerate(ROLES):
-        counts = f"{killed[at]:6} {in_call[at]:14} {shared.finished[at]:15} {shared.refused[at]:11}"
-        print(f"{role.__name__:9} {counts}")
-    print(f"{kills} kills. All {shared.checked.value} acknowledged versions were exact.")
+
+def soak(place: Mount | Network, faults: int, per_store: int, interval: float) -> bool:
+    digests = unbroken_run(200 + 40 * min(faults, per_store))
+    totals, failed, logs = collections.Counter[str](), 0, Path(tempfile.mkdtemp(prefix="soak-"))
+    for number, done in enumerate(range(0, faults, per_store)):
+        shared = Shared(f"{place.url}/{number}", digests, keep_last=[None, 3, None][number % 3])
+        roles = [role for role in ROLES if role is not janitor or number % 3 == 2]
+        with log_through_a_pipe(log := logs / f"{number}.log") as pipe:
+            life = Life(shared, roles, place, pipe)
+            try:
+                life.run(min(per_store, faults - done), interval)
+            except Exception:
+                failed += 1
+                print(f"Store {number} FAILED. See {log}.\n{traceback.format_exc()}", flush=True)
+            else:
+                fs, path = fsspec.url_to_fs(shared.url, use_listings_cache=False)
+                fs.rm(path, recursive=True)
+        totals += life.counts
+        totals.update({name: shared.count_of(name) for name in COUNTS})
+        print(f"{time.strftime('%X')} Store {number} is done, after {life.counts.total()} faults.")
+    for name, count in totals.items():
+        print(f"{name:26} {count:7,}")
+    print(f"{failed} stores failed." if failed else f"{faults} faults, and nothing was wrong.")
+    return not failed
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("url", help="a new folder or S3 prefix, for the store and its mirror")
-    parser.add_argument("--kills", type=int, default=2000, help="default: 2000")
-    parser.add_argument("--interval", type=float, default=0.1, help="mean pause after a kill")
-    parser.add_argument("--faults", type=int, metavar="N", help="in place of kills; local only")
-    parser.add_argument("--keep-last", type=int, metavar="N", help="for the job under --faults")
+    parser.add_argument("url", help="a new folder, or a new S3 prefix at $AWS_ENDPOINT_URL")
+    parser.add_argument("--faults", type=int, default=5000, help="default: 5000")
+    parser.add_argument("--per-store", type=int, default=100, help="faults per store")
+    parser.add_argument("--interval", type=float, default=0.05, help="mean pause after a fault")
     args = parser.parse_args()
-    with contextlib.suppress(NoStoreError):
-        DeltaStore(f"{args.url.rstrip('/')}/store").versions()
-        parser.error(f"{args.url} has been used before. Name a new place.")
-    if args.faults is None:
-        soak(args.url, args.kills, args.interval)
+    logging.getLogger("deltastore").setLevel("CRITICAL")
+    place: Mount | Network
+    if args.url.startswith("s3://"):
+        if not os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://"):
+            parser.error("Set AWS_ENDPOINT_URL to the http:// address of a server of your own.")
+        place = Network(args.url.rstrip("/"), os.environ["AWS_ENDPOINT_URL"])
     else:
-        soak_faults(Path(args.url) / "store", args.faults, args.keep_last)
+        place = Mount(args.url)
+    fs, path = fsspec.url_to_fs(place.url)
+    if fs.exists(f"{path}/0"):
+        parser.error(f"{args.url} has been used before. Name a new place.")
+    sys.exit(not soak(place, args.faults, args.per_store, args.interval))
 
 
 if __name__ == "__main__":

@@ -1,123 +1,99 @@
-"""The part of the soak in which a job meets flipped bits, NaNs and full disks, one at a time.
+"""The faults that the soak brings about from outside its programs."""
 
-After each fault the job saves some more, and ends. A fresh one must then resume exactly.
-"""
-
-import collections
+import asyncio
 import contextlib
-import logging
-import math
+import os
 import random
-import resource
-import signal
-import time
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import urlsplit
 
-from soak_job import Job
-
-from deltastore import Checkpointer, DamagedStoreError, DeltaStore, DeltaStoreError, Follower
-
-SAVES_AFTER_A_FAULT = 12
-PAUSE = 0.05  # Between saves, for the maintenance.
+import fsspec
 
 
-class Run:
-    """One start of the job. `digests` has its state at each step that it has tried to save."""
-
-    def __init__(self, url: Path, keep_last: int | None, digests: dict[int, int]) -> None:
-        self.url, self.digests, self.job = url, digests, Job(seed=len(digests))
-        self.checkpointer: Checkpointer = self.job.attach(url, keep_last)
-        self.step = 0
-
-    def resume(self, version: int | None = None) -> None:
-        found = self.checkpointer.restore(version)
-        assert found is not None and self.job.state_digest() == self.digests[found.step], found
-        self.step = found.step
-
-    def save(self, count: int) -> None:
-        for _ in range(count):
-            self.job.train()
-            self.step += 1
-            self.digests[self.step] = self.job.state_digest()
-            with contextlib.suppress(DeltaStoreError):  # Nobody is watching.
-                self.checkpointer.save(self.step)
-            time.sleep(PAUSE)
-
-
-def flipped_bit(run: Run) -> None:
-    """In any kind of object alike, and more often in a recent one."""
+def flip_a_bit(url: str) -> str:
+    """In any kind of object alike, and more often in a recent one. Returns its path."""
+    fs, root = fsspec.url_to_fs(url, use_listings_cache=False)
     while True:
-        with contextlib.suppress(FileNotFoundError, IndexError):  # Maintenance has removed it.
-            place = random.choice([*run.url.iterdir(), *[run.url / "layers"] * 4])
-            found = [each for each in [place, *place.rglob("*")] if each.is_file()]
-            found.sort(key=lambda each: each.stat().st_mtime)
-            path = random.choice(found[-random.choice([10, 100, len(found)]) :])
-            with path.open("r+b") as file:
-                at = file.seek(random.choice(range(path.stat().st_size)))
-                (byte,) = file.read(1)
-                file.seek(at)
-                file.write(bytes([byte ^ 1 << random.randrange(8)]))
-            break
-    run.save(SAVES_AFTER_A_FAULT)
+        with contextlib.suppress(OSError, IndexError):  # Maintenance has removed or replaced it.
+            found = fs.ls(random.choice([root, f"{root}/layers"]), detail=True)
+            item = random.choice(found if len(found) < 12 else _recent(found))
+            while item["type"] == "directory":
+                item = random.choice(_recent(fs.ls(item["name"], detail=True)))
+            data = bytearray(fs.cat_file(path := item["name"]))
+            data[at := random.choice(range(len(data)))] ^= 1 << random.randrange(8)
+            if "ETag" in item:
+                fs.pipe_file(path, bytes(data), IfMatch=item["ETag"])
+            else:
+                with open(path, "r+b") as file:
+                    os.pwrite(file.fileno(), data[at : at + 1], at)
+            return str(path.removeprefix(f"{root}/"))
 
 
-def nan(run: Run) -> None:
-    """Someone notices it long afterwards, and goes back to the last version before it."""
-    last_good = run.step
-    random.choice(list(run.job.model.parameters())).data[0] = math.nan
-    run.save(SAVES_AFTER_A_FAULT)
-    run.checkpointer.wait()
-    found = [each for each in DeltaStore(run.url).versions() if not each.not_finite]
-    assert found[-1].step == last_good, (found[-1], last_good)
-    run.resume(found[-1].number)
-    run.save(2)
+def _recent(items: list[dict[str, str]]) -> list[dict[str, str]]:
+    def number(item: dict[str, str]) -> int:
+        start = item["name"].rpartition("/")[2].replace(".", "-").partition("-")[0]
+        return int(start) if start.isdigit() else 0
+
+    return sorted(items, key=number)[-random.choice([3, 20, len(items)]) :]
 
 
-def full_disk(run: Run) -> None:
-    with no_file_larger_than(random.choice([0, 300, 5_000, 50_000])):
-        run.save(random.randint(1, 5))
-    run.save(SAVES_AFTER_A_FAULT)
+class Mount:
+    """A local folder behind a link. In an outage all paths through it fail, as on a lost mount."""
 
+    def __init__(self, folder: str) -> None:
+        self.url = f"{os.path.abspath(folder)}/mount"
+        os.makedirs(f"{folder}/disk", exist_ok=True)
+        self._point_to("disk")
 
-@contextlib.contextmanager
-def no_file_larger_than(size: int) -> Iterator[None]:
-    """The kernel cuts writes short and then refuses them, as it does on a full disk."""
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
+    @contextlib.contextmanager
+    def outage(self) -> Iterator[None]:
+        self._point_to("mount")  # Itself.
         yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        self._point_to("disk")
+
+    def _point_to(self, name: str) -> None:
+        link = Path(f"{self.url}.new")
+        link.symlink_to(name)
+        link.replace(self.url)
 
 
-FAULTS: list[Callable[[Run], None]] = [flipped_bit, nan, full_disk, flipped_bit]
+class Network:
+    """A proxy to the S3 server. An outage cuts all connections, whatever they are in the middle of.
 
+    Processes that start later go through it.
+    """
 
-def soak_faults(url: Path, faults: int, keep_last: int | None) -> None:
-    logging.getLogger("deltastore").setLevel("CRITICAL")
-    digests, counts, repairs = dict[int, int](), collections.Counter[str](), 0
-    follower, newest = Follower((server := Job(seed=1)).model, url), 0
-    for number in range(faults + 1):
-        run = Run(url, keep_last, digests)
-        with run.checkpointer:
-            if newest:
-                run.resume()
-                assert run.step == newest, "An acknowledged version is lost."
-                follower.refresh()
-                assert server.weights_digest() == run.job.weights_digest()
-                try:
-                    DeltaStore(url).versions()
-                except DamagedStoreError:  # An old record, which the job had not seen.
-                    assert DeltaStore(url).repair().rolled_back_to is None
-                    repairs += 1
-            run.save(random.randint(1, 5))
-            if number < faults:
-                run.checkpointer.wait()
-                fault = FAULTS[number % len(FAULTS)]
-                fault(run)
-                counts[fault.__name__.replace("_", " ")] += 1
-        newest = run.step
-    print(", ".join(f"{name}: {count}" for name, count in counts.items()))
-    print(f"{faults} faults, and every resume was exact. Old records to repair: {repairs}.")
+    def __init__(self, url: str, endpoint: str) -> None:
+        self.url = url
+        self._server, self._is_down = urlsplit(endpoint), False
+        self._open: set[asyncio.StreamWriter] = set()
+        self._loop = asyncio.new_event_loop()
+        listener = self._loop.run_until_complete(asyncio.start_server(self._link, "127.0.0.1", 0))
+        os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    @contextlib.contextmanager
+    def outage(self) -> Iterator[None]:
+        self._is_down = True
+        self._loop.call_soon_threadsafe(self._cut)
+        yield
+        self._is_down = False
+
+    def _cut(self) -> None:
+        for writer in self._open:
+            writer.transport.abort()
+
+    async def _link(self, client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
+        async def pass_on(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            self._open.add(writer)
+            with contextlib.suppress(OSError):
+                while not self._is_down and (data := await reader.read(1 << 20)):
+                    writer.write(data)
+                    await writer.drain()
+            self._open.remove(writer)
+            writer.close()
+
+        server, to_server = await asyncio.open_connection(self._server.hostname, self._server.port)
+        await asyncio.gather(pass_on(client, to_server), pass_on(server, to_client))

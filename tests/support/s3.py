@@ -24,6 +24,15 @@ def find_weed():
 class Server:
     options: dict
 
+    @property
+    def environment(self):
+        names = {
+            "key": "ACCESS_KEY_ID",
+            "secret": "SECRET_ACCESS_KEY",
+            "endpoint_url": "ENDPOINT_URL",
+        }
+        return {f"AWS_{names[name]}": value for name, value in self.options.items()}
+
     def url(self):
         return f"s3://bucket/{uuid.uuid4().hex}"
 
