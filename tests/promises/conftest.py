@@ -17,7 +17,7 @@ def unpack(tmp_path):
     return unpack
 
 
-@pytest.fixture(params=[1, 2], ids=["format1", "format2"])
+@pytest.fixture(params=[1, 2, 3], ids=["format1", "format2", "format3"])
 def golden(unpack, request):
     return unpack(request.param)
 

@@ -2,7 +2,7 @@
 
 A new format version gets a new archive, and the old ones stay as they are:
 
-    python -m tests.promises.golden_stores tests/promises/format-3.tar.xz
+    python -m tests.promises.golden_stores tests/promises/format-4.tar.xz
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from torchrec.distributed.model_tracker.types import UpdateMode
 
 from deltastore import DeltaStore, Publisher, Rows, TrackerStore
 from deltastore.cli import main
-from tests.promises import golden_life
+from tests.promises import golden_edits, golden_life
 from tests.promises.golden_job import EXTRA, Job
 from tests.support.processes import on_ranks
 
@@ -125,7 +125,7 @@ def _track(url):
 
 
 def _save_after_upgrade(url):
-    """A delta of format 2, on a chain of format 1."""
+    """A delta of the newest format, on a chain of format 1."""
     job = Job(seed=1)
     with job.attach(url) as checkpointer:
         checkpointer.restore()
@@ -139,6 +139,7 @@ def _write_life(folder):
 
     with contextlib.chdir(folder):
         life = golden_life.write(Path(), lambda url: on_ranks(2, _save_after_upgrade, folder / url))
+        torch.save(golden_edits.write(Path()), "edits.pt")
     torch.save(life, folder / "life.pt")
 
 

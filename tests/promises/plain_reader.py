@@ -3,6 +3,8 @@
 import hashlib
 import itertools
 import json
+import shutil
+import uuid
 from urllib.parse import quote
 
 import numpy as np
@@ -32,6 +34,7 @@ def kept_versions(root):
     while (root / f"versions/{newest + 1:012}.json").exists():
         newest += 1
     ranges = [pair for path in root.glob("expired/*.json") for pair in document(path)["ranges"]]
+    ranges += [tuple(map(int, path.name.split("-")[1:])) for path in root.glob("expired-*")]
     return [n for n in range(1, newest + 1) if not any(a <= n <= b for a, b in ranges)]
 
 
@@ -51,12 +54,22 @@ def chain(root, number):
         folder = root / "layers" / record["layer"]["name"]
         attributes = root_attributes(folder / "zarr.json", record["layer"]["sha256"])
         manifest = attributes.get("manifest", attributes)
+        folder = with_moved_objects(folder, manifest.get("moved", ()))
         for rank, _, sha256, *_ in manifest.get("indexes", ()):
             index = checked(folder / f"{rank}.json", sha256)
             manifest["packs"] += index["packs"]
             for name, parts in index["parts"].items():
                 manifest["tables"][name]["parts"] += parts
         yield folder, manifest
+
+
+def with_moved_objects(folder, paths):
+    """zarr-python cannot be told to look elsewhere, so it gets a copy."""
+    if paths:
+        folder = shutil.copytree(folder, folder.parents[2] / uuid.uuid4().hex / folder.name)
+    for path in paths:
+        (folder / f"{path}.new").replace(folder / path)
+    return folder
 
 
 def root_attributes(path, sha256):
@@ -66,7 +79,7 @@ def root_attributes(path, sha256):
         return checked(path, sha256)["attributes"]
     body = data[data.index(b'{"manifest"') : data.rindex(b',"checksum":"')]
     assert attributes["checksum"] == hashlib.sha256(body).hexdigest()
-    assert attributes["replaces"] == sha256 and "moved" not in attributes["manifest"]
+    assert attributes["replaces"] == sha256
     return attributes
 
 
@@ -124,8 +137,8 @@ def decoded(values, column):
 def dense_arrays(root, number, key):
     layers = list(chain(root, number))
 
-    def entry_in(version):  # The chain has one layer per version, and ends with this one's.
-        folder, manifest = layers[max(0, len(layers) - 1 - number + version)]
+    def entry_in(version):
+        folder, manifest = next(e for e in layers if int(e[0].name.split("-")[0]) >= version)
         (own,) = [pack for pack in manifest["packs"] if pack["rank"] == 0]
         pack = array(folder, own, "@dense/0")
         return pack[...], pack.attrs["entries"][key]
@@ -149,3 +162,7 @@ def dense_arrays(root, number, key):
 def dense_tensor(root, number, key):
     (tensor,) = dense_arrays(root, number, key)
     return tensor
+
+
+def large_value(root, number, key):
+    return json.loads(dense_arrays(root, number, key)[-1].tobytes())

@@ -48,6 +48,16 @@ def test_every_version_holds_what_it_did_before_and_after_compaction(golden, exp
             assert_version(store, number, tables)
 
 
+@pytest.mark.parametrize("name", STORES)
+def test_an_upgrade_changes_no_version_and_allows_an_erasure(golden, expected, name):
+    store, versions = DeltaStore(golden / name), expected["tables"][name]
+    assert store.upgrade() == (golden.name != "format-3")
+    for number, tables in versions.items():
+        assert_version(store, number, tables)
+    table = next(iter(tables))
+    assert store.erase({table: [1]}).rows == {table: 1} and store.verify().ok
+
+
 def test_the_history_reads_as_it_did(golden):
     store = DeltaStore(golden / "checkpoints")
     assert [(v.number, v.step, v.kind, v.restored_from) for v in store.versions()] == [

@@ -1,4 +1,4 @@
-"""What only the archive of format 2 has. `golden_life.py` says how it was made."""
+"""What the archives have from format 2 on. `golden_life.py` says how it was made."""
 
 import hashlib
 import re
@@ -19,9 +19,9 @@ from tests.support.processes import on_ranks
 from tests.support.states import assert_same
 
 
-@pytest.fixture
-def golden(unpack):
-    return unpack(2)
+@pytest.fixture(params=[2, 3], ids=["format2", "format3"])
+def golden(unpack, request):
+    return unpack(request.param)
 
 
 @pytest.fixture
@@ -34,6 +34,7 @@ def test_the_archives_are_unchanged():
     assert [hashlib.sha256(path.read_bytes()).hexdigest()[:16] for path in archives] == [
         "83a0f409029514c2",
         "d7ee670f6132161a",
+        "b726caa69c95093b",
     ]
 
 

@@ -6,60 +6,19 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from torch import nn
 from transformers import Seq2SeqTrainer, Trainer, TrainerCallback, TrainingArguments
 from transformers.integrations.integration_utils import WandbLogModel
 
 from deltastore import DeltaStore, NoStoreError, StorageError, UnsupportedError
 from deltastore.store.write import Committer
 from deltastore.transformers.trainer import DeltaTrainer, DeltaTrainerMixin
+from tests.support.hugging_face import state_of, trainer
 from tests.support.processes import on_ranks
-from tests.support.states import assert_same, whole
+from tests.support.states import assert_same
 
-DATA = [{"ids": torch.tensor([7 * n, n]), "labels": torch.tensor(n % 3.0)} for n in range(40)]
-SCORES = {2: 5.0, 4: 1.0, 6: 3.0, 8: 4.0, 10: 2.0, 12: 6.0}
 BEST = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
-
-
-class Model(nn.Module):
-    def __init__(self, seed):
-        super().__init__()
-        torch.manual_seed(seed)
-        self.items = nn.Embedding(20_000, 8)
-        self.head = nn.Sequential(nn.Dropout(0.3), nn.Linear(8, 1))
-
-    def forward(self, ids, labels):
-        logits = self.head(self.items(ids).sum(1))[:, 0]
-        return {"loss": (logits - labels).square().mean(), "logits": logits}
-
-
-def trainer(kind, folder, *callbacks, seed=0, **options):
-    defaults = {"max_steps": 12, "save_steps": 2, "gradient_accumulation_steps": 2}
-    defaults |= {"per_device_train_batch_size": 2, "learning_rate": 0.1, "optim": "adagrad"}
-    defaults |= {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "logging_steps": 4}
-    defaults |= (
-        {"metric_for_best_model": "score", "greater_is_better": False}
-        if "eval_steps" in options
-        else {}
-    )
-    made = kind(
-        Model(seed),
-        TrainingArguments(str(folder), **defaults | options),
-        train_dataset=DATA,
-        eval_dataset=DATA[:4],
-        callbacks=list(callbacks),
-        compute_metrics=lambda _: {"score": SCORES[made.state.global_step]},
-    )
-    return made
-
-
-def state_of(made):
-    return whole(
-        [made.model.state_dict(), made.optimizer.state_dict(), made.lr_scheduler.get_last_lr()]
-    )
 
 
 def folders(folder):
