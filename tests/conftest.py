@@ -43,7 +43,9 @@ def server_of(item):
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
     names = {each for each in parameters if isinstance(each, str)}
     needed = (
-        s for s in ("s3", "azure", "sftp") if s in names or f"{s}_server" in item.fixturenames
+        s
+        for s in ("s3", "azure", "gcs", "sftp")
+        if s in names or f"{s}_server" in item.fixturenames
     )
     return next(needed, "")
 

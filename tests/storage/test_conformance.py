@@ -9,7 +9,7 @@ import pytest
 from deltastore import ConflictError, DamagedStoreError, DeltaStore, Follower, NoStoreError
 from deltastore.cli import main
 from deltastore.storage.folder import Folder
-from tests.support import azure, sftp
+from tests.support import azure, gcs, sftp
 from tests.support.plain import Job, Net, assert_resumes_exactly
 from tests.support.states import assert_same
 from tests.support.stores import contents, rows, small_store
@@ -27,7 +27,13 @@ def azure_server(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(params=["local", "memory", "s3", "sftp", "azure"])
+@pytest.fixture(scope="module")
+def gcs_server(tmp_path_factory):
+    with gcs.serve(tmp_path_factory.mktemp("gcs")) as server:
+        yield server
+
+
+@pytest.fixture(params=["local", "memory", "s3", "sftp", "azure", "gcs"])
 def place(request, tmp_path):
     """A URL with awkward characters, and its options."""
     root, options = f"file://{tmp_path}", {}
@@ -35,7 +41,7 @@ def place(request, tmp_path):
         root = "memory://"
     elif request.param == "s3":
         root, options = "s3://bucket", request.getfixturevalue("s3_server").options
-    elif request.param in ("sftp", "azure"):
+    elif request.param in ("sftp", "azure", "gcs"):
         root, options = request.getfixturevalue(f"{request.param}_server")
     return f"{root}/{uuid.uuid4().hex}/my run[1]", options
 
@@ -56,6 +62,9 @@ def test_a_store_lives_its_whole_life(place):
     assert [contents(store, v.number) for v in store.versions()] == [expected[2], expected[3]]
     assert store.verify().ok and store.verify(quick=True).ok and neighbour.verify().ok
     assert not any(name.startswith("layers/1-") for name in Folder(url, options).sizes("layers"))
+    assert store.erase({"user": [2]}).rows == {"user": 1}
+    assert store.copy(f"{url} mirror").number == 4
+    assert 2 not in contents(DeltaStore(f"{url} mirror", storage_options=options), 2)["user"]
 
 
 def test_the_command_line_prunes_again_and_again_and_leaves_no_empty_folder(place):
