@@ -100,7 +100,10 @@ class Shared:
         except DamagedStoreError as error:
             self.nothing_restores.value = str(error).startswith("No version of")
             raise
-        self.nothing_restores.value = False
+        left = [each for each in store.versions() if each.number not in broken]
+        self.nothing_restores.value = all(each.not_finite for each in left)
+        if self.nothing_restores.value:  # A copy would drop the mirror's finite versions too.
+            return
         for name, version in store.tags().items():
             if version.number in broken:
                 store.untag(name)
@@ -130,11 +133,15 @@ def trainer(shared: Shared) -> None:
 
 def _resume(shared: Shared, job: Job, checkpointer: Checkpointer) -> int:
     try:
-        found = checkpointer.restore()
+        return _resume_from_the_store(shared, job, checkpointer)
     except DamagedStoreError:
         if not shared.nothing_restores.value:
             raise
         return _start_from_the_mirror(shared, job, checkpointer)
+
+
+def _resume_from_the_store(shared: Shared, job: Job, checkpointer: Checkpointer) -> int:
+    found = checkpointer.restore()
     assert (found.number if found else 0) >= shared.number.value, "A version is lost."
     if found is None:
         return 0

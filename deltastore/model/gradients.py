@@ -7,6 +7,7 @@ No hook tells them apart, because we install none. But `backward` makes a gradie
 Python object is made when Python first asks for it, and every optimizer's `step` does ask. So a
 gradient that has no object yet has not been used. One that has may still be waiting, if the script
 has looked at it or has only zeroed it in place. That cannot be seen, and it is not saved.
+Saving it anyway would be worse: a loop that saves before its `zero_grad` would use it twice.
 """
 
 import operator

@@ -88,12 +88,25 @@ def generator_state(value: Any) -> Stateful | None:
     if isinstance(value, np.random.Generator):
         value = value.bit_generator
     if isinstance(value, np.random.BitGenerator):
-        return Stateful(partial(getattr, value, "state"), partial(setattr, value, "state"))
+        return Stateful(partial(_numpy_state, value), partial(_load_numpy_state, value))
     if isinstance(value, np.random.RandomState):
         return Stateful(partial(value.get_state, legacy=False), value.set_state)
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return Stateful(value.getstate, value.setstate)
     return None
+
+
+def _numpy_state(generator: np.random.BitGenerator) -> dict[str, Any]:
+    """What `spawn` gives next is up to the seed sequence, which NumPy's own state lacks."""
+    seeds = generator.seed_seq
+    is_stock = isinstance(seeds, np.random.SeedSequence)
+    return {**generator.state, "seeds": seeds.state if is_stock else None}  # type: ignore[attr-defined]
+
+
+def _load_numpy_state(generator: np.random.BitGenerator, state: Mapping[str, Any]) -> None:
+    generator.state = {key: value for key, value in state.items() if key != "seeds"}
+    if state.get("seeds") and isinstance(generator.seed_seq, np.random.SeedSequence):
+        np.random.SeedSequence.__init__(generator.seed_seq, **state["seeds"])
 
 
 def _refers_to_optimizer(value: Any, depth: int = 3) -> bool:

@@ -288,3 +288,13 @@ def test_a_dataclass_keeps_its_parameter_and_gets_back_an_optional_field(url):
     with Checkpointer(Net(), url, state={"tuning": fresh}) as checkpointer:
         checkpointer.restore()
     assert fresh == saved and fresh.temperature is parameter
+
+
+def test_a_numpy_generator_spawns_the_same_children(url):
+    saved, fresh = np.random.default_rng(), np.random.default_rng()
+    saved.spawn(3)
+    with Checkpointer(nn.Embedding(4, 2), url, state={"rng": saved}) as checkpointer:
+        checkpointer.save(0)
+    with Checkpointer(nn.Embedding(4, 2), url, state={"rng": fresh}) as checkpointer:
+        checkpointer.restore()
+    assert fresh.spawn(1)[0].random() == saved.spawn(1)[0].random()

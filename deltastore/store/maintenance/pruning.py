@@ -5,7 +5,8 @@ compacting only ever shortens chains. So a layer that one look at the store show
 can never be needed again. Only a tag could say otherwise, so versions are closed to tags first.
 A rollback rests on an older version, and tags it meanwhile.
 
-Before a version goes, the next that is kept is read back. So the newest that restores never goes.
+Before a version goes, the next that is kept is read back. So the newest that restores never goes,
+nor does the last that restores from before a NaN.
 """
 
 import contextlib
@@ -41,7 +42,12 @@ from deltastore.store.format import (
     with_checksum,
 )
 from deltastore.store.maintenance.merging import stale_merges
-from deltastore.store.maintenance.retention import Retention, chain_starts, needed_numbers
+from deltastore.store.maintenance.retention import (
+    Retention,
+    before_the_turn,
+    chain_starts,
+    needed_numbers,
+)
 from deltastore.store.maintenance.tagging import change_tags
 from deltastore.store.maintenance.verification import read_back, verify_store
 from deltastore.store.read import History, not_abandoned
@@ -158,13 +164,11 @@ class Pruner:
         if not dropped:
             return kept
         successor = next(record for record in kept if record.number > dropped[-1].number)
-        chains = [Chain(record.spans, compacted) for record in dropped]
-        try:  # Damage in a layer that all of them share is no reason to keep one.
-            self._read_back(
-                ref
-                for ref in self._history.chain(successor, merges=())
-                if not all(_reads(chain, ref) for chain in chains)
-            )
+        try:
+            self._read_back_past(dropped, successor, compacted)
+            for good in before_the_turn([record for record in kept if record.number in live]):
+                if good.number < successor.number:
+                    self._read_back_past(dropped, good, compacted)
             return kept
         except DamagedStoreError:
             report = verify_store(self._history, progress=self._progress)
@@ -175,7 +179,15 @@ class Pruner:
                 f"Version {number} is the newest that restores, so it stays. First run "
                 f"`{self._folder.command('repair')}`."
             )
-        return [record for record in records if record.number in numbers | newest]
+        usable = [record for record in records if record.number in live & {*report.restorable}]
+        numbers |= newest | {record.number for record in before_the_turn(usable)}
+        return [record for record in records if record.number in numbers]
+
+    def _read_back_past(self, dropped: list[Record], record: Record, compacted: list[int]) -> None:
+        """Damage in a layer that all of the earlier ones share is no reason to keep one."""
+        chains = [Chain(each.spans, compacted) for each in dropped if each.number < record.number]
+        layers = self._history.chain(record, merges=()) if chains else []
+        self._read_back(ref for ref in layers if not all(_reads(chain, ref) for chain in chains))
 
     def _check_anchor(self, number: int, ref: LayerRef) -> None:
         """The layers that a compacted one replaces are the only way back."""

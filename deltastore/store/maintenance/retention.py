@@ -60,7 +60,7 @@ class Retention:
             return [record for record in records if record.number not in self.drop]
         good = [record for record in records if record.number in live]
         last = slice(-(self.keep_last or 1), None)
-        kept = [*records[last], *good[last], *self._best(good), *_before_the_turn(good)]
+        kept = [*records[last], *good[last], *self._best(good), *before_the_turn(good)]
         if self.keep_within is not None:
             kept += [record for record in records if now - record.time <= self.keep_within]
         if self.keep_every is not None:
@@ -121,7 +121,7 @@ class Retention:
             )
 
 
-def _before_the_turn(records: Sequence[Record]) -> list[Record]:
+def before_the_turn(records: Sequence[Record]) -> list[Record]:
     """The last version in which the least has turned NaN or infinite. It is mostly the newest."""
     return sorted(records, key=lambda record: (len(record.not_finite), -record.number))[:1]
 

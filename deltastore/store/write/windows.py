@@ -15,7 +15,7 @@ from deltastore.store.selection import Selection
 from deltastore.store.write.draft import PartPlan
 from deltastore.store.write.layer_writer import LayerWriter, RowValues
 
-WINDOW_BYTES = 48 << 20
+WINDOW_BYTES = 32 << 20
 _ALIGNMENT = 64
 
 

@@ -2,8 +2,9 @@ import threading
 from datetime import timedelta
 
 import pytest
+import torch
 
-from deltastore import DamagedStoreError, DeltaStore, InvalidInputError, NotFoundError
+from deltastore import Checkpointer, DamagedStoreError, DeltaStore, InvalidInputError, NotFoundError
 from deltastore.storage import Encoding, Folder, local
 from deltastore.store.write import Draft
 from deltastore.store.write.committer import Committer
@@ -251,3 +252,13 @@ def test_a_prune_that_is_killed_on_a_full_disk_leaves_a_store_that_verifies(
     DeltaStore(url).prune(keep_last=1)
     assert len(list(url.glob("layers/*"))) == 1 and not list(url.glob("expired-*"))
     assert DeltaStore(url).verify().restorable == [5]
+
+
+def test_if_the_last_version_before_a_nan_is_damaged_the_one_before_that_stays(url):
+    model = torch.nn.Embedding(9, 2)
+    with Checkpointer(model, url, maintain=False) as checkpointer:
+        for step, value in enumerate([1, 2, torch.nan, torch.nan]):
+            model.weight.data[5] = value
+            checkpointer.save(step, full=True)
+    flip(*url.glob("layers/2-*/zarr.json"))
+    assert DeltaStore(url).prune(keep_last=1).kept == [1, 2, 4]
