@@ -6,7 +6,9 @@ import logging
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from bench import history, latency, measuring, scaling, scanning, serving
 from bench.criteo import Criteo
@@ -18,27 +20,35 @@ PARTS = ("criteo", "scan", "table", "growth", "history", "serving", "ranks", "s3
 
 
 def plot_against_dcp(report: Report, path: Path) -> None:
-    """deltastore's times and bytes, each as a share of DCP's."""
+    """deltastore's times and bytes, each as a share of DCP's. The first is the headline."""
     from matplotlib.figure import Figure
 
-    axes = Figure(figsize=(8, 3), layout="constrained").subplots()
-    names, rows = list(report.against_dcp), range(len(report.against_dcp))
-    shares = [ours / theirs for ours, theirs, _ in report.against_dcp.values()]
-    ours, theirs = (
-        [show(pair[at]) for *pair, show in report.against_dcp.values()] for at in (0, 1)
-    )
-    for shift, widths, labels, name, color in (
-        (-0.2, shares, ours, "deltastore", "tab:blue"),
-        (0.2, [1.0] * len(rows), theirs, "DCP at its best", "silver"),
-    ):
-        bars = axes.barh([row + shift for row in rows], widths, 0.4, label=name, color=color)
-        axes.bar_label(bars, labels, padding=3, fontsize=9)
-    axes.set_yticks(rows, names)
-    axes.set(xticks=[], xlim=(0, 1.12 * max(1, *shares)), frame_on=False)
+    figure = Figure(figsize=(8, 4.2), layout="constrained")
+    top, rest = figure.subplots(2, sharex=True, height_ratios=[1, 2.8])
+    (headline, first), *others = report.against_dcp.items()
+    _bars(top, {"": first}, size=14)
+    top.set_title(headline, loc="left", fontsize=15, fontweight="bold")
+    _bars(rest, dict(others), size=9)
+    figure.legend(*top.get_legend_handles_labels(), loc="upper left", frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def _bars(
+    axes: Any, pairs: dict[str, tuple[float, float, Callable[[float], str]]], size: int
+) -> None:
+    rows = range(len(pairs))
+    for at, (name, color) in enumerate([("deltastore", "tab:blue"), ("DCP at its best", "silver")]):
+        widths = [pair[at] / max(pair) for *pair, _ in pairs.values()]
+        bars = axes.barh(
+            [row + 0.4 * at - 0.2 for row in rows], widths, 0.4, label=name, color=color
+        )
+        axes.bar_label(
+            bars, [show(pair[at]) for *pair, show in pairs.values()], padding=3, fontsize=size
+        )
+    axes.set_yticks(rows, list(pairs))
+    axes.set(xticks=[], xlim=(0, 1.17), frame_on=False)
     axes.tick_params(length=0)
     axes.invert_yaxis()
-    axes.figure.legend(loc="outside upper center", ncols=2, frameon=False)
-    axes.figure.savefig(path, dpi=110)  # type: ignore[union-attr]
 
 
 def plot_by_share(report: Report, path: Path) -> None:
@@ -58,9 +68,7 @@ def run(part: str, report: Report, folder: Path, scale: float) -> None:
         criteo = Criteo(report, folder, scale)
         criteo.run()
         ours, theirs = scaling.small_deltas(str(folder / "small"))
-        report.faster(
-            "A commit of 26 small deltas, against zarr-python (no fsync)", ours, theirs, 4
-        )
+        report.faster("A commit of 26 small deltas, against zarr-python (no fsync)", ours, theirs)
         report.table("Other figures of that workload", "Measure", "Result")
         for note in criteo.notes:
             report.row(*note)

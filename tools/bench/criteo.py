@@ -70,7 +70,7 @@ class Criteo:
         for batch in batches[:5]:
             work.step(batch)
         step = statistics.median(seconds(lambda: work.step(batch)) for batch in batches)
-        report.table("Targets", "Measure", "Result", "Target", "Met", "Figures")
+        report.table("A DLRM", "Measure", "Result", "Figures")
         self.time_lost(batches)
         full, dcp_save = self.full_saves()
         self.first_saves()
@@ -90,9 +90,7 @@ class Criteo:
             )
         )
         log = median_seconds(lambda: python("-m", "deltastore", "log", self.url), 7)
-        report.target(
-            "`deltastore log`, whole process", duration(log), "under 500 ms", log < 0.5, ""
-        )
+        report.result("`deltastore log`, whole process", duration(log))
         self.notes += [*peers.limits(work, self.peer), peers.stock_tracker(work, batches, step)]
         discard(self.url)
 
@@ -133,7 +131,7 @@ class Criteo:
                 discard(self.peer)
         discard(self.url)
         times = statistics.median(ours[1:]), statistics.median(theirs[1:])  # The first are full.
-        self.report.faster("Training time lost per save, against `dcp.async_save`", *times, 1)
+        self.report.faster("Training time lost per save, against `dcp.async_save`", *times)
         self.report.against_dcp["Training time lost per save"] = (*times, duration)
 
     def tracking(self, batches: list[Any], track: str) -> float:
@@ -155,19 +153,18 @@ class Criteo:
                 ]
                 if track == "auto":
                     times = scanning.against_a_read(checkpointer, self.work.columns(), self.train)
-                    report.within("The scan, against a bare read of the tables", *times, 1.6)
+                    report.within("The scan, against a bare read of the tables", *times)
             discard(self.url)
         (stall, durable, _), (marked, marked_durable, _) = map(medians, versions.values())
         report.within(
             "A tracked step, against an untracked one",
             step + self.tracking(batches, "auto"),
             step,
-            1.005,
         )
-        report.faster("Stall of a delta save, against later `dcp.async_save`s", stall, dcp_stall, 2)
-        report.faster('The same with `track="marks"`', marked, dcp_stall, 8)
-        report.faster("Time until a delta is durable, against `dcp.save`", durable, dcp_save, 30)
-        report.faster('The same with `track="marks"`', marked_durable, dcp_save, 45)
+        report.faster("Stall of a delta save, against later `dcp.async_save`s", stall, dcp_stall)
+        report.faster('The same with `track="marks"`', marked, dcp_stall)
+        report.faster("Time until a delta is durable, against `dcp.save`", durable, dcp_save)
+        report.faster('The same with `track="marks"`', marked_durable, dcp_save)
         report.against_dcp |= {
             "Later saves: training stalls for": (stall, dcp_stall, duration),
             "Later saves: until durable": (durable, dcp_save, duration),
@@ -195,7 +192,7 @@ class Criteo:
         prepare()
         self.notes.append(("Peak extra memory of a full save", size(extra_memory(save))))
         attached.pop().close()
-        self.report.faster("Full save, durable, against `dcp.save`", *times, 1.5)
+        self.report.faster("Full save, durable, against `dcp.save`", *times)
         self.report.against_dcp["First, full save: until durable"] = (*times, duration)
         discard(self.url, self.peer)
         return times
@@ -208,7 +205,7 @@ class Criteo:
                 found += python("-c", _FIRST_SAVE, name, self.peer, *self.sizes)
                 discard(self.peer)
         ours, theirs = map(statistics.median, times.values())
-        self.report.faster("The same as a process's first save", ours, theirs, 1.5)
+        self.report.faster("The same as a process's first save", ours, theirs)
 
     def first_stalls(self) -> float:
         """Returns the stall of DCP's later calls."""
@@ -225,7 +222,6 @@ class Criteo:
             "Stall of the first, full save, against the first `dcp.async_save`",
             statistics.median(ours),
             statistics.median(first),
-            1,
         )
         return statistics.median(later)
 
@@ -248,25 +244,21 @@ class Criteo:
         raw = sum(tensor.nbytes for tensor in work.tensors().values())
         report.against_dcp["Later saves: bytes"] = (written, raw, size)
         detail = f"{size(written)} against {size(raw)}; {rows / sum(self.sizes):.1%} of the rows"
-        report.target(
+        report.result(
             "Bytes per delta, against a full checkpoint",
             f"{raw / written:.0f}x fewer",
-            "85x",
-            raw / written >= 85,
             detail,
         )
         report.faster(
-            "Follower refresh of one delta, against `load`", statistics.median(refreshes), load, 25
+            "Follower refresh of one delta, against `load`", statistics.median(refreshes), load
         )
         (delta,) = self.url.glob("layers/2-*")
         objects = 1 + sum(path.is_file() for path in delta.rglob("*"))  # With its record.
-        report.at_most("New objects per delta", objects, 3)
+        report.result("New objects per delta", str(objects))
         ratio = versions[0].rows * 64 / sum(map(len, peers.weight_chunks(delta)))
-        report.target(
+        report.result(
             "Lossless ratio on fp32 rows after 100 steps",
             f"{ratio:.3f}",
-            "at least 1.17",
-            ratio >= 1.17,
             "weights only",
         )
         self.notes.append(("A full save", size(full.bytes)))
@@ -282,9 +274,9 @@ class Criteo:
         self.dcp_save()
         dcp_load = partial(dcp.load, self.work.state(), checkpoint_id=self.peer)
 
-        def compare(what: str, least: float) -> None:
+        def compare(what: str) -> None:
             times = in_turn(restore, dcp_load, 5)
-            report.faster(f"{what}, against `dcp.load`", *times, least)
+            report.faster(f"{what}, against `dcp.load`", *times)
             report.against_dcp[what] = (*times, duration)
             cold = in_turn(restore, dcp_load, 3, lambda: evict(self.folder))
             self.notes.append(
@@ -295,23 +287,20 @@ class Criteo:
             )
 
         self.notes.append(("Peak extra memory of a restore", size(extra_memory(restore))))
-        compare(f"Restore of a full layer and {DELTAS} deltas", 3)
+        compare(f"Restore of a full layer and {DELTAS} deltas")
         restore()  # The compaction finds its input cached, as a save does.
         runs = []
         for _ in repeats(3):
             discard(self.url / "full", *self.url.glob("layers/*-full-*"))
             runs.append(python("-c", COMPACT, self.url))
         taken, peak = statistics.median(run[0] for run in runs), max(run[1] for run in runs)
-        report.within("Compaction of that chain, against one full save", taken, full, 1)
-        report.target(
+        report.within("Compaction of that chain, against one full save", taken, full)
+        report.result(
             "Its process's peak memory",
             f"{peak / 2**20:.0f} MiB",
-            "under 512 MiB",
-            peak < 2**29,
-            "",
         )
-        compare("Restore after compaction", 4)
+        compare("Restore after compaction")
         with self.attach(self.folder / "raw", codec="none") as raw:
             raw.save(0).result()
-            report.faster('The same with `codec="none"`', *in_turn(raw.restore, dcp_load, 5), 4)
+            report.faster('The same with `codec="none"`', *in_turn(raw.restore, dcp_load, 5))
         discard(self.folder / "raw", self.peer)

@@ -130,24 +130,15 @@ class Report:
     def row(self, *cells: str) -> None:
         print(f"| {' | '.join(cells)} |", flush=True)
 
-    def target(self, measure: str, result: str, target: str, met: bool, detail: str) -> None:
-        self.row(measure, f"**{result}**", target, "yes" if met else "**no**", detail)
+    def result(self, measure: str, result: str, figures: str = "") -> None:
+        self.row(measure, f"**{result}**", figures)
 
-    def at_most(self, measure: str, count: int, most: int) -> None:
-        self.target(measure, f"{count:,}", f"at most {most:,}", count <= most, "")
+    def faster(self, measure: str, ours: float, theirs: float) -> None:
+        self.result(measure, f"{theirs / ours:.3g}x as fast", _against(ours, theirs))
 
-    def faster(self, measure: str, ours: float, theirs: float, least: float) -> None:
-        detail = f"{duration(ours)} against {duration(theirs)}"
-        self.target(
-            measure, f"{theirs / ours:.3g}x as fast", f"{least:g}x", theirs / ours >= least, detail
-        )
+    def within(self, measure: str, ours: float, theirs: float) -> None:
+        self.result(measure, f"{ours / theirs:.2f}x as long", _against(ours, theirs))
 
-    def within(self, measure: str, ours: float, theirs: float, most: float) -> None:
-        detail = f"{duration(ours)} against {duration(theirs)}"
-        self.target(
-            measure,
-            f"{ours / theirs:.2f}x as long",
-            f"at most {most:g}x",
-            ours / theirs <= most,
-            detail,
-        )
+
+def _against(ours: float, theirs: float) -> str:
+    return f"{duration(ours)} against {duration(theirs)}"

@@ -1,12 +1,13 @@
 """Plays many ranks in one process, through the real writer and reader, with small tables."""
 
 import pickle
+import statistics
 import time
 from pathlib import Path
 
 import numpy as np
 
-from bench.measuring import Report, discard, duration, size
+from bench.measuring import Report, discard, duration, repeats, size
 from deltastore.storage import Encoding, Folder
 from deltastore.store.format import Column, Encoded, Record, Table
 from deltastore.store.read import History, Snapshot
@@ -27,7 +28,8 @@ def many_ranks(report: Report, folder: Path, scale: float) -> None:
         store = Folder(url)
         committer = Committer(store, "checkpoints")
         _save(store, committer, ranks, full=True)
-        record, sent, seconds = _save(store, committer, ranks, full=False)
+        deltas = [_save(store, committer, ranks, full=False) for _ in repeats(3)]
+        (record, sent, _), seconds = deltas[-1], statistics.median(each[2] for each in deltas)
         snapshot, last = Snapshot.open(History.open(store), record), ranks - 1
         for table in snapshot.tables:
             found = snapshot.read(table, range(last * ROWS, ranks * ROWS)).columns["weight"]
