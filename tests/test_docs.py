@@ -5,17 +5,24 @@ from pathlib import Path
 import pytest
 
 import deltastore
-from tests.support.manual import examples, run_page
+from tests.support.manual import blocks, examples, run_page
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if examples(page.read_text())[0]], ids=lambda page: page.name
+    "page", [page for page in PAGES if any(examples(page.read_text()))], ids=lambda page: page.name
 )
 def test_the_examples_run_and_run_again_and_so_do_their_commands(page, tmp_path):
     run_page(page.read_text(), tmp_path)
+
+
+def test_no_block_is_left_out_of_that():
+    for text in (page.read_text() for page in PAGES):
+        lines = {line for block in blocks(text, "sh") for line in block.splitlines()}
+        assert all(e.startswith(("make ", "pip install ")) for e in lines - {*examples(text)[1]})
+        assert set(re.findall(r"^```(\w+)", text, re.MULTILINE)) <= {"python", "sh", "text"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

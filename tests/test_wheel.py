@@ -5,9 +5,18 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+JOB = """
+import sys, torch, deltastore
+model = torch.nn.Embedding(1000, 16)
+with deltastore.Checkpointer(model, "store") as checkpointer:
+    checkpointer.save(0)
+    model.weight.data[7] = 0
+    assert checkpointer.save(1).result().rows == 1
+assert deltastore.__file__.startswith(sys.argv[1]) and "llvmlite.binding" in sys.modules
+"""
 
 
-def test_the_wheel_holds_the_whole_package_and_its_command(tmp_path):
+def test_the_wheel_is_whole_and_needs_no_compiler_and_no_cache(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(
         ROOT / "deltastore", source / "deltastore", ignore=shutil.ignore_patterns("__pycache__")
@@ -29,3 +38,8 @@ def test_the_wheel_holds_the_whole_package_and_its_command(tmp_path):
         text=True,
     )
     assert printed.startswith("deltastore 0.")
+
+    (home := tmp_path / "home").mkdir()
+    bare = {"PYTHONPATH": str(site), "PYTHONDONTWRITEBYTECODE": "1", "HOME": str(home), "PATH": ""}
+    subprocess.run([sys.executable, "-c", JOB, site], env=bare, cwd=tmp_path, check=True)
+    assert files(site) == files(source) and not any(home.iterdir())

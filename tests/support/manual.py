@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 import deltastore
 from deltastore.cli import main
@@ -14,14 +15,17 @@ from tests.support.needs import has_torchrec
 from tests.support.processes import context
 from tests.support.s3 import free_ports
 
+_RUN = ("deltastore ", "torchrun ", "python tools/serve.py ", "curl ")
+
+
+def blocks(text, kind):
+    return re.findall(rf"```{kind}\n(.*?)```", text, re.DOTALL)
+
 
 def examples(text):
-    """A page's Python blocks, and the lines of its shell blocks that run our command or a job."""
-    python, shell = (
-        re.findall(rf"```{kind}\n(.*?)```", text, re.DOTALL) for kind in ("python", "sh")
-    )
-    lines = "".join(shell).splitlines()
-    return python, [line for line in lines if line.startswith(("deltastore ", "torchrun "))]
+    """A page's Python blocks, and the lines of its shell blocks that a test can run."""
+    lines = "".join(blocks(text, "sh")).splitlines()
+    return blocks(text, "python"), [line for line in lines if line.startswith(_RUN)]
 
 
 def run_page(text, folder):
@@ -37,11 +41,19 @@ def run_page(text, folder):
                 process.join()
                 assert process.exitcode == 0, code
     (folder / "tools").symlink_to(Path(__file__).parents[2] / "tools")
-    with contextlib.chdir(folder):
+    port = str(free_ports(1)[0])
+    with contextlib.chdir(folder), contextlib.ExitStack() as servers:
         for line in commands:
-            program, *arguments = shlex.split(line)
+            program, *arguments = shlex.split(line.replace("8080", port).removesuffix("&"))
             if program == "deltastore":
                 assert main(arguments) == 0, line
+            elif program == "python":
+                server = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE)
+                servers.enter_context(server)
+                servers.callback(server.kill)
+                assert server.stdout.readline().startswith(b"Serving"), line
+            elif program == "curl":
+                assert build_opener(ProxyHandler({})).open(arguments[-1]).status == 200, line
             else:
                 launcher = [sys.executable, "-m", "torch.distributed.run"]
                 loopback = ["--master-addr", "127.0.0.1", "--master-port", str(free_ports(1)[0])]
