@@ -204,10 +204,17 @@ class _Erasure:
                 self._note_step()
                 layer = Layer.open(self._folder, ref)
             settle(layer, self._note_step)
-        except (DamagedStoreError, StorageError):
-            if ref in self.layers():  # Or else a prune has taken it.
+        except (DamagedStoreError, StorageError) as error:
+            if isinstance(error, DamagedStoreError) and self._is_replaced(ref):
+                self._folder.remove(ref.path)
+            elif ref in self.layers():  # Or else a prune has taken it.
                 raise
         self._done.add(ref)
+
+    def _is_replaced(self, ref: LayerRef) -> bool:
+        """Whether it is the layer of a save, whose version has since been compacted."""
+        record = self._history.record(number_of_layer(ref.name))
+        return record.layer == ref and self._history.layer_of(record) != ref
 
     def _unmarked(self, marked: list[LayerRef]) -> list[str]:
         """The compactions and merges that are under way, or were killed."""

@@ -50,6 +50,7 @@ from deltastore.store.format import (
     with_checksum,
 )
 from deltastore.store.maintenance.compaction import compact_version
+from deltastore.store.maintenance.merging import stale_merges
 from deltastore.store.maintenance.pruning import record_expiry
 from deltastore.store.maintenance.rollback import roll_back
 from deltastore.store.maintenance.tagging import untag_version
@@ -86,12 +87,16 @@ def repair_store(
     if not dry_run:
         repair.view.apply()
         history = History.open(folder)
-        for record in repair.to_compact:
+        for record in reversed(repair.to_compact):  # One would make a later one's merge unusable.
             _compact_past(history, record, damage, progress)
         if target is not None and _has_healed(history, repair.newest):
             target = None
         if target is not None:
             _compact_past(history, roll_back(history, target, progress), damage, progress)
+        for merge in damage.merges:
+            folder.remove(merge.marker_path)
+        for path in stale_merges(history) if damage.merges else ():
+            folder.remove(path)
     number, broken = target.number if target else None, sorted({*report.broken, *flawed})
     return Repaired(sorted(repair.copied), repair.rebuilt, number, broken)
 
@@ -105,11 +110,14 @@ class _Damage:
 
     def __init__(self, report: Report) -> None:
         self.saved, self.compacted = set[int](), set[int]()
+        self.merges = set[Merge]()
         for problem in report.problems:
             place, name, *_ = (*problem.path.split("/"), "")
             if place in (LAYERS, VERSIONS, FULL) and (number := re.match(r"\d+", name)):
                 is_compacted = place == FULL or "-full-" in name
                 (self.compacted if is_compacted else self.saved).add(int(number[0]))
+            elif place == MERGED and (merge := Merge.named(name)):
+                self.merges.add(merge)
 
     def is_under(self, record: Record, compacted: Collection[int]) -> bool:
         chain = Chain(record.spans, sorted(compacted))
@@ -202,6 +210,7 @@ class _Repair:
                 compacted.add(number)
                 self.to_compact.append(record)
                 self.rebuilt[numbered(FULL, number)] = f"takes version {number} past the damage"
+        self.rebuilt |= {each.marker_path: "was deleted with its layer" for each in damage.merges}
         return flawed
 
     def version_to_go_back_to(self, flawed: Collection[int]) -> Record | None:
@@ -231,11 +240,7 @@ class _Repair:
 
     def _lost_identity(self) -> Identity | None:
         """From what is left of it, or from the mirror, or from the newest version."""
-        left, head = (
-            self.view.get(IDENTITY, MAX_RECORD_BYTES) or b"",
-            self.view.require(HEAD, MAX_RECORD_BYTES),
-        )
-        store = parse_checked(self.view, HEAD, head, Head).store
+        left, store = self.view.get(IDENTITY, MAX_RECORD_BYTES) or b"", self._store_id()
         candidates = [
             Identity(n + 1, store, kind) for n in range(FORMAT) for kind in get_args(Kind)
         ]
@@ -250,6 +255,14 @@ class _Repair:
         history = History(self.view, Identity(FORMAT, store, "checkpoints"))
         is_trained = RANDOM in Snapshot.open(history, history.resolve()).dense()
         return history.identity if is_trained else None
+
+    def _store_id(self) -> str:
+        """The head has it, and so has every record."""
+        for name in sorted(self.view.names(VERSIONS), reverse=True):
+            with contextlib.suppress(DamagedStoreError):
+                data = self.view.require(path := f"{VERSIONS}/{name}", MAX_RECORD_BYTES)
+                return parse_checked(self.view, path, data, Record).store
+        return parse_checked(self.view, HEAD, self.view.require(HEAD, MAX_RECORD_BYTES), Head).store
 
     def _check_is_mirror(self, mirror: History) -> None:
         """Each record has the id of the one before, so the last that both have speaks for all."""

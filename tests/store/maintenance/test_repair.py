@@ -171,3 +171,21 @@ def test_a_lost_version_loses_its_tags_so_that_copies_go_on(url):
     flip(url / "versions/000000000002.json")
     assert "its tag 'best'" in store.repair().rebuilt["versions/000000000002.json"]
     assert store.copy(url.with_name("mirror")).number == 3
+
+
+def test_a_store_whose_identity_and_head_are_both_damaged(url):
+    store, expected = small_store(url)
+    for name in ("deltastore.json", "head.json"):
+        flip(url / name)
+    assert DeltaStore(url).repair().rebuilt.keys() == {"deltastore.json", "head.json"}
+    assert contents(store) == expected[3]
+
+
+@pytest.mark.parametrize("second", ["layers/8-*/*.zip", "merged/*/*.zip"])
+def test_a_version_that_only_a_merged_layer_saves_is_kept(url, second):
+    expected, store = varied_store(url), DeltaStore(url)
+    flip(*url.glob("layers/10-*/zarr.json"))
+    flip(*url.glob(second), "zarr.json")
+    done = store.repair()
+    store.drop(*done.broken)
+    assert done.rolled_back_to is None and store.verify().ok and contents(store) == expected[12]
