@@ -79,6 +79,7 @@ def build_parser() -> argparse.ArgumentParser:
         summary, _, examples = (command.__doc__ or "").partition("\n\n")
         subparser = commands.add_parser(
             command.__name__.rpartition(".")[2].rstrip("_"),
+            aliases=["export"] if command is restore else [],
             help=summary,
             description=summary,
             epilog=examples,

@@ -49,7 +49,7 @@ def add_version(
         dest="version",
         type=point_in_time,
         metavar="TIME",
-        help="the newest version at a time, such as 2026-03-01T14:30, or that long ago, as in 2h",
+        help="the newest version at a local time, such as 2026-03-01T14:30, or an age, such as 2h",
     )
     choice.add_argument("--step", type=int, metavar="N", help="the newest version at this step")
     return choice
@@ -63,9 +63,14 @@ def duration(text: str) -> timedelta:
 
 
 def point_in_time(text: str) -> datetime:
-    """With no time zone, it is local time."""
+    """With no time zone, it is local time. A whole second includes its end: `log` rounds down."""
     with contextlib.suppress(ValueError):
-        return datetime.fromisoformat(text.strip())
+        time = datetime.fromisoformat(text.strip().replace(" UTC", "Z"))
+        return (
+            time.replace(microsecond=999_999)
+            if re.search(r"\d[T ]\d\d:\d\d:\d\d(?![.,])", text)
+            else time
+        )
     with contextlib.suppress(argparse.ArgumentTypeError, OverflowError):
         return datetime.now(UTC) - duration(text)
     raise argparse.ArgumentTypeError(

@@ -1,4 +1,4 @@
-"""merge a version's deltas into a full layer, deleting nothing
+"""give a version a full layer of its own, deleting nothing
 
 It keeps the store's codec and chunk size. It is safe beside training and serving, and safe to kill
 and run again.

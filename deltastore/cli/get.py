@@ -16,13 +16,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("table", metavar="TABLE")
     parser.add_argument("ids", metavar="ID", type=int, nargs="+")
     parser.add_argument("--raw", action="store_true", help="the ids are a ZCH table's raw ids")
+    parser.add_argument("--columns", nargs="+", metavar="NAME", help="default: all")
     add_version(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     store = store_of(args)
     read = store.read_raw if args.raw else store.read
-    rows = read(args.table, args.ids, version=args.version, step=args.step)
+    rows = read(args.table, args.ids, columns=args.columns, version=args.version, step=args.step)
     found = {row["id"]: row["columns"] for row in rows_json(rows)}
     absent = sorted(set(args.ids) - found.keys())
     if args.json:

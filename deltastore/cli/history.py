@@ -8,7 +8,7 @@ examples:
 import argparse
 
 from deltastore.cli.arguments import add_ids, add_store, ids_of_arguments, store_of, version_or_time
-from deltastore.cli.output import plain, print_json, rows_json, version_json
+from deltastore.cli.output import local_time, plain, print_json, rows_json, version_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         )
         return 0
     for version, rows in found:
-        when = f"{version.time:%Y-%m-%d %H:%M:%S} UTC" + ", abandoned" * version.abandoned
+        when = local_time(version.time) + ", abandoned" * version.abandoned
         print(f"Version {version.number}, step {version.step}, {when}")
         for row in rows_json(rows):
             print(

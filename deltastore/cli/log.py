@@ -8,7 +8,7 @@ examples:
 import argparse
 
 from deltastore.cli.arguments import add_store, store_of
-from deltastore.cli.output import print_json, print_table, size, version_json
+from deltastore.cli.output import local_time, print_json, print_table, size, version_json
 from deltastore.store import Version
 
 
@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print_json([version_json(version) for version in versions])
     else:
-        header = ["version", "step", "time (UTC)", "kind", "rows", "bytes", "stall", "durable", ""]
+        header = ["version", "step", "time", "kind", "rows", "bytes", "stall", "durable", ""]
         print_table(header, [_line(version) for version in versions], ">><<>>>><")
     return 0
 
@@ -30,6 +30,7 @@ def _line(version: Version) -> list[str]:
     origins = {None: "", 0: "started over"}
     notes = [
         origins.get(version.restored_from, f"rolled back to {version.restored_from}"),
+        "rows reverted or erased" if version.amends else "",
         "abandoned" if version.abandoned else "",
         f"not finite: {version.not_finite[0]}" if version.not_finite else "",
         *(f"tag: {name}" for name in version.tags),
@@ -37,7 +38,7 @@ def _line(version: Version) -> list[str]:
     return [
         str(version.number),
         str(version.step),
-        f"{version.time:%Y-%m-%d %H:%M:%S}",
+        local_time(version.time),
         version.kind,
         f"{version.rows:,}",
         size(version.bytes),

@@ -5,6 +5,7 @@ import json
 import math
 import sys
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from typing import Any
 
 from deltastore.store import Progress, Rows, Version
@@ -18,12 +19,21 @@ def plain(text: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def size(count: float) -> str:
+def size(value: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:,.2f} TB"
+        if value < 999.5:
+            return f"{value:.0f} B" if unit == "B" else f"{value:.3g} {unit}"
+        value /= 1000
+    return f"{value:,.2f} TB"
+
+
+def local_time(time: datetime) -> str:
+    """As `--at` reads it, with or without the offset."""
+    return f"{time.astimezone():%Y-%m-%d %H:%M:%S%z}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def ranges(numbers: list[int]) -> str:

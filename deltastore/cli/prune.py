@@ -14,7 +14,7 @@ import argparse
 import dataclasses
 
 from deltastore.cli.arguments import add_store, duration, folder_of, number_or_tag, store_of
-from deltastore.cli.output import plain, print_json, ranges, size
+from deltastore.cli.output import count, plain, print_json, ranges, size
 from deltastore.errors import InvalidInputError
 
 
@@ -58,7 +58,9 @@ def run(args: argparse.Namespace) -> int:
     )
     print(f"{drop} versions: {ranges(pruned.dropped)}")
     print(f"{keep} versions: {ranges(pruned.kept)}")
-    print(f"{free} {size(pruned.bytes)} in {pruned.layers:,} layer{'s' * (pruned.layers != 1)}.")
+    print(f"{free} {size(pruned.bytes)} in {count(pruned.layers, 'layer')}.")
+    if not args.drop and all(rule is None for rule in rules.values()):
+        print("With no --keep option, all versions stay.")
     if pruned.compact_version is None:
         print("A compaction would free no more.")
     else:

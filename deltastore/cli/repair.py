@@ -1,4 +1,4 @@
-"""mend damaged objects, or else make the newest version that restores the newest
+"""mend damaged objects, or else roll back to the newest version that restores
 
 It drops no version. If it has to go back, a job that is still saving gets an error.
 

@@ -16,7 +16,9 @@ import argparse
 
 from deltastore.cli.arguments import add_store, add_version, folder_of, with_snapshot
 from deltastore.cli.output import plain, print_json, progress_bar, version_json
+from deltastore.errors import InvalidInputError
 from deltastore.interop import EXPORT_FORMATS, export_version, format_by_name
+from deltastore.store import is_number
 from deltastore.store.read import Snapshot, describe
 
 
@@ -31,6 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if is_number(args.out):
+        raise InvalidInputError(
+            f"This exports a version to a path. For version {args.out}, add --version {args.out}. "
+            f"To go back to it, use `deltastore rollback`. For that path, write ./{args.out}."
+        )
     out, form = folder_of(args, args.out), args.format or format_by_name(args.out)
 
     def export(snapshot: Snapshot) -> Snapshot:

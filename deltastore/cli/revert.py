@@ -9,8 +9,16 @@ examples:
 
 import argparse
 
-from deltastore.cli.arguments import add_ids, add_store, add_version, ids_of_arguments, store_of
-from deltastore.cli.output import print_json, version_json
+from deltastore.cli.arguments import (
+    add_ids,
+    add_store,
+    add_version,
+    folder_of,
+    ids_of_arguments,
+    store_of,
+)
+from deltastore.cli.output import count, local_time, print_json, version_json
+from deltastore.store.read import History
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,15 +32,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     rows = {args.table: ids_of_arguments(args)}
-    version = store_of(args).revert(
-        rows, args.version, step=args.step, raw=args.raw, dry_run=args.dry_run
-    )
+    old = History.open(folder_of(args)).resolve(args.version, args.step)
+    version = store_of(args).revert(rows, old.number, raw=args.raw, dry_run=args.dry_run)
     if args.json:
         print_json({"dry_run": args.dry_run, "version": version_json(version)})
     else:
         verb = "would write" if args.dry_run else "writes"
         print(
-            f"Version {version.number} (step {version.step}) {verb} {version.rows:,} rows back, "
-            f"for {len(set(rows[args.table])):,} ids."
+            f"Version {version.number} (step {version.step}) {verb} {count(version.rows, 'row')} "
+            f"back, for {count(len(set(rows[args.table])), 'id')}, as they were in version "
+            f"{old.number} (step {old.step}, {local_time(old.time)})."
         )
     return 0

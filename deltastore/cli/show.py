@@ -9,7 +9,7 @@ import argparse
 from typing import Any
 
 from deltastore.cli.arguments import add_store, add_version, with_snapshot
-from deltastore.cli.output import print_json, print_table, size, version_json
+from deltastore.cli.output import local_time, print_json, print_table, size, version_json
 from deltastore.store.read import Summary, summarize
 
 _NOTES = {"published": ": weights only, and lossy, so training cannot resume from it"}
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     version = summary.version
     print(f"A store of kind {summary.kind!r}{_NOTES.get(summary.kind, '')}.")
-    print(f"Version {version.number}, step {version.step}, {version.time:%Y-%m-%d %H:%M:%S} UTC\n")
+    print(f"Version {version.number}, step {version.step}, {local_time(version.time)}\n")
     lines = [
         [
             name,

@@ -24,9 +24,10 @@ def run(args: argparse.Namespace) -> int:
         newest = {"ok": report.ok, "newest_restorable": report.newest_restorable}
         print_json(newest | dataclasses.asdict(report))
     elif report.ok:
+        checked = f"{'only the sizes of ' * args.quick}{size(report.bytes)}"
         print(
             f"OK. Versions: {len(report.restorable):,}. "
-            f"Checked {size(report.bytes)} in {report.objects:,} objects."
+            f"Checked {checked} in {report.objects:,} objects."
         )
     else:
         for problem in report.problems:
@@ -36,4 +37,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"Newest version that restores: {report.newest_restorable or 'none'}")
         print(plain(f"To mend it: {folder_of(args).command('repair')}"))
         print("Add --from MIRROR if you have one, and --dry-run to see what it would do.")
+        if report.broken and report.broken[-1] < (report.newest_restorable or 0):
+            drop = f"{folder_of(args).command('prune')} --drop {' '.join(map(str, report.broken))}"
+            print(plain(f"If that leaves them as they are, drop them: {drop}"))
     return 0 if report.ok else 4

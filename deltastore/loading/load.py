@@ -45,7 +45,7 @@ def load(
     """
     strict = to_flag(strict, "strict")
     options = LoadOptions(
-        advice="Pass tables= or rename=, or strict=False to skip these.",
+        advice="Check its names against tables= and rename=, or pass strict=False to skip these.",
         tables=tables,
         rename=to_rename(rename),
         dense="all" if tables is None else "renamed",

@@ -177,7 +177,7 @@ def _note_unpaired(
         if not options.skip_unfit:
             raise MismatchError(
                 f"The {has} has optimizer state for {name!r}, and the {lacks} has none. Pass the "
-                "same optimizer= as when it was saved."
+                "same optimizer= as when it was saved, or strict=False to go on without that state."
             )
         if not _is_skipped(plan, stored_names.get(name, name)):
             plan.skipped[key] = f"is not in the {lacks}"

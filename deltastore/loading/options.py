@@ -15,15 +15,15 @@ from deltastore.store.read import DenseState, Snapshot
 class Resume:
     """Asks for the whole training state, bit for bit, into the very model that was saved.
 
-    `state` is the user's `state=`, or unless `whole_state` some of it. `tables` names the tables
-    of all ranks.
+    `state` is the user's `state=`. If only some of it is to be loaded, `chosen` has their names.
+    `tables` names the tables of all ranks.
     """
 
     state: Mapping[str, Stateful]
     tables: Collection[str]
     rank: int
     world_size: int
-    whole_state: bool = True
+    chosen: Collection[str] | None = None
 
 
 @dataclass(frozen=True)

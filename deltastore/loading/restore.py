@@ -33,8 +33,8 @@ log = logging.getLogger("deltastore")
 class RestoreRequest:
     """The checked arguments of `Checkpointer.restore`.
 
-    `is_own` says that `folder` is the store that it saves to, and `whole_state` that `state` leaves
-    no object out.
+    `is_own` says that `folder` is the store that it saves to. `state` and `chosen` are as in a
+    `Resume`.
     """
 
     folder: Folder
@@ -44,7 +44,7 @@ class RestoreRequest:
     strict: bool
     rename: Mapping[str, str]
     state: Mapping[str, Stateful]
-    whole_state: bool
+    chosen: Collection[str] | None
 
     @property
     def summary(self) -> tuple[object, ...]:
@@ -108,7 +108,7 @@ def plan_restore(
         snapshot = found.open(request.folder)
         if FROZEN not in snapshot.dense():  # Release 0.1 saved it.
             model = model.walked_again(as_first_release=True)
-        resume = Resume(request.state, tables, ranks.rank, ranks.size, request.whole_state)
+        resume = Resume(request.state, tables, ranks.rank, ranks.size, request.chosen)
         options = _options_to_resume(snapshot, resume, request.rename, strict=request.strict)
         plan = plan_load(snapshot, model, options)
     plan.skipped = ranks.agree(lambda: plan.skipped, _union)

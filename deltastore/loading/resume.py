@@ -1,8 +1,10 @@
 """What a restore needs beyond the weights: optimizers, the user's `state=` and the generators."""
 
+import copy
 import logging
 from collections.abc import Collection, Mapping
 from functools import partial
+from typing import Any
 
 from deltastore.errors import MismatchError
 from deltastore.loading.optimizers import add_optimizers, moved_between_groups, moved_parameters
@@ -11,7 +13,7 @@ from deltastore.loading.plan import LoadPlan
 from deltastore.model import LiveModel, is_partitioned, set_generators
 from deltastore.store.format import FROZEN, GROUPS, RANDOM, STATE
 from deltastore.store.read import DenseState, Snapshot
-from deltastore.tables import needs_resplit, revive
+from deltastore.tables import SCHEDULED, Action, needs_resplit, revive, set_options
 
 log = logging.getLogger("deltastore")
 
@@ -69,8 +71,9 @@ def _add_user_state(
     options: LoadOptions,
 ) -> dict[str, str]:
     """Returns what it leaves alone, each with the reason."""
-    own, left = {STATE + name: stateful for name, stateful in resume.state.items()}, {}
-    if resume.whole_state:
+    chosen = resume.state if resume.chosen is None else resume.chosen
+    own, left = {STATE + name: resume.state[name] for name in chosen}, {}
+    if resume.chosen is None:
         left = {key: "is not in state=" for key in dense.keys(STATE) if key not in own}
     regrouped = moved_parameters(plan, dense, options, moved_between_groups)
     for key, stateful in own.items():
@@ -79,14 +82,24 @@ def _add_user_state(
             left[key] = "differed between ranks, and the world size has changed"
         elif key not in dense:
             left[key] = "is not in the stored version"
-        elif regrouped and stateful.has_optimizer:
+        elif regrouped and stateful.optimizers:
             names = [name for some in regrouped.values() for name in some][:5]
             left[key] = f"goes by the order of parameter groups, and {names} are in another one"
             if not options.skip_unfit:
                 raise MismatchError(f"{key!r} {left[key]}. List the groups as they were saved.")
         else:
             plan.after_rows.append(partial(load, dense.value(key, revive)))
+    loaded = {id(each) for key in own.keys() - left.keys() for each in own[key].optimizers}
+    for optimizer in (each for stateful in resume.state.values() for each in stateful.optimizers):
+        if id(optimizer) not in loaded:
+            plan.after_rows += map(_keeping_its_schedule, optimizer.param_groups)
     return left
+
+
+def _keeping_its_schedule(group: dict[str, Any]) -> Action:
+    """A schedule that starts afresh must not go on from the rate at which the old one ended."""
+    now = {key: copy.deepcopy(group[key]) for key in SCHEDULED.intersection(group)}
+    return partial(set_options, group, now)
 
 
 def _warn_of_frozen(model: LiveModel, dense: DenseState, rename: Mapping[str, str]) -> None:
@@ -124,7 +137,7 @@ def _warn_of_world_size(plan: LoadPlan, resume: Resume, varying: Collection[str]
             snapshot.ranks,
             resume.world_size,
         )
-    if resume.state and snapshot.ranks == 1 < resume.world_size:
+    if resume.state and resume.chosen != [] and snapshot.ranks == 1 < resume.world_size:
         log.warning(
             "state= was saved by one rank. All %d ranks now get that rank's.", resume.world_size
         )

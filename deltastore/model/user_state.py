@@ -7,7 +7,7 @@ import operator
 import random
 import typing
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeGuard, cast
@@ -30,14 +30,14 @@ class Stateful:
     """Reads and writes one object's state.
 
     `load_on_other_ranks` is set if the object can make use of rank 0's state even when that
-    differed between ranks and the world size has changed. `has_optimizer` says that it refers to
-    one, as a scheduler does.
+    differed between ranks and the world size has changed. `optimizers` are those that it refers
+    to, as a scheduler does.
     """
 
     state_dict: Callable[[], Any]
     load_state_dict: Callable[[Any], object]
     load_on_other_ranks: Callable[[Any], object] | None = None
-    has_optimizer: bool = False
+    optimizers: tuple[torch.optim.Optimizer, ...] = ()
 
 
 def checked_state(state: Mapping[str, Any] | None) -> dict[str, Stateful]:
@@ -48,12 +48,16 @@ def checked_state(state: Mapping[str, Any] | None) -> dict[str, Stateful]:
         check_name(name, "state")
         stateful = as_stateful(value)
         if stateful is None:
+            advice = "Plain values go in save(extra=...)."
+            if isinstance(value, torch.utils.data.DataLoader):
+                advice = "Wrap it in deltastore.Batches."
+            elif isinstance(value, Mapping):
+                advice = f"Pass an object itself, not its state_dict(). {advice}"
             raise InvalidInputError(
-                f"state[{name!r}] is a {type(value).__name__}, which lacks state_dict or "
-                "load_state_dict, and is neither a random generator nor a dataclass. Plain values "
-                "go in save(extra=...)."
+                f"state[{name!r}], of type {type(value).__name__}, lacks state_dict or "
+                f"load_state_dict, and is neither a random generator nor a dataclass. {advice}"
             )
-        found[name] = dataclasses.replace(stateful, has_optimizer=_refers_to_optimizer(value))
+        found[name] = dataclasses.replace(stateful, optimizers=tuple(_optimizers_in(value)))
     return found
 
 
@@ -109,12 +113,13 @@ def _load_numpy_state(generator: np.random.BitGenerator, state: Mapping[str, Any
         np.random.SeedSequence.__init__(generator.seed_seq, **state["seeds"])
 
 
-def _refers_to_optimizer(value: Any, depth: int = 3) -> bool:
+def _optimizers_in(value: Any, depth: int = 3) -> Iterator[torch.optim.Optimizer]:
     if isinstance(value, torch.optim.Optimizer):
-        return True
-    is_container = isinstance(value, list | tuple)
-    inside = value[:16] if is_container else getattr(value, "__dict__", {}).values()
-    return depth > 0 and any(_refers_to_optimizer(each, depth - 1) for each in inside)
+        yield value
+    elif depth:
+        is_container = isinstance(value, list | tuple)
+        for each in value[:16] if is_container else getattr(value, "__dict__", {}).values():
+            yield from _optimizers_in(each, depth - 1)
 
 
 def _load_state_dict(owner: Any, state: Any) -> None:

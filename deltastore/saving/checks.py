@@ -54,5 +54,6 @@ def check_first_save(committer: Committer, may_append: bool) -> None:
     if committer.parent is not None and not may_append:
         raise ConflictError(
             f"{committer.folder} already has versions, up to step {committer.parent.step}. "
-            "Call restore() first to go on from them, or pass start_over=True."
+            "Call restore() first to go on from them, or use another URL. With start_over=True "
+            "they count as old versions, which keep_last and its kin will prune."
         )

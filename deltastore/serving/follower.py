@@ -110,7 +110,7 @@ class Follower:
         self._folder, self._on_refresh = Folder(url, storage_options), on_refresh
         self._live, self._budget = LiveModel(model), budget
         self._options = LoadOptions(
-            advice="Pass tables=, rename= or dense=False.",
+            advice="Give it the trainer's shapes, or pass tables=, rename= or dense=False.",
             tables=tables,
             rename=to_rename(rename),
             dense="all" if to_flag(dense, "dense") else "none",

@@ -243,7 +243,7 @@ class Folder:
     def damaged(self, path: str, problem: str) -> DamagedStoreError:
         advice = (
             f"`{self.command('verify')}` lists what still restores, and `{self.command('repair')}` "
-            "makes the newest of that the newest. Add --from MIRROR if you have one."
+            "mends the store, or else rolls it back. Add --from MIRROR if you have one."
         )
         return DamagedStoreError(f"{path} in {self} {problem}. {advice}", path, problem)
 

@@ -18,7 +18,8 @@ class Version:
     `kind`, `rows` and `bytes` describe what the save wrote. `restored_from` is set on the first
     version after a rollback, and is 0 after starting over. A Checkpointer's or Publisher's has
     `stall` and `duration`: the seconds that the call blocked, and that passed until it was durable.
-    `not_finite` names tables and dense state that have turned NaN or infinite.
+    `not_finite` names tables and dense state that have turned NaN or infinite. One that
+    `amends` the one before only has rows reverted or erased.
     Only the result of `load` or `restore` has `skipped`: what did not match, each with the reason.
     `tags`, and whether a rollback has `abandoned` it, are as of the call that returned it.
     """
@@ -37,6 +38,7 @@ class Version:
     abandoned: bool = field(default=False, compare=False)
     tags: tuple[str, ...] = field(default=(), compare=False)
     not_finite: tuple[str, ...] = field(default=(), compare=False)
+    amends: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)

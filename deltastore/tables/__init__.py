@@ -8,12 +8,14 @@ from deltastore.tables.keyed_table import KeyedTable
 from deltastore.tables.kind import Inventory, Site, TableKind
 from deltastore.tables.kinds import kind_of
 from deltastore.tables.optimizer_state import (
+    SCHEDULED,
     Holder,
     OptimizerState,
     StatePlan,
     load_options,
     optimizers_in_backward,
     options_of,
+    set_options,
     stored_entry,
 )
 from deltastore.tables.registered import keyed_tables_in, register_table_kind

@@ -28,6 +28,7 @@ _COLUMNS = {
 _NOT_OPTIONS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 _RATES = ("lr", "initial_lr")
 _SET_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
+SCHEDULED = frozenset({"lr", "momentum", "betas", *_SET_BY_SCHEDULERS})
 
 
 class Holder(NamedTuple):
@@ -121,6 +122,10 @@ def load_options(
         for key in options_of(group).keys() - {*options, *defaults, *_SET_BY_SCHEDULERS}:
             if not isinstance(group[key], str):
                 del group[key]
+    set_options(group, options)
+
+
+def set_options(group: dict[str, Any], options: Mapping[str, Any]) -> None:
     for key, value in options.items():
         own = group.get(key)
         if isinstance(own, enum.Enum):

@@ -73,7 +73,7 @@ class Batches(Generic[T]):
         self._read_ahead: int | None = None  # How many there were at the first `trained()`.
         self._lagging = False  # Whether there were more at the last.
         self._warned_of_trained = False
-        self._resuming = False
+        self._resuming = self._has_ended = False
 
     @property
     def epoch(self) -> int:
@@ -91,6 +91,12 @@ class Batches(Generic[T]):
         return True
 
     def __iter__(self) -> Self:
+        if self._has_ended:
+            self._has_ended = False
+            log.warning(
+                "These Batches have run through all their epochs, so another loop gets none. "
+                "Pass epochs=, and loop once over them or over by_epoch()."
+            )
         return self
 
     def __next__(self) -> T:
@@ -100,6 +106,7 @@ class Batches(Generic[T]):
             if not self._read["batches"]:
                 break  # The loader is empty.
             self._read = self._start_of_next_epoch()
+        self._has_ended = True
         raise StopIteration
 
     def by_epoch(self) -> Iterator[tuple[int, Iterator[T]]]:
@@ -153,6 +160,7 @@ class Batches(Generic[T]):
             position.pop("loader", None)
         self._read = self._trained = position
         self._iterator, self._resuming, self._lagging = None, True, False
+        self._has_ended = False
         self._ahead.clear()
 
     def _load_on_other_ranks(self, state: dict[str, Any]) -> None:

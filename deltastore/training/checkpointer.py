@@ -31,6 +31,7 @@ from deltastore.store.maintenance import Erased, Retention
 from deltastore.store.read import moving_on
 from deltastore.store.write import Committer
 from deltastore.training.batches import warn_of_shared_generators
+from deltastore.training.forgotten import OptimizerWatch
 from deltastore.training.triggers import Preemption, Timer, to_signals
 
 
@@ -42,7 +43,7 @@ class Checkpointer:
 
     Args:
         optimizer: A torch or TorchRec optimizer, or a list of them. Fused and in-backward
-            optimizers are found without it.
+            optimizers are found without it. To save only the weights, pass [].
         state: By name, objects with `state_dict` and `load_state_dict`, random generators and
             dataclasses. They are kept per rank.
         track: By default, each save reads all tables that are in memory to find their changed rows.
@@ -57,7 +58,8 @@ class Checkpointer:
         check_finite: A save fails if its rows, parameters or optimizer state hold a NaN or an
             infinity. No version appears.
         process_group: Only its ranks take part. The default is all.
-        start_over: Allows a first save, with no `restore`, into a store that has versions.
+        start_over: Allows a first save, with no `restore`, into a store that has versions. The
+            `keep_` options count those as old, and prune them.
         handle_signals: The signals to catch for `stop_requested`. True means SIGTERM.
         staging_bytes: The most that a save copies. A larger one is written before it returns.
             By default, the ranks on a host share half of its free memory.
@@ -90,7 +92,8 @@ class Checkpointer:
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._preemption: Preemption | None = None
-        self._stopping = False
+        self._stopping, wants_none = False, isinstance(optimizer, list | tuple) and not optimizer
+        self._watch = OptimizerWatch(is_on=not wants_none)
         ranks = self._ranks = Ranks(timeout, process_group)
         with ranks.all_or_none():
             self._state = checked_state(state)
@@ -135,6 +138,7 @@ class Checkpointer:
         """
         future = self._saver.save(SaveRequest(step, extra, full, tag))
         self._timer.restart()
+        self._watch.note_save(self._saver.model.live)
         return future
 
     def stats(self) -> dict[str, float]:
@@ -165,7 +169,8 @@ class Checkpointer:
             strict: If False, a table may have grown, and what does not match is left alone and
                 listed in the result's `skipped`.
             rename: Maps name prefixes in the store to prefixes in the model.
-            state: The names of the objects in `state=` to load. The default is all.
+            state: The names of the objects in `state=` to load. The default is all. A scheduler
+                that is left out keeps the learning rates that it has set.
         """
 
         def request() -> RestoreRequest:
@@ -181,8 +186,8 @@ class Checkpointer:
                 *to_version_or_step(version, step),
                 strict=to_flag(strict, "strict"),
                 rename=to_rename(rename),
-                state={name: self._state[name] for name in names},
-                whole_state=state is None,
+                state=self._state,
+                chosen=None if state is None else names,
             )
 
         attempt = partial(self._saver.in_turn, "restore", partial(self._restore, request))
@@ -201,6 +206,7 @@ class Checkpointer:
             plan = plan_restore(request, found, model.live, model.layout.tables, ranks)
             own = committer if request.is_own else None
             self._saver.go_on_from(plan, own, renamed=bool(request.rename))
+        self._watch.note_own_write()
         log_loaded("Restored", plan, started)
         return dataclasses.replace(found.version, skipped=plan.skipped)
 
@@ -216,10 +222,12 @@ class Checkpointer:
 
         `rows` maps tables to ids, and is the same on all ranks. The next save holds them.
         """
+        self._watch.note_own_write()
         self._saver.revert(rows, version, step, raw)
 
     def erase(self, rows: Mapping[str, Any], *, raw: bool = False) -> Erased:
         """Zeroes or deletes those rows in the model, and erases them from every version."""
+        self._watch.note_own_write()
         return self._saver.erase(rows, raw)
 
     def mark_dirty(self, table: str, ids: Any = None) -> None:

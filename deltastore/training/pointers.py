@@ -72,7 +72,7 @@ def trainers_checkpointer(
     return Checkpointer(
         model,
         store,
-        optimizer=optimizer,
+        optimizer=[] if optimizer is None else optimizer,
         state=state,
         keep_last=sys.maxsize,
         start_over=True,

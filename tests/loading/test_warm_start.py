@@ -125,3 +125,23 @@ def test_state_that_is_kept_by_position_is_skipped_where_the_model_has_changed(u
         skipped = checkpointer.restore(source=DeltaStore(url), strict=False).skipped
     assert list(skipped) == ["optimizer-whole/OwnState#1"]
     job.train(0)
+
+
+@pytest.mark.parametrize("how", ["left out", "new", "restored"])
+def test_a_schedule_that_starts_afresh_starts_at_its_own_rate(url, how):
+    def job(name):
+        model = nn.Embedding(9, 2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 3)
+        return schedule, Checkpointer(model, url, optimizer=optimizer, state={name: schedule})
+
+    schedule, checkpointer = job("lr")
+    with checkpointer:
+        for _ in range(3):
+            schedule.optimizer.step()
+            schedule.step()
+        checkpointer.save(3)
+    schedule, checkpointer = job("cosine" if how == "new" else "lr")
+    with checkpointer:
+        checkpointer.restore(state=[] if how == "left out" else None)
+    assert schedule.optimizer.param_groups[0]["lr"] == (0 if how == "restored" else 0.1)

@@ -101,7 +101,7 @@ def _erase_keys(url, unfinished):
 
 
 def _train(folder):
-    from deltastore.transformers import DeltaTrainer
+    from deltastore.transformers.trainer import DeltaTrainer
     from tests.support.hugging_face import state_of, trainer
 
     (made := trainer(DeltaTrainer, folder, rows=300, max_steps=2)).train()

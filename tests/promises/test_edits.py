@@ -57,7 +57,7 @@ def test_erased_keys_are_gone_for_any_reader(golden, edits, name):
 
 def test_a_trainer_resumes(golden, edits):
     pytest.importorskip("transformers")
-    from deltastore.transformers import DeltaTrainer
+    from deltastore.transformers.trainer import DeltaTrainer
     from tests.support.hugging_face import state_of, trainer
 
     resumed = trainer(DeltaTrainer, golden / "trainer", seed=1, rows=300, max_steps=3)

@@ -186,6 +186,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
             stall=self.stall,
             duration=self.duration,
             not_finite=self.not_finite,
+            amends=self.amends,
         )
 
 

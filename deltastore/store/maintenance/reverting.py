@@ -108,6 +108,7 @@ def revert_rows(
         restored_from=None,
         stall=None,
         duration=None,
+        amends=True,
     )
 
 

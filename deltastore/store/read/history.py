@@ -109,7 +109,8 @@ class History:
             if IDENTITY not in names and not {HEAD, VERSIONS} <= set(names):
                 raise NoStoreError(
                     f"{folder} holds something other than a store ({names[0]!r}). "
-                    "Check the URL. A new store needs an empty or new folder."
+                    "Check the URL: it must name the store's own folder. A new store needs an "
+                    "empty or new folder, and `deltastore import` makes one from a checkpoint."
                 )
             folder.wait_if_listed(IDENTITY)
             data = folder.require(IDENTITY, MAX_RECORD_BYTES)
@@ -283,6 +284,7 @@ class History:
         if number is None:
             raise NotFoundError(
                 f"{self.folder} has no tag {name!r}. It has {sorted(tags.names)[:20]}."
+                + " To restore from another store, pass its URL as source=." * ("/" in name)
             )
         return number
 
@@ -352,7 +354,8 @@ class History:
             if 0 < version <= newest.number:
                 return self.record(version)
             raise NotFoundError(
-                f"{self.folder} has no version {version}. The newest is {newest.number}."
+                f"{self.folder} has no version {version}. The newest is {newest.number}. "
+                "To name a training step, use step= or --step."
             )
         if step is None:
             return newest
