@@ -40,6 +40,7 @@ def test_the_wheel_is_whole_and_needs_no_compiler_and_no_cache(tmp_path):
     assert printed.startswith("deltastore 0.")
 
     (home := tmp_path / "home").mkdir()
+    before = files(site)
     bare = {"PYTHONPATH": str(site), "PYTHONDONTWRITEBYTECODE": "1", "HOME": str(home), "PATH": ""}
     subprocess.run([sys.executable, "-c", JOB, site], env=bare, cwd=tmp_path, check=True)
-    assert files(site) == files(source) and not any(home.iterdir())
+    assert files(site) == before and not any(home.iterdir())
