@@ -103,7 +103,7 @@ def _open_mirror(source: History, destination: Folder) -> History:
     newest, tags = mirror.newest(), mirror.tags()
     if (
         (newest is not None and newest != source.find_record(newest.number))
-        or (tags.number and tags != source.find_tags(tags.number))
+        or _has_own_tags(tags, source)
         or _lacks_some(mirror.expiry(), source)
     ):
         raise ConflictError(
@@ -111,6 +111,14 @@ def _open_mirror(source: History, destination: Folder) -> History:
             f"{source.folder}. Copying would lose that, so name a new place."
         )
     return mirror
+
+
+def _has_own_tags(tags: Tags, source: History) -> bool:
+    """Nothing mends an old change of the source's tags, as nothing else reads it."""
+    try:
+        return bool(tags.number) and tags != source.find_tags(tags.number)
+    except DamagedStoreError:
+        return source.tags().number <= tags.number
 
 
 def _lacks_some(expiry: Expiry, source: History) -> bool:

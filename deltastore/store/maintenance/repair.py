@@ -66,7 +66,7 @@ class Repaired:
     Attributes:
         copied: The paths of the objects that came from the mirror.
         rebuilt: For each other object that was mended, what was done.
-        rolled_back_to: The version that became the newest, because that did not restore.
+        rolled_back_to: The version that became the newest, because that was damaged.
         broken: The versions that are still damaged. They are not dropped.
     """
 

@@ -189,3 +189,13 @@ def test_a_version_that_only_a_merged_layer_saves_is_kept(url, second):
     done = store.repair()
     store.drop(*done.broken)
     assert done.rolled_back_to is None and store.verify().ok and contents(store) == expected[12]
+
+
+def test_a_damaged_old_change_of_the_tags_stops_no_copy(url):
+    store, _ = small_store(url)
+    store.tag("best", 1)
+    store.copy(mirror := url.with_name("mirror"))
+    store.tag("best", 2)
+    flip(url / "tags/000000000001.json")
+    store.copy(mirror)
+    assert DeltaStore(mirror).tags()["best"].number == 2
