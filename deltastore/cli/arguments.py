@@ -66,11 +66,8 @@ def point_in_time(text: str) -> datetime:
     """With no time zone, it is local time. A whole second includes its end: `log` rounds down."""
     with contextlib.suppress(ValueError):
         time = datetime.fromisoformat(text.strip().replace(" UTC", "Z"))
-        return (
-            time.replace(microsecond=999_999)
-            if re.search(r"\d[T ]\d\d:\d\d:\d\d(?![.,])", text)
-            else time
-        )
+        ends_in_seconds = re.search(r"\d[T ]\d\d:\d\d:\d\d(?![.,])", text)
+        return time.replace(microsecond=999_999) if ends_in_seconds else time
     with contextlib.suppress(argparse.ArgumentTypeError, OverflowError):
         return datetime.now(UTC) - duration(text)
     raise argparse.ArgumentTypeError(

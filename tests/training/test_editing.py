@@ -197,11 +197,13 @@ def test_an_erased_row_that_gets_its_old_value_back_is_saved(url):
 
 
 def test_an_unused_slot_is_erased_in_the_model_too(url, one_rank):
-    job = zch.Job(zch.mch)
+    job = zch.Job(zch.mch, warm=False)
     with job.attach(url) as checkpointer:
         checkpointer.save(0)
-        checkpointer.erase({job.table: [5]})
-        assert not any(checkpointer.audit().values())
+        assert checkpointer.erase({job.table: range(zch.SLOTS)}).rows[job.table]
+        checkpointer.save(1)
+    stored = plain.restored(lambda seed: zch.Job(zch.mch, seed=seed), url)
+    assert_same(stored, job.state())
 
 
 def test_what_only_older_versions_have_counts(url):
