@@ -19,15 +19,13 @@ class OptimizerWatch:
     def note_save(self, model: LiveModel) -> None:
         if not self._is_on:
             return
-        before, self._writes = (
-            self._writes,
-            {
-                name: parameter._version
-                for parameter, name in model.parameters.values()
-                if model.requires_grad.get(name) and name not in model.stepped
-                if not parameter.is_inference()
-            },
-        )
+        before = self._writes
+        self._writes = {
+            name: parameter._version
+            for parameter, name in model.parameters.values()
+            if model.requires_grad.get(name) and name not in model.stepped
+            if not parameter.is_inference()
+        }
         names = [name for name, count in before.items() if self._writes.get(name, count) != count]
         if names:
             self._is_on = False

@@ -102,10 +102,9 @@ def drop_versions(store: str, is_stale: Callable[[Version], bool]) -> None:
     """But for the store's newest, and the tagged."""
     try:
         opened = DeltaStore(store)
-        amends = {each.number for each in History.open(Folder(store)).kept() if each.amends}
         stale, saved = [], dict[int, Version]()  # By number, the version that a pointer would name.
         for each in opened.versions()[:-1]:
-            saved[each.number] = saved.get(each.number - 1, each) if each.number in amends else each
+            saved[each.number] = saved.get(each.number - 1, each) if each.amends else each
             if not saved[each.number].tags and not each.tags and is_stale(saved[each.number]):
                 stale.append(each.number)
         if stale:
