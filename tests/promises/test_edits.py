@@ -1,7 +1,6 @@
 """What only the archive of format 3 has. `golden_edits.py` says how it was made."""
 
 import re
-import zipfile
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ import torch
 
 from deltastore import DeltaStore, Rows
 from tests.promises import golden_edits, plain_reader
-from tests.promises.test_format import FORMAT_PAGE, assert_table
+from tests.promises.test_format import FORMAT_PAGE, all_json, assert_table
 from tests.support.states import assert_same
 from tests.support.stores import as_dict, contents
 
@@ -68,11 +67,7 @@ def test_a_trainer_resumes(golden, edits):
 
 
 def test_the_archive_uses_all_that_format_3_adds(golden):
-    text = "".join(path.read_text() for path in golden.rglob("*.json") if path.is_file())
-    for path in golden.rglob("*.zip"):
-        with zipfile.ZipFile(path) as bundle:
-            names = [name for name in bundle.namelist() if name.endswith(".json")]
-            text += "".join(bundle.read(name).decode() for name in names)
+    text = all_json(golden)
     fields = {"rests_on", "json", "erased", "replaces", "moved", "erasures", "amends", "lost"}
     fields |= {"stall", "duration", "not_finite", "groups", "outside", "gradient"}
     assert fields <= set(re.findall(r'"(\w+)["/]', text))

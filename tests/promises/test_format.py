@@ -2,6 +2,7 @@
 
 import json
 import re
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,16 @@ from tests.support.states import assert_same
 
 STORES = ["checkpoints", "published", "rows"]
 FORMAT_PAGE = Path(__file__).parents[2] / "docs/format.md"
+
+
+def all_json(folder):
+    """The text of every document, also of those in bundles."""
+    text = "".join(path.read_text() for path in folder.rglob("*.json") if path.is_file())
+    for path in folder.rglob("*.zip"):
+        with zipfile.ZipFile(path) as bundle:
+            names = [name for name in bundle.namelist() if name.endswith(".json")]
+            text += "".join(bundle.read(name).decode() for name in names)
+    return text
 
 
 def assert_table(ids, columns, expected):

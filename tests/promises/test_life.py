@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 from deltastore import DeltaStore, NotFoundError
 from deltastore.lightning import DeltaCheckpoint, load_from_checkpoint
 from tests.promises import golden_life, plain_reader
-from tests.promises.test_format import FORMAT_PAGE, assert_table, restore_all_and_go_on
+from tests.promises.test_format import FORMAT_PAGE, all_json, assert_table, restore_all_and_go_on
 from tests.support import lit
 from tests.support.needs import needs_torchrec
 from tests.support.processes import on_ranks
@@ -84,11 +83,7 @@ def test_a_lightning_run_resumes(golden, life):
 
 
 def test_the_archive_uses_all_that_format_2_adds(golden):
-    text = "".join(path.read_text() for path in golden.rglob("*.json") if path.is_file())
-    for path in golden.rglob("*.zip"):
-        with zipfile.ZipFile(path) as bundle:
-            names = [name for name in bundle.namelist() if name.endswith(".json")]
-            text += "".join(bundle.read(name).decode() for name in names)
+    text = all_json(golden)
     fields = {"bundle", "bundles", "offsets", "chunks_per_object", "indexes", "inherits", "since"}
     fields |= {"patches", "patched_in", "names", "closed", "sharding_indexed"}
     assert fields <= set(re.findall(r'"(\w+)"', text))

@@ -4,12 +4,11 @@ import base64
 import contextlib
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.support.s3 import free_ports, wait_for_port
+from tests.support.s3 import free_ports, running
 
 AZURITE = Path(__file__).parents[2] / ".servers/azurite/node_modules/.bin/azurite-blob"
 KEY = base64.b64encode(b"dummy-secret").decode()
@@ -28,12 +27,6 @@ def serve(folder):
     account = f"AccountName=dummy;AccountKey={KEY};BlobEndpoint=http://127.0.0.1:{port}/dummy"
     options = {"connection_string": f"DefaultEndpointsProtocol=http;{account}"}
     environment = os.environ | {"AZURITE_ACCOUNTS": f"dummy:{KEY}"}
-    with open(folder / "server.log", "w") as log:
-        server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
-        try:
-            wait_for_port(port, server, folder / "server.log")
-            adlfs.AzureBlobFileSystem(**options).mkdir("container")
-            yield "az://container", options
-        finally:
-            server.kill()
-            server.wait()
+    with running(command, port, folder, cwd=folder, env=environment):
+        adlfs.AzureBlobFileSystem(**options).mkdir("container")
+        yield "az://container", options

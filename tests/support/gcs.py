@@ -2,12 +2,11 @@
 
 import contextlib
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.support.s3 import free_ports, wait_for_port
+from tests.support.s3 import free_ports, running
 
 
 def find_program():
@@ -28,12 +27,6 @@ def serve(folder):
     command += ["-public-host", address, "-external-url", f"http://{address}"]
     # With a token named, gcsfs looks for no credentials, and asks no metadata server.
     options = {"endpoint_url": f"http://{address}", "token": "anon", "project": "dummy"}
-    with open(folder / "server.log", "w") as log:
-        server = subprocess.Popen(command, stdout=log, stderr=log)
-        try:
-            wait_for_port(port, server, folder / "server.log")
-            gcsfs.GCSFileSystem(**options).mkdir("bucket")
-            yield "gs://bucket", options
-        finally:
-            server.kill()
-            server.wait()
+    with running(command, port, folder):
+        gcsfs.GCSFileSystem(**options).mkdir("bucket")
+        yield "gs://bucket", options

@@ -49,12 +49,21 @@ def free_ports(count):
     return ports
 
 
-def wait_for_port(port, server, log):
-    for _ in range(600):
-        assert server.poll() is None, log.read_text()[-2000:]
-        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-            break
-        time.sleep(0.1)
+@contextlib.contextmanager
+def running(command, port, folder, **options):
+    """A server's process, from when it listens on that port."""
+    with open(path := folder / "server.log", "w") as log:
+        server = subprocess.Popen(command, stdout=log, stderr=log, **options)
+        try:
+            for _ in range(600):
+                assert server.poll() is None, path.read_text()[-2000:]
+                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.1)
+            yield
+        finally:
+            server.kill()
+            server.wait()
 
 
 @contextlib.contextmanager
@@ -64,7 +73,7 @@ def serve(folder):
     port, master, volume, filer = free_ports(4)
     keys = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy-secret"}
     options = {"key": "dummy", "secret": "dummy-secret", "endpoint_url": f"http://127.0.0.1:{port}"}
-    with tempfile.TemporaryDirectory() as sockets, open(folder / "server.log", "w") as log:
+    with tempfile.TemporaryDirectory() as sockets:
         command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
         if weed := find_weed():
             command = f"""
@@ -75,11 +84,6 @@ def serve(folder):
                 -filer.localSocket={sockets}/f.sock -s3.localSocket={sockets}/s.sock
             """.split()
             command = [weed, "server", f"-dir={folder}", *command]
-        server = subprocess.Popen(command, env=os.environ | keys, stdout=log, stderr=log)
-        try:
-            wait_for_port(port, server, folder / "server.log")
+        with running(command, port, folder, env=os.environ | keys):
             s3fs.S3FileSystem(**options).mkdir("bucket")
             yield Server(options)
-        finally:
-            server.kill()
-            server.wait()
