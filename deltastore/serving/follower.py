@@ -5,7 +5,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -25,15 +25,13 @@ from deltastore.loading import LoadOptions, LoadPlan, NoRoomError, plan_update, 
 from deltastore.model import LiveModel
 from deltastore.saving import free_memory
 from deltastore.serving.choosing import Chooser
+from deltastore.serving.refresh_hook import RefreshHook
 from deltastore.serving.shared_lock import SharedLock
 from deltastore.storage import Folder, Ids, Url
 from deltastore.store import (
-    Selection,
     Version,
     VersionName,
-    as_ids,
     check_callable,
-    merge_sorted,
     to_count,
     to_flag,
     to_number,
@@ -41,14 +39,19 @@ from deltastore.store import (
 )
 from deltastore.store.format import Record
 from deltastore.store.read import History, moving_on
-from deltastore.tables import Shard
 from deltastore.turns import Turns
 
 log = logging.getLogger("deltastore")
 
 
-_NO_ERASURES = (0, True)
-_Changes = Callable[[], dict[str, Ids | None]]
+@dataclass(frozen=True)
+class _Held:
+    """What the model holds. It is replaced whole, so Ctrl-C cannot leave its fields at odds."""
+
+    record: Record | None = None
+    unused_tables: int = 0
+    erasures: tuple[int, bool] = (0, True)  # As `_last_erasure` gave it.
+    is_mixed: bool = False
 
 
 @dataclass
@@ -107,7 +110,7 @@ class Follower:
             raise InvalidInputError(f"interval must be a positive number, not {interval!r}.")
         budget = None if staging_bytes is None else to_count(staging_bytes, "staging_bytes")
         check_callable(on_refresh, "on_refresh")
-        self._folder, self._on_refresh = Folder(url, storage_options), on_refresh
+        self._folder, self._hook = Folder(url, storage_options), RefreshHook(on_refresh)
         self._live, self._budget = LiveModel(model), budget
         self._options = LoadOptions(
             advice="Give it the trainer's shapes, or pass tables=, rename= or dense=False.",
@@ -118,14 +121,12 @@ class Follower:
             absent_as_zeros=True,
             may_grow=False,
         )
-        self._lock, self._refreshes = SharedLock(), Turns()
+        self._held = _Held()
+        self._lock, self._refreshes = SharedLock(lambda: self._held.is_mixed), Turns()
         self._history: History | None = None
-        self._current: Record | None = None
         self._newest: Record | None = None
         self._chooser: Chooser | None = None
-        self._erasures, self._must_compare = _NO_ERASURES, False
-        self._untold: list[_Changes] = []
-        self._unused_tables = 0  # Of the version that it serves.
+        self._erasures = self._held.erasures  # The store's, at the last look.
         self._no_room: tuple[Record, NoRoomError] | None = None
         self._said, self._model_changed = "", False
         self._answered_at = self._made_at = time.monotonic()
@@ -222,12 +223,20 @@ class Follower:
         if self._poller.is_alive():
             self._poller.join()
 
+    @property
+    def _current(self) -> Record | None:
+        return self._held.record
+
+    @property
+    def _must_compare(self) -> bool:
+        """After an erasure, even the version that it serves has changed."""
+        return self._erasures != self._held.erasures
+
     def _refresh_and_tell(self) -> Version | None:
         started, pin = time.perf_counter(), self._pin
-        changed = moving_on(self._refresh, pin.names_a_version or None)
-        version = None
-        if changed is not None and self._current is not None:
-            version, seconds = self._current.version(), time.perf_counter() - started
+        has_moved, version = moving_on(self._refresh, pin.names_a_version or None), self.version
+        if has_moved and version:
+            seconds = time.perf_counter() - started
             self._last = self._last | {"refresh_seconds": seconds}
             log.info(
                 "Serving version %d, of step %d, after %.3f s.",
@@ -235,39 +244,33 @@ class Follower:
                 version.step,
                 seconds,
             )
-            self._untold += [changed] if self._on_refresh else []
-        if self._untold and self._on_refresh and self._current:
-            untold = _joined([each() for each in self._untold])
-            self._untold = [untold.copy]  # If the call raises, the next has those ids too.
-            self._on_refresh(self._current.version(), untold.copy())
-            self._untold = []
+        if version:
+            self._hook.tell(version)
         self._failures = 0 if self._history else self._failures + (self._current is not None)
-        return version
+        return version if has_moved else None
 
-    def _refresh(self) -> _Changes | None:
-        """Returns a way to list the ids that have changed, if it has moved."""
-        wanted, erasures = self._find_wanted(), self._last_erasure()
-        self._must_compare = erasures != self._erasures  # Even its own version has changed.
+    def _refresh(self) -> bool:
+        """Returns whether it has loaded anything."""
+        wanted, self._erasures = self._find_wanted(), self._last_erasure()
         if wanted is not None and wanted == self._current:
             self._model_changed = False
         plan = None if wanted in (None, self._current) else self._plan_if_it_fits(wanted)
         if plan is None and self._must_compare:
             plan = self._plan_own_version()
         if plan is None:
-            return None
-        whole, rows = [each.shard for each in plan.streamed], [each[:2] for each in plan.fetched]
+            return False
+        self._hook.expect(plan)
         self._lock._run_alone(partial(self._apply, plan))
-        self._erasures, self._must_compare = erasures, False
         if self._current == wanted and not (self._newest and self._newest.not_finite):
             self._said, self._model_changed = "", False
-        return partial(_changed_ids, whole, rows)
+        return True
 
     def _last_erasure(self) -> tuple[int, bool]:
         """Its count, and whether all layers have it. A mirror gets its version before that."""
         history, newest = self._history, self._newest
         if history is None or newest is None:
-            return self._erasures
-        if not newest.erasures or self._erasures == (newest.erasures, True):
+            return self._held.erasures
+        if not newest.erasures or self._held.erasures == (newest.erasures, True):
             return newest.erasures, True
         with contextlib.suppress(DamagedStoreError):
             return newest.erasures, history.erasures() == newest.erasures
@@ -295,7 +298,7 @@ class Follower:
             self._lock._run_alone(self._rediscover)  # The model's tensors may have been replaced.
             try:
                 plan = self._plan(wanted)
-                if is_named or _unused_tables(plan) <= self._unused_tables:
+                if is_named or _unused_tables(plan) <= self._held.unused_tables:
                     return plan
             except MismatchError:
                 if is_named:
@@ -341,11 +344,10 @@ class Follower:
 
     def _apply(self, plan: LoadPlan) -> None:
         started, rows = time.perf_counter(), sum(len(each.ids) for each in plan.fetched)
-        self._lock._is_mixed, self._current = True, None
+        self._held = _Held(unused_tables=self._held.unused_tables, is_mixed=True)
         with noting("The model is partly loaded until a refresh succeeds."):
             plan.apply()
-        self._current, self._unused_tables = plan.snapshot.record, _unused_tables(plan)
-        self._lock._is_mixed = False
+        self._held = _Held(plan.snapshot.record, _unused_tables(plan), self._erasures)
         self._last = self._last | {"rows": rows, "lock_seconds": time.perf_counter() - started}
 
     def _find_wanted(self) -> Record | None:
@@ -411,24 +413,3 @@ class Follower:
 
 def _unused_tables(plan: LoadPlan) -> int:
     return len(plan.skipped.keys() & plan.snapshot.tables.keys())
-
-
-def _changed_ids(
-    whole: Sequence[Shard], rows: Sequence[tuple[Shard, Selection]]
-) -> dict[str, Ids | None]:
-    by_table: dict[str, list[Ids]] = {}
-    for shard, ids in rows:
-        if len(ids):
-            by_table.setdefault(shard.region.table, []).append(
-                as_ids(ids) + shard.region.rows.start
-            )
-    changed: dict[str, Ids | None] = {name: merge_sorted(ids) for name, ids in by_table.items()}
-    return changed | dict.fromkeys(shard.region.table for shard in whole)
-
-
-def _joined(changes: Sequence[dict[str, Ids | None]]) -> dict[str, Ids | None]:
-    joined = dict(changes[0])
-    for table, ids in (item for each in changes[1:] for item in each.items()):
-        before = joined.get(table, ids)
-        joined[table] = None if ids is None or before is None else merge_sorted([before, ids])
-    return joined

@@ -18,13 +18,13 @@ class SharedLock:
     in the middle of a refresh cannot leave requests locked out.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_mixed: Callable[[], bool] = bool) -> None:
         self._mutex = threading.Lock()  # Among requests.
         self._holders: Counter[int] = Counter()  # By thread.
         self._updates = Turns()
         self._left = queue.SimpleQueue[None]()  # Wakes the update.
         self._ended = queue.SimpleQueue[None]()  # Wakes the requests.
-        self._is_mixed = False  # An update sets it.
+        self._is_mixed = is_mixed  # Whether an update has stopped midway.
         _locks.add(self)
 
     def __enter__(self) -> None:
@@ -35,7 +35,7 @@ class SharedLock:
                 self._holders[thread] += 1
                 nested = self._holders[thread] > 1
             if nested or not self._updates.is_taken:
-                if self._is_mixed:
+                if self._is_mixed():
                     self.__exit__()
                     raise DeltaStoreError(
                         "The model is partly loaded, because a refresh failed midway. It serves "

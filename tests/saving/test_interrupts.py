@@ -1,7 +1,7 @@
 """Ctrl-C at line after line of each call. After each, training and saving go on.
 
-The suite takes every third line of the files that hold a call's state, and fewer of the others.
-DELTASTORE_EVERY_LINE=1 takes the first, second and last visit of all.
+The suite takes every line of the follower, every third of the other files that hold a call's state,
+and fewer of the rest. DELTASTORE_EVERY_LINE=1 takes the first, second and last visit of all.
 """
 
 import collections
@@ -9,6 +9,7 @@ import os
 import threading
 import time
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -33,7 +34,8 @@ from tests.support.ssd_native import plain_tbe
 from tests.support.states import assert_same, whole
 
 EVERY_LINE = bool(os.environ.get("DELTASTORE_EVERY_LINE"))
-WITH_STATE = ("saver", "job", "background", "turns", "tracker", "hooks", "follower", "shared_lock")
+WITH_STATE = ("saver", "job", "background", "turns", "tracker", "hooks", "shared_lock")
+STRIDES = {"follower": 1, "refresh_hook": 1} | dict.fromkeys(WITH_STATE, 3)
 
 
 class Model(nn.Module):
@@ -98,7 +100,7 @@ def sweep(prepare, recover, **options):
     for at, (line, count) in enumerate(visits.items()):
         if EVERY_LINE:
             targets += [(line, visit) for visit in sorted({1, min(2, count), count})]
-        elif at % (3 if line[0].endswith(tuple(f"/{name}.py" for name in WITH_STATE)) else 36) == 0:
+        elif at % STRIDES.get(Path(line[0]).stem, 36) == 0:
             targets.append((line, count))
     hit = 0
     for line, visit in targets:
@@ -189,8 +191,13 @@ def test_close():
 
 def test_refresh():
     def prepare(run):
-        run.server = Model()
-        run.follower = Follower(run.server, run.disk.url)
+        def copy_changed_rows(version, changed):
+            for table in changed.keys() & {"sparse"}:
+                ids = slice(None) if changed[table] is None else torch.tensor(changed[table])
+                run.cache[ids] = run.server.sparse.weight.detach()[ids]
+
+        run.server, run.cache = Model(), torch.zeros(600, 4)
+        run.follower = Follower(run.server, run.disk.url, on_refresh=copy_changed_rows)
         run.follower.refresh()
         run.train()
         run.save().result()
@@ -214,6 +221,7 @@ def test_refresh():
                 assert_same(weights, run.states[version.step])
             run.follower.refresh()
         assert version.step == run.step
+        assert run.cache.equal(run.server.sparse.weight)
 
     sweep(prepare, recover)
 
