@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from deltastore.errors import MismatchError
 from deltastore.loading.rows import Binding, ShardRows, read_rows
@@ -11,7 +12,7 @@ from deltastore.model import LiveModel
 from deltastore.storage import Ids
 from deltastore.store import Rows, as_ids, between, in_batches
 from deltastore.store.format import BOOKKEEPING, IDENTITIES, WEIGHT, Table, empty_rows
-from deltastore.store.maintenance import check_can_revert, earlier_ids
+from deltastore.store.maintenance import check_can_revert, earlier_ids, would_undo_revert
 from deltastore.store.read import Snapshot, blank_rows, raw_ids_in
 from deltastore.tables import Shard, is_sharded
 
@@ -25,6 +26,8 @@ def rows_to_revert(
     for table, chosen in rows.items():
         was, now = old.schema(table), tables[table]
         check_can_revert(old, table)
+        if any(each.is_sparse for _, state in _updates_of(model, table) for each in state):
+            raise would_undo_revert(table)
         if was.columns[WEIGHT].logical.shape != now.columns[WEIGHT].shape:
             raise MismatchError(f"Table {table!r} had rows of another width in that version.")
         for shard in model.shards_by_table.get(table, ()):
@@ -65,18 +68,24 @@ def rows_to_erase(model: LiveModel, rows: Mapping[str, Ids], raw: bool) -> Itera
 
 def erase_updates(model: LiveModel, rows: Mapping[str, Ids]) -> None:
     """From gradients, and from optimizer state that is no column, such as sparse momentum."""
-    for parameter in model.stepped.values():
-        table = model.table_of.get(id(parameter))
-        if table is None or table not in rows or is_sharded(parameter):
-            continue
-        holders = model.optimizers.holders.get(id(parameter), ())
-        for value in [parameter.grad, *(v for each in holders for v in each.state.values())]:
-            if isinstance(value, torch.Tensor) and value.shape == parameter.shape:
-                ids = torch.tensor(rows[table], device=value.device)
+    for table, chosen in rows.items():
+        for parameter, state in _updates_of(model, table):
+            for value in state if parameter.grad is None else [parameter.grad, *state]:
+                ids = torch.tensor(chosen, device=value.device)
                 if value.is_sparse:
                     value._values()[torch.isin(value._indices()[0], ids)] = 0
                 else:
                     value.detach()[ids] = 0
+
+
+def _updates_of(model: LiveModel, table: str) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    """A plain table's weight, and the tensors of that shape in its optimizers' state."""
+    for parameter in model.stepped.values():
+        if model.table_of.get(id(parameter)) == table and not is_sharded(parameter):
+            holders = model.optimizers.holders.get(id(parameter), ())
+            values = (v for each in holders for v in each.state.values() if isinstance(v, Tensor))
+            state = [value for value in values if value.shape == parameter.shape]
+            yield parameter, state
 
 
 def _own(shard: Shard, chosen: Ids) -> Ids:

@@ -174,15 +174,17 @@ def test_neither_momentum_nor_a_waiting_gradient_brings_an_erased_row_back(url, 
         assert version.step == 0 or other.weight[3].equal(model.weight[3])
 
 
-def test_a_revert_that_sparse_momentum_would_undo_is_refused(url):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_revert_that_sparse_momentum_would_undo_is_refused(url, version):
     model, optimizer = with_momentum(sparse=True)
     with Checkpointer(model, url, optimizer=optimizer) as checkpointer:
+        checkpointer.save(0)  # There is no momentum yet.
         model(torch.tensor([3])).sum().backward()
         optimizer.step()
-        checkpointer.save(0).result()
+        checkpointer.save(1).result()
         for editor in (checkpointer, DeltaStore(url)):
             with pytest.raises(UnsupportedError, match="sparse momentum"):
-                editor.revert({"": [3]}, 1)
+                editor.revert({"": [3]}, version)
 
 
 def test_an_erased_row_that_gets_its_old_value_back_is_saved(url):

@@ -12,6 +12,7 @@ from deltastore.store.maintenance.reverting import (
     check_chosen,
     earlier_ids,
     revert_rows,
+    would_undo_revert,
 )
 from deltastore.store.maintenance.rollback import roll_back
 from deltastore.store.maintenance.tagging import (

@@ -35,10 +35,14 @@ def check_can_revert(snapshot: Snapshot, table: str) -> None:
     dense, rows = snapshot.dense(), snapshot.schema(table).rows
     for key in (key for key in dense.keys() if holds_updates_of(key, table)):  # noqa: SIM118
         if not key.startswith(GRADIENT) and has_rows(dense.pack_of(key).entries[key], rows):
-            raise UnsupportedError(
-                f"Table {table!r} has optimizer state outside its rows, such as SGD's sparse "
-                "momentum, which would undo a revert. Roll back instead. Nothing was changed."
-            )
+            raise would_undo_revert(table)
+
+
+def would_undo_revert(table: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"Table {table!r} has optimizer state outside its rows, such as SGD's sparse "
+        "momentum, which would undo a revert. Roll back instead. Nothing was changed."
+    )
 
 
 def earlier_ids(
