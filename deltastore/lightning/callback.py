@@ -1,8 +1,10 @@
 """Lightning's `ModelCheckpoint`, with a store behind its files."""
 
 import contextlib
+import itertools
 import logging
 import posixpath
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, get_args
@@ -19,11 +21,11 @@ from lightning.pytorch.strategies import (
 
 from deltastore.errors import UnsupportedError
 from deltastore.lightning.checkpoint_io import PointerIO, loads_in_place
-from deltastore.lightning.pointer import draft_pointer, write_pointer
+from deltastore.lightning.pointer import Unhooked, draft_pointer, write_pointer
 from deltastore.saving import Track
 from deltastore.storage import Folder
 from deltastore.store import Version, to_choice
-from deltastore.training import PointerWriter, drop_versions, prefixed_stats
+from deltastore.training import PointerWriter, drop_versions, prefixed_stats, wait_for_all_pointers
 
 log = logging.getLogger("deltastore")
 
@@ -97,7 +99,8 @@ class DeltaCheckpoint(ModelCheckpoint):
                 super().on_exception(*args, **kwargs)
 
     def _save_topk_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        self._pointers.wait()  # Lightning chooses names by the files that exist.
+        wait_for_all_pointers()  # Lightning chooses names by the files that exist.
+        self._pointers.wait()
         self._for_last = None
         super()._save_topk_checkpoint(*args, **kwargs)
 
@@ -111,7 +114,7 @@ class DeltaCheckpoint(ModelCheckpoint):
             return
         # All ranks call the strategy, after the hooks have run. Only rank 0 would call a plugin.
         strategy, save_whole = trainer.strategy, trainer.strategy.save_checkpoint
-        live = trainer.lightning_module.state_dict()
+        live = Unhooked(trainer.lightning_module.state_dict())
 
         def save(checkpoint: dict[str, Any], path: str, **options: Any) -> None:
             if path == filepath:
@@ -120,13 +123,15 @@ class DeltaCheckpoint(ModelCheckpoint):
                 save_whole(checkpoint, path, **options)
 
         patches: dict[str, Any] = {"save_checkpoint": save}
+        state_of: Callable[[Any], dict[str, Any]] = strategy.optimizer_state
         if self._in_place:  # The strategy would gather or copy all of it.
-            patches |= {"lightning_module_state_dict": live.copy, "optimizer_state": lambda _: {}}
+            patches["lightning_module_state_dict"], state_of = live.weights.copy, lambda _: {}
+        patches["optimizer_state"] = lambda optimizer: live.note(state_of(optimizer))
         with mock.patch.multiple(strategy, **patches):
             super()._save_checkpoint(trainer, filepath)
 
     def _save(
-        self, trainer: Trainer, checkpoint: dict[str, Any], live: dict[str, Any], path: str
+        self, trainer: Trainer, checkpoint: dict[str, Any], live: Unhooked, path: str
     ) -> None:
         plugin, name = PointerIO.of(trainer), self._name(path)
         checkpointer = plugin.checkpointer(trainer, self._store, self.save_weights_only)
@@ -134,17 +139,27 @@ class DeltaCheckpoint(ModelCheckpoint):
         if self._for_last is not None and self._for_last[0] == name:
             save = self._for_last[1]  # A second save would wait for the first.
         else:
-            last = self.last_model_path or self.format_checkpoint_name(
-                {}, self.CHECKPOINT_NAME_LAST
-            )
-            is_shared = self.save_last is True and name != self._name(last)
-            extra = {"checkpoint": name} | ({"also": self._name(last)} if is_shared else {})
+            last = self._next_last_name(trainer) if self.save_last is True else name
+            is_shared = name != last
+            extra = {"checkpoint": name} | ({"also": last} if is_shared else {})
             save = checkpointer.save(trainer.global_step, extra=extra)
-            self._for_last = (self._name(last), save) if is_shared else None
+            self._for_last = (last, save) if is_shared else None
             for logger in trainer.loggers:
                 logger.log_metrics(prefixed_stats(checkpointer), trainer.global_step)
         if trainer.is_global_zero:
             self._pointers.after(save, partial(self._write_pointer, draft, path))
+            others = (e for e in trainer.checkpoint_callbacks if not isinstance(e, DeltaCheckpoint))
+            if any(getattr(each, "dirpath", None) == self.dirpath for each in others):
+                wait_for_all_pointers()  # Those would not wait before they choose a name.
+
+    def _next_last_name(self, trainer: Trainer) -> str:
+        """As Lightning will choose it: the `last.ckpt` of an earlier run is left alone."""
+        path = self.last_model_path or self.format_checkpoint_name({}, self.CHECKPOINT_NAME_LAST)
+        if not self.last_model_path and self._enable_version_counter:
+            numbers = itertools.count(self.STARTING_VERSION)
+            while self.file_exists(path, trainer):
+                path = self.format_checkpoint_name({}, self.CHECKPOINT_NAME_LAST, next(numbers))
+        return self._name(path)
 
     def _write_pointer(self, draft: bytes, path: str, version: Version) -> None:
         write_pointer(draft, path, self._store, version.number)

@@ -11,16 +11,23 @@ from unittest import mock
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import CheckpointIO
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from torch import Tensor
 
-from deltastore.errors import UnsupportedError
+from deltastore.errors import MismatchError, UnsupportedError
 from deltastore.lightning.pointer import POINTER, state_dict_of, version_of
 from deltastore.loading import load
+from deltastore.model import LiveModel
 from deltastore.saving import Track
 from deltastore.storage import Folder
+from deltastore.store.format import weight_key
 from deltastore.tables import is_sharded, keyed_tables_in
-from deltastore.training import Checkpointer, trainers_checkpointer, wait_for_all_pointers
+from deltastore.training import (
+    Checkpointer,
+    check_undoes_no_edit,
+    trainers_checkpointer,
+    wait_for_all_pointers,
+)
 
 
 @dataclass(frozen=True)
@@ -48,9 +55,9 @@ class _StoredOptimizers:
 class PointerIO(CheckpointIO):
     """Wraps the Trainer's own plugin, to follow pointers. It keeps one Checkpointer per store."""
 
-    def __init__(self, inner: CheckpointIO) -> None:
+    def __init__(self, strategy: Strategy) -> None:
         super().__init__()
-        self._inner = inner
+        self._inner, self._strategy = strategy.checkpoint_io, strategy
         self._checkpointers: dict[str, tuple[Checkpointer, list[Any] | None]] = {}
         self.tracking: dict[str, Track] = {}  # By the store of each callback.
         self._patches = contextlib.ExitStack()
@@ -59,11 +66,17 @@ class PointerIO(CheckpointIO):
     def of(trainer: Trainer) -> "PointerIO":
         plugin = trainer.strategy.checkpoint_io
         if not isinstance(plugin, PointerIO):
-            plugin = trainer.strategy.checkpoint_io = PointerIO(plugin)
+            plugin = trainer.strategy.checkpoint_io = PointerIO(trainer.strategy)
         return plugin
 
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        self._inner.save_checkpoint(*args, **kwargs)
+    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        module = self._strategy.lightning_module
+        if "state_dict" in checkpoint and module and (keyed := keyed_tables_in(module)):
+            raise UnsupportedError(
+                f"An ordinary checkpoint file would lack the rows of {list(keyed)}. Save through "
+                "DeltaCheckpoint alone, and export from its store."
+            )
+        self._inner.save_checkpoint(checkpoint, *args, **kwargs)
 
     def remove_checkpoint(self, path: Any) -> None:
         self._inner.remove_checkpoint(path)
@@ -175,20 +188,42 @@ class PointerIO(CheckpointIO):
             self._restore(trainer, stored)
         else:
             weights = {key: each.to("cpu", copy=True) for key, each in _tensors(module).items()}
-            self._restore(trainer, stored)
+            self._restore(trainer, stored, has_weights=True)
             for key, tensor in _tensors(module).items():
                 if not torch.equal(tensor.cpu(), weights[key]):
                     tensor.copy_(weights[key])
 
-    def _restore(self, trainer: Trainer, stored: _StoredOptimizers) -> None:
+    def _restore(
+        self, trainer: Trainer, stored: _StoredOptimizers, *, has_weights: bool = False
+    ) -> None:
         store = str(Folder(stored.store))
+        if store in self.tracking:
+            check_undoes_no_edit(store, stored.version)
         checkpointer = self.checkpointer(trainer, store, weights_only=False)
-        checkpointer.restore(stored.version, strict=trainer.lightning_module.strict_loading)
+        try:
+            checkpointer.restore(stored.version, strict=trainer.lightning_module.strict_loading)
+        except MismatchError:
+            if not has_weights:
+                raise
+            _restore_optimizers(trainer, checkpointer, stored.version)
         if store not in self.tracking:
             self._close(store)
 
     def _close(self, store: str) -> None:
         self._checkpointers.pop(store)[0].close()
+
+
+def _restore_optimizers(trainer: Trainer, checkpointer: Checkpointer, version: int) -> None:
+    """Hooks may have dealt with weights that do not fit. Only the trained ones matter here."""
+    restored = checkpointer.restore(version, strict=False)
+    assert restored is not None
+    trained = LiveModel(trainer.lightning_module, trainer.optimizers).stepped
+    for key in restored.skipped:
+        if key.startswith("optimizer") or key in trained or weight_key(key) in trained:
+            raise MismatchError(
+                f"The optimizers do not fit the checkpoint, at {key!r}. Their state goes by the "
+                "parameters' names. Keep those, or empty optimizer_states in on_load_checkpoint."
+            ) from None
 
 
 def loads_in_place(module: torch.nn.Module) -> bool:

@@ -1,25 +1,30 @@
 """A Lightning checkpoint whose weights and optimizer state lie in a version of a store."""
 
 import io
+import logging
 import os
 import posixpath
 import tempfile
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import TorchCheckpointIO
+from torch.utils._pytree import TreeSpec, tree_flatten
 
 from deltastore.errors import UnsupportedError
 from deltastore.interop import read_state_dict
+from deltastore.loading import load
 from deltastore.model import LiveModel
 from deltastore.storage import Folder, Url
 from deltastore.store.format import weight_key
-from deltastore.store.read import Snapshot
-from deltastore.tables import is_dense_tensor
+from deltastore.store.read import History, Snapshot
+from deltastore.tables import is_dense_tensor, keyed_tables_in
 from deltastore.training import follow, open_version, wait_for_all_pointers
+
+log = logging.getLogger("deltastore")
 
 M = TypeVar("M", bound=LightningModule)
 
@@ -60,15 +65,31 @@ class NeedsDeltaCheckpoint(Mapping[str, Any]):
 torch.serialization.add_safe_globals([NeedsDeltaCheckpoint])
 
 
+class Unhooked:
+    """What a version will hold, to tell it from what hooks have put into the checkpoint."""
+
+    def __init__(self, weights: dict[str, Any]) -> None:
+        self.weights = weights
+        self._optimizers: list[tuple[list[Any], TreeSpec]] = []
+
+    def note(self, optimizer_state: dict[str, Any]) -> dict[str, Any]:
+        self._optimizers.append(tree_flatten(optimizer_state))
+        return optimizer_state
+
+    def has_optimizers(self, states: Sequence[Any]) -> bool:
+        return len(states) == len(self._optimizers) > 0 and all(
+            shape == own_shape and all(map(_is_same, leaves, own))
+            for (leaves, shape), (own, own_shape) in zip(
+                map(tree_flatten, states), self._optimizers, strict=True
+            )
+        )
+
+
 def draft_pointer(
-    checkpoint: Mapping[str, Any],
-    module: LightningModule,
-    live: Mapping[str, Any],
-    *,
-    in_place: bool,
+    checkpoint: Mapping[str, Any], module: LightningModule, unhooked: Unhooked, *, in_place: bool
 ) -> bytes:
-    """All but the version, as it is now. `live` is the module's `state_dict`."""
-    state = checkpoint["state_dict"]
+    """All but the version, as it is now. What a hook has changed lies in the pointer itself."""
+    state, live = checkpoint["state_dict"], unhooked.weights
     if in_place and (list(state) != list(live) or any(state[k] is not live[k] for k in live)):
         raise UnsupportedError("A hook has changed the state_dict of a sharded model's checkpoint.")
     own = {}
@@ -78,13 +99,14 @@ def draft_pointer(
         own = {
             key: value
             for key, value in state.items()
-            if _stored_key(key) not in stored or not _is_same(value, live.get(key))
+            if _stored_key(key) not in stored or not _is_same_tensor(value, live.get(key))
         }
     pointer = {**checkpoint, "state_dict": NeedsDeltaCheckpoint()}
-    if "optimizer_states" in pointer:
+    has_optimizers = unhooked.has_optimizers(checkpoint.get("optimizer_states") or ())
+    if has_optimizers:
         pointer["optimizer_states"] = []
     pointer[POINTER] = {
-        "optimizers": bool(checkpoint.get("optimizer_states")),
+        "optimizers": has_optimizers,
         "keys": list(state),
         "values": own,
         "metadata": getattr(state, "_metadata", None),
@@ -110,7 +132,19 @@ def write_pointer(draft: bytes, path: str, store: str, version: int) -> None:
 def version_of(pointer: Mapping[str, Any], path: Url) -> tuple[str, Snapshot]:
     """With its store."""
     store = _beside(path, pointer["store"])
-    return store, follow(path, store, pointer["version"], pointer["id"])
+    snapshot = follow(path, store, pointer["version"], pointer["id"])
+    own = set(map(_stored_key, pointer["values"]))
+    copies = [name for name in snapshot.tables if weight_key(name) in own]
+    if copies and (
+        snapshot.record.number != pointer["version"]
+        or History.open(Folder(store)).erasures() != snapshot.record.erasures
+    ):
+        log.warning(
+            "%s has its own copy of the tables %s, from a hook or a callback. The reverts and "
+            "erasures since have not reached that.",
+            *(Folder(path), copies),
+        )
+    return store, snapshot
 
 
 def state_dict_of(pointer: Mapping[str, Any], snapshot: Snapshot) -> dict[str, Any]:
@@ -133,12 +167,16 @@ def load_from_checkpoint(cls: type[M], path: Url, **options: Any) -> M:
     if POINTER not in checkpoint:
         return cls.load_from_checkpoint(os.fspath(path), **options)
     pointer = checkpoint.pop(POINTER)
-    checkpoint["state_dict"] = state_dict_of(pointer, version_of(pointer, path)[1])
+    store, snapshot = version_of(pointer, path)
+    checkpoint["state_dict"] = state_dict_of(pointer, snapshot)
     with tempfile.TemporaryFile() as file:
         torch.save(checkpoint, file)
         del checkpoint
         file.seek(0)
-        return cls.load_from_checkpoint(file, **options)
+        module = cls.load_from_checkpoint(file, **options)
+    if keyed := keyed_tables_in(module):  # No `state_dict` has their rows.
+        load(module, store, version=snapshot.record.number, tables=list(keyed))
+    return module
 
 
 def _beside(path: Url, relative: str) -> str:
@@ -153,7 +191,16 @@ def _stored_key(key: str) -> str:
 
 
 def _is_same(value: Any, live: Any) -> bool:
+    return value is live or _is_same_tensor(value, live)
+
+
+def _is_same_tensor(value: Any, live: Any) -> bool:
+    """A hook may have made a copy, as on the CPU. Only then are the bits read."""
     if not (is_dense_tensor(value) and is_dense_tensor(live)):
         return False
-    views = [(each.data_ptr(), each.dtype, each.shape, each.stride()) for each in (value, live)]
-    return views[0] == views[1]
+    if (value.dtype, value.shape) != (live.dtype, live.shape):
+        return False
+    if (value.data_ptr(), value.stride()) == (live.data_ptr(), live.stride()):
+        return True
+    bits = (each.detach().cpu().contiguous().view(-1).view(torch.uint8) for each in (value, live))
+    return torch.equal(*bits)

@@ -5,6 +5,7 @@ from deltastore.training.checkpointer import Checkpointer
 from deltastore.training.estimating import Estimate, estimate
 from deltastore.training.pointers import (
     PointerWriter,
+    check_undoes_no_edit,
     drop_versions,
     follow,
     open_version,

@@ -3,13 +3,13 @@
 import logging
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from torch import nn
 
-from deltastore.errors import DeltaStoreError, NotFoundError, noting
+from deltastore.errors import ConflictError, DeltaStoreError, NotFoundError, noting
 from deltastore.saving import Track
 from deltastore.storage import Folder, Url
 from deltastore.store import DeltaStore, Version
@@ -92,25 +92,64 @@ def follow(pointer: Url, store: str, version: int, record_id: str) -> Snapshot:
         snapshot = open_version(store, version)
         if snapshot.record.id != record_id:
             raise NotFoundError("The version of that number is another run's.")
-        history, record = History.open(Folder(store)), snapshot.record
-        while (following := history.find_record(record.number + 1)) and following.amends:
-            record = following
-        return snapshot if record == snapshot.record else open_version(store, record.number)
+        history = History.open(Folder(store))
+        later = [n for n in history.expiry().kept(history.resolve().number) if n >= version]
+        saves = _saves(record.version() for record in history.folder.map(history.record, later))
+        last = max(number for number, save in saves.items() if save.number == version)
+        return snapshot if last == version else open_version(store, last)
+
+
+def check_undoes_no_edit(store: str, version: int) -> None:
+    """For a job that resumes in its own store. Trainers go by their files, and miss the newest."""
+    history = History.open(Folder(store))
+    edit = history.resolve()
+    while edit.number != version and edit.amends:
+        parent = history.record(edit.number - 1)
+        if edit.erasures == parent.erasures:
+            break
+        edit = parent  # An erasure has reached every version.
+    if edit.number != version and _edited(edit.version()):
+        raise ConflictError(
+            f"Version {edit.number} of {history.folder} is a revert or a rollback, at step "
+            f"{edit.step}, and this checkpoint would undo it. Resume from the checkpoint of that "
+            f"step. Or run `{history.folder.command('rollback')} --version {version}`, and then "
+            "any revert again."
+        )
 
 
 def drop_versions(store: str, is_stale: Callable[[Version], bool]) -> None:
-    """But for the store's newest, and the tagged."""
+    """But for the store's newest, and the tagged. A save and its edits stay or go together."""
     try:
         opened = DeltaStore(store)
-        stale, saved = [], dict[int, Version]()  # By number, the version that a pointer would name.
-        for each in opened.versions()[:-1]:
-            saved[each.number] = saved.get(each.number - 1, each) if each.amends else each
-            if not saved[each.number].tags and not each.tags and is_stale(saved[each.number]):
-                stale.append(each.number)
+        versions = opened.versions()
+        saves = _saves(versions)
+        tagged = {saves[each.number].number for each in versions if each.tags}
+        stale = [
+            number
+            for number, save in list(saves.items())[:-1]
+            if save.number not in tagged and is_stale(save)
+        ]
         if stale:
             opened.drop(*stale)
     except DeltaStoreError as error:
         log.warning("The space of old checkpoints in %s was not freed: %s", Folder(store), error)
+
+
+def _saves(versions: Iterable[Version]) -> dict[int, Version]:
+    """By number, the version that a pointer would name: the one that has the last training."""
+    saves: dict[int, Version] = {}
+    for each in versions:
+        saves[each.number] = saves.get(_edited(each), each)
+    return saves
+
+
+def _edited(version: Version) -> int:
+    """The version that a revert, an erasure or a rollback has made it from, or else 0."""
+    if version.amends:
+        return version.number - 1
+    return (
+        (version.restored_from or 0) if version.kind == "delta" else 0
+    )  # A job goes back in full.
 
 
 def prefixed_stats(checkpointer: Checkpointer) -> dict[str, float]:

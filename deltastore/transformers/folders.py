@@ -28,6 +28,7 @@ class Pointer(msgspec.Struct):
 def publish(staged: Path, version: Version, *, has_optimizer: bool) -> None:
     """Makes a folder in the staging area a checkpoint of the run, atomically and durably."""
     run = staged.parents[1]
+    _take_over_files(run / staged.name, staged)
     record = open_version(str(run / STORE), version.number).record
     pointer = Pointer(f"../{STORE}", version.number, record.id, has_optimizer)
     (staged / POINTER).write_bytes(msgspec.json.encode(pointer))
@@ -35,7 +36,7 @@ def publish(staged: Path, version: Version, *, has_optimizer: bool) -> None:
         with path.open("rb") as file:
             os.fsync(file.fileno())
     Folder(staged).sync([POINTER])
-    if (run / staged.name).exists():  # From a run that went back to an earlier step.
+    if (run / staged.name).exists():
         (run / staged.name).rename(staged.with_name("replaced"))
     staged.rename(run / staged.name)
     Folder(run).sync([staged.name])
@@ -58,6 +59,17 @@ def drop_unused_versions(run: Path) -> None:
         used = {_parse(path).version for path in run.glob(f"*/{POINTER}")}
         Folder(run).sync([STORE])  # Or a power cut could bring a folder back without its version.
         drop_versions(str(run / STORE), lambda version: version.number not in used)
+
+
+def _take_over_files(old: Path, staged: Path) -> None:
+    """Callbacks may have written to the folder. The weights of an ordinary checkpoint must go."""
+
+    def copy_if_new(source: str, target: str) -> None:
+        if not os.path.exists(target):
+            shutil.copy2(source, target)
+
+    if old.exists() and ((old / POINTER).exists() or not (old / "trainer_state.json").exists()):
+        shutil.copytree(old, staged, copy_function=copy_if_new, dirs_exist_ok=True)
 
 
 def _parse(path: Path) -> Pointer:

@@ -16,7 +16,14 @@ from transformers import Trainer, TrainerCallback, trainer_utils
 from deltastore.errors import UnsupportedError
 from deltastore.loading import load
 from deltastore.store import Version
-from deltastore.training import Checkpointer, PointerWriter, prefixed_stats, trainers_checkpointer
+from deltastore.tables import keyed_tables_in
+from deltastore.training import (
+    Checkpointer,
+    PointerWriter,
+    check_undoes_no_edit,
+    prefixed_stats,
+    trainers_checkpointer,
+)
 from deltastore.transformers.folders import (
     STAGING,
     STORE,
@@ -30,6 +37,7 @@ log = logging.getLogger("deltastore")
 _TESTED = "5.27"
 _PRIVATE = {
     "_save_checkpoint": ["model", "trial"],
+    "_save": ["output_dir", "state_dict"],
     "_save_optimizer_and_scheduler": ["output_dir"],
     "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
     "_load_optimizer_and_scheduler": ["checkpoint"],
@@ -65,6 +73,7 @@ class DeltaTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             raise UnsupportedError(f"DeltaTrainer works on one device and under DDP, not {name}.")
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._must_save_whole()  # If that is impossible, now is the time to say so.
         with contextlib.ExitStack() as stack:
             stack.callback(self._close)
             return super().train(*args, **kwargs)
@@ -74,16 +83,25 @@ class DeltaTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             logs = logs | prefixed_stats(self._checkpointer)
         super().log(logs, *args, **kwargs)
 
+    def _save(self, *args: Any, **kwargs: Any) -> None:
+        if keyed := keyed_tables_in(self.model):
+            log.warning(
+                "A saved model lacks the rows of %s. Export them from the store.", list(keyed)
+            )
+        super()._save(*args, **kwargs)
+
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         run = self._run = Path(self._get_output_dir(trial))
         self._pointers.wait()
         if self.args.should_save:
             shutil.rmtree(run / STAGING, ignore_errors=True)
-        if broadcast_object_list([self._uploads_checkpoints()])[0]:  # Only rank 0 knows.
+        if self._must_save_whole():
             log.info("This checkpoint is whole, since it is to be uploaded.")
             super()._save_checkpoint(model, trial)
             return
         staged = self._stage_the_rest(model, trial, run)
+        # Whoever has made the folder, as a just-in-time checkpoint does, takes it for done next.
+        (is_awaited,) = broadcast_object_list([(run / staged.name).exists()])
         save = self._attached(run).save(self.state.global_step)
         has_optimizer, best = not self.args.save_only_model, self.state.best_model_checkpoint
 
@@ -94,7 +112,7 @@ class DeltaTrainerMixin(_Base):  # type: ignore[misc, valid-type]
 
         if self.args.should_save:
             self._pointers.after(save, finish)
-        if any(map(_expects_the_folder, self.callback_handler.callbacks)):
+        if is_awaited or any(map(_expects_the_folder, self.callback_handler.callbacks)):
             self._finish_saving()
 
     def _stage_the_rest(self, model: Any, trial: Any, run: Path) -> Path:
@@ -105,7 +123,7 @@ class DeltaTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         with mock.patch.multiple(
             self,
             _get_output_dir=lambda trial: str(run / STAGING),
-            save_model=lambda *_, **__: None,
+            _save=lambda *_, **__: None,
             _save_optimizer_and_scheduler=lambda _: None,
         ):
             super()._save_checkpoint(model, trial)
@@ -130,12 +148,15 @@ class DeltaTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         pointer = checkpoint and read_pointer(checkpoint)
         if not pointer:
             super()._load_optimizer_and_scheduler(checkpoint)
-        elif pointer.optimizer and self.args.save_only_model:
+            return
+        run = Path(self._get_output_dir(self._trial)).resolve()
+        if pointer.store == str(run / STORE):
+            check_undoes_no_edit(pointer.store, pointer.version)
+        if pointer.optimizer and self.args.save_only_model:
             with self._attach(pointer.store, with_optimizer=True) as checkpointer:
                 checkpointer.restore(pointer.version)
         elif pointer.optimizer:
             self._close()
-            run = Path(self._get_output_dir(self._trial)).resolve()
             self._attached(run).restore(pointer.version, source=pointer.store)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
@@ -173,6 +194,15 @@ class DeltaTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             self._pointers.wait()
             if self._run is not None and self.args.should_save:
                 drop_unused_versions(self._run)
+
+    def _must_save_whole(self) -> bool:
+        (uploads,) = broadcast_object_list([self._uploads_checkpoints()])  # Only rank 0 knows.
+        if uploads and (keyed := keyed_tables_in(self.model)):
+            raise UnsupportedError(
+                f"Checkpoints are to be uploaded, and no ordinary one has the rows of "
+                f"{list(keyed)}. Turn the uploads off, and copy the store in {STORE} instead."
+            )
+        return bool(uploads)
 
     def _uploads_checkpoints(self) -> bool:
         callbacks = self.callback_handler.callbacks

@@ -1,9 +1,11 @@
 """Most tests run the same script with Lightning's own callback, and expect the same of both."""
 
+import copy
 import os
 import posixpath
 import shutil
 import threading
+import time
 from unittest import mock
 
 import fsspec
@@ -15,10 +17,19 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
-from deltastore import DeltaStore, NoStoreError, NotFoundError, StorageError, UnsupportedError
+from deltastore import (
+    ConflictError,
+    DeltaStore,
+    MismatchError,
+    NoStoreError,
+    NotFoundError,
+    StorageError,
+    UnsupportedError,
+)
 from deltastore.cli import main
 from deltastore.lightning import DeltaCheckpoint, callback, load_from_checkpoint
 from deltastore.store.write import Committer
+from tests.support.hash_table import HashTable
 from tests.support.lit import Module, state_of, trainer
 from tests.support.processes import on_ranks
 from tests.support.states import assert_same, whole
@@ -203,7 +214,23 @@ class ZeroesARow(Module):
         self.net.items.weight.data[1000 + self.global_step] = 0
 
 
-@pytest.mark.parametrize("module", [Resets, LoadsATeacher, ZeroesARow])
+class LeavesOutATeacher(Module):
+    def on_train_start(self):
+        torch.manual_seed(0)
+        self.teacher = torch.nn.Linear(2, 2)
+
+    def on_save_checkpoint(self, checkpoint):
+        del checkpoint["state_dict"]["teacher.weight"], checkpoint["state_dict"]["teacher.bias"]
+
+
+class SavesAnotherRate(Module):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["optimizer_states"][0]["param_groups"][0]["lr"] = 0.5
+
+
+@pytest.mark.parametrize(
+    "module", [Resets, LoadsATeacher, ZeroesARow, LeavesOutATeacher, SavesAnotherRate]
+)
 def test_hooks_meet_the_optimizers_in_lightnings_order(tmp_path, module):
     def run(kind, folder, **options):
         trainer(kind(folder, save_last=True, **options), max_epochs=2).fit(module())
@@ -311,11 +338,118 @@ def test_a_logger_that_uploads_gets_a_file_that_loads_by_itself(tmp_path):
     assert_same(uploaded.state_dict(), module.state_dict())
 
 
-def test_a_resume_keeps_a_revert(tmp_path):
-    options, store = {"save_top_k": -1, "save_last": True}, DeltaStore(tmp_path / "deltastore")
-    trainer(DeltaCheckpoint(tmp_path, **options), max_epochs=2).fit(Module())
-    store.revert({"net.items": range(20_000)}, 1)
-    resumed = trainer(DeltaCheckpoint(tmp_path, **options), max_epochs=2)
-    resumed.fit(module := Module(seed=1), ckpt_path="last")
+ALL = {"save_top_k": -1, "save_last": True}
+
+
+def resumed(folder, module, path="last", epochs=2):
+    trainer(DeltaCheckpoint(folder, **ALL), max_epochs=epochs).fit(module, ckpt_path=path)
+    return module
+
+
+class SavesCopies(Module):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint |= copy.deepcopy({k: checkpoint[k] for k in ("state_dict", "optimizer_states")})
+
+
+@pytest.mark.parametrize("module", [Module, SavesCopies])
+def test_a_resume_keeps_a_revert(tmp_path, module):
+    resumed(tmp_path, module())
+    DeltaStore(tmp_path / "deltastore").revert({"net.items": range(20_000)}, 1)
     first = load_from_checkpoint(Module, tmp_path / "epoch=0-step=4.ckpt")
-    assert_same(module.net.items.state_dict(), first.net.items.state_dict())
+    assert_same(resumed(tmp_path, module(seed=1)).net.items.weight, first.net.items.weight)
+    assert (tmp_path / "last.ckpt").stat().st_size < 20_000
+
+
+def test_a_resume_that_would_undo_a_revert_or_a_rollback_is_refused(tmp_path):
+    resumed(tmp_path, Module(), epochs=3)
+    store, second = DeltaStore(tmp_path / "deltastore"), tmp_path / "epoch=1-step=8.ckpt"
+    store.erase({"net.items": [17]})
+    assert not resumed(tmp_path, Module(), second).net.items.weight[17].any()
+    store.revert({"net.items": range(20_000)}, 1)
+    store.erase({"net.items": [18]})
+    with pytest.raises(ConflictError, match=r"at step 12.*deltastore rollback .* --version 2"):
+        resumed(tmp_path, Module(), second)
+    store.rollback(2)
+    with pytest.raises(ConflictError, match="at step 8"):
+        resumed(tmp_path, Module())
+    store.revert({"net.items": range(20_000)}, 1)
+    first = load_from_checkpoint(Module, tmp_path / "epoch=0-step=4.ckpt")
+    assert_same(resumed(tmp_path, Module(), second).net.items.weight, first.net.items.weight)
+
+
+def test_a_tag_on_a_revert_keeps_a_copied_pointer_alive(tmp_path):
+    trainer(DeltaCheckpoint(tmp_path, "one"), max_epochs=1).fit(module := Module())
+    store = DeltaStore(tmp_path / "deltastore")
+    store.tag("kept", store.revert({"net.items": [3]}, 1).number)
+    shutil.copy(tmp_path / "one.ckpt", tmp_path / "copy.ckpt")
+    again = trainer(DeltaCheckpoint(tmp_path, "one"), max_epochs=3)
+    again.fit(Module(), ckpt_path=tmp_path / "one.ckpt")
+    loaded = load_from_checkpoint(Module, tmp_path / "copy.ckpt")
+    assert_same(loaded.state_dict(), module.state_dict())
+
+
+def test_a_table_inside_a_pointer_is_named_after_an_erasure(tmp_path, caplog):
+    class Doubles(Module):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["state_dict"]["net.items.weight"] = self.net.items.weight * 2
+
+    resumed(tmp_path, Doubles())
+    load_from_checkpoint(Module, tmp_path / "epoch=0-step=4.ckpt")
+    assert "own copy" not in caplog.text
+    DeltaStore(tmp_path / "deltastore").erase({"net.items": [17]})
+    load_from_checkpoint(Module, tmp_path / "epoch=0-step=4.ckpt")
+    assert "own copy of the tables ['net.items']" in caplog.text
+
+
+@pytest.mark.parametrize("kinds", [(0, 0), (0, 1), (1, 0)])
+def test_callbacks_in_one_folder_do_not_take_one_name(tmp_path, kinds):
+    def run(first, second, folder):
+        best = first(folder, monitor="score", mode="max", save_on_train_epoch_end=True)
+        trainer(best, second(folder), max_epochs=3).fit(Module())
+        return pointers(folder), load_from_checkpoint(Module, best.best_model_path).state_dict()
+
+    def slowly(*arguments, write=callback.write_pointer):
+        time.sleep(0.05)
+        write(*arguments)
+
+    with mock.patch.object(callback, "write_pointer", slowly):
+        ours = run(*((DeltaCheckpoint, ModelCheckpoint)[at] for at in kinds), tmp_path / "ours")
+    assert_same(ours, run(ModelCheckpoint, ModelCheckpoint, tmp_path / "own"))
+
+
+def test_a_second_run_in_a_folder_keeps_only_versions_that_have_files(tmp_path):
+    for _ in range(2):
+        trainer(DeltaCheckpoint(tmp_path, save_last=True), max_epochs=3).fit(Module())
+    assert "last-v1.ckpt" in pointers(tmp_path)
+    assert [each.number for each in DeltaStore(tmp_path / "deltastore").versions()] == [3, 6]
+
+
+def test_a_renamed_parameter_does_not_lose_its_optimizer_state_unnoticed(tmp_path):
+    class Renamed(Module):
+        def __init__(self):
+            super().__init__()
+            self.net.top = self.net._modules.pop("head")
+
+        def on_load_checkpoint(self, checkpoint):
+            state = checkpoint["state_dict"].items()
+            checkpoint["state_dict"] = {key.replace("head", "top"): each for key, each in state}
+
+    resumed(tmp_path, Module())
+    with pytest.raises(MismatchError, match=r"at 'net\.top.*empty optimizer_states"):
+        resumed(tmp_path, Renamed())
+
+
+def test_the_rows_of_a_registered_table_are_loaded_and_never_left_out(tmp_path):
+    class Hashed(Module):
+        def __init__(self):
+            super().__init__()
+            self.users = HashTable()
+
+        def on_train_batch_end(self, *_):
+            self.users.update([self.global_step])
+
+    (fitting := trainer(DeltaCheckpoint(tmp_path, "one"), max_epochs=1)).fit(module := Hashed())
+    loaded = load_from_checkpoint(Hashed, tmp_path / "one.ckpt").users.contents(counts=False)
+    assert len(loaded) == 4 and loaded == module.users.contents(counts=False)
+    with pytest.raises(UnsupportedError, match=r"would lack the rows of \['users'\]"):
+        fitting.save_checkpoint(tmp_path / "whole.ckpt")

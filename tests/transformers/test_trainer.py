@@ -10,10 +10,12 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from transformers import Seq2SeqTrainer, Trainer, TrainerCallback, TrainingArguments
 from transformers.integrations.integration_utils import WandbLogModel
+from transformers.trainer_jit_checkpoint import CheckpointManager
 
-from deltastore import DeltaStore, NoStoreError, StorageError, UnsupportedError
+from deltastore import ConflictError, DeltaStore, NoStoreError, StorageError, UnsupportedError
 from deltastore.store.write import Committer
 from deltastore.transformers.trainer import DeltaTrainer, DeltaTrainerMixin
+from tests.support.hash_table import HashTable
 from tests.support.hugging_face import state_of, trainer
 from tests.support.processes import on_ranks
 from tests.support.states import assert_same
@@ -173,3 +175,54 @@ def test_a_checkpoint_keeps_a_revert_for_as_long_as_it_lasts(tmp_path):
     assert (
         store.read("items", version=1).columns["weight"] == made.model.items.weight.data.numpy()
     ).all()
+
+
+def test_a_resume_that_would_undo_a_rollback_is_refused(tmp_path):
+    trainer(DeltaTrainer, tmp_path, max_steps=4).train()
+    (store := DeltaStore(tmp_path / "_deltastore")).rollback(1)
+    with pytest.raises(ConflictError, match="rollback, at step 2"):
+        trainer(DeltaTrainer, tmp_path, max_steps=6).train(True)
+    trainer(DeltaTrainer, tmp_path, max_steps=4).train(str(tmp_path / "checkpoint-2"))
+    assert store.versions()[-1].step == 4
+
+
+def test_users_own_files_stay_in_a_folder_and_old_weights_do_not(tmp_path):
+    class Ours(DeltaTrainer):
+        def save_model(self, folder, **options):
+            super().save_model(folder, **options)
+            Path(folder, "ema").write_text("kept")
+
+    class Predicts(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            (folder := tmp_path / f"checkpoint-{state.global_step}").mkdir(exist_ok=True)
+            (folder / "predictions").write_text("kept")
+
+    trainer(Trainer, tmp_path, max_steps=1).train()
+    trainer(Ours, tmp_path, Predicts(), max_steps=2, save_steps=1).train()
+    assert not (tmp_path / "checkpoint-1/model.safetensors").exists()
+    assert all(
+        (tmp_path / "checkpoint-2" / n).read_text() == "kept" for n in ("ema", "predictions")
+    )
+
+
+def test_a_just_in_time_checkpoint_is_done_when_its_marker_goes(tmp_path):
+    class Preempted(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 1:
+                CheckpointManager(made).execute_jit_checkpoint()
+                seen.extend(path.name for path in (tmp_path / "checkpoint-1").iterdir())
+
+    made, seen = trainer(DeltaTrainer, tmp_path, Preempted(), max_steps=2), []
+    made.train()
+    assert "deltastore-pointer.json" in seen and "checkpoint-is-incomplete.txt" not in seen
+
+
+def test_the_rows_of_a_registered_table_are_never_left_out_unnoticed(tmp_path, caplog):
+    (uploader := TrainerCallback())._log_artifacts = True
+    made = trainer(DeltaTrainer, tmp_path, uploader)
+    made.model.users = HashTable()
+    with pytest.raises(UnsupportedError, match=r"rows of \['users'\]"):
+        made.train()
+    assert made.state.global_step == 0
+    made.save_model(tmp_path / "final")
+    assert "lacks the rows of ['users']" in caplog.text
