@@ -122,7 +122,11 @@ def layers_in_use(mirror: History) -> set[LayerRef]:
     kept, compacted = mirror.kept(), mirror.numbers(FULL)
     records = mirror.folder.map(mirror.record, sorted(needed_numbers(kept, compacted)))
     markers = [mirror.compacted(each) for each in records if each.number in compacted]
-    own = (each for each in records if each.number not in compacted or each in kept)
+    own = (
+        each
+        for each in records
+        if each.number not in compacted or (each in kept and mirror.has_own_layer(each))
+    )
     return {*(each.layer for each in own), *(each.layer for each in markers if each)}
 
 

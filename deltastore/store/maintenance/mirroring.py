@@ -101,14 +101,16 @@ def _open_mirror(source: History, destination: Folder) -> History:
         raise ConflictError(f"{destination} holds another store. Name a new place, or a mirror.")
     destination.create(HEAD, with_checksum(Head(source.identity.id, 0)))
     newest, tags = mirror.newest(), mirror.tags()
+    twin = newest and source.find_record(newest.number)  # A repair may have made it a stand-in.
     if (
-        (newest is not None and newest != source.find_record(newest.number))
+        (newest is not None and (twin is None or twin.id != newest.id))
         or _has_own_tags(tags, source)
         or _lacks_some(mirror.expiry(), source)
     ):
         raise ConflictError(
             f"{destination} has been saved to, tagged or pruned since it was a mirror of "
-            f"{source.folder}. Copying would lose that, so name a new place."
+            f"{source.folder}, or has what a repair of that gave up. Copying would lose that, so "
+            "name a new place."
         )
     return mirror
 

@@ -184,10 +184,17 @@ class Pruner:
         return [record for record in records if record.number in numbers]
 
     def _read_back_past(self, dropped: list[Record], record: Record, compacted: list[int]) -> None:
-        """Damage in a layer that all of the earlier ones share is no reason to keep one."""
-        chains = [Chain(each.spans, compacted) for each in dropped if each.number < record.number]
-        layers = self._history.chain(record, merges=()) if chains else []
-        self._read_back(ref for ref in layers if not all(_reads(chain, ref) for chain in chains))
+        """Damage in a layer that all of the earlier ones need too is no reason to keep one.
+
+        One that a rollback has abandoned may have overwritten the damaged part, and so restore.
+        """
+        earlier = [each for each in dropped if each.number < record.number]
+        layers = self._history.chain(record, merges=()) if earlier else []
+        ancestors = Chain(record.spans, ())
+        if all(each.number in ancestors for each in earlier):
+            chains = [Chain(each.spans, compacted) for each in earlier]
+            layers = [ref for ref in layers if not all(_reads(chain, ref) for chain in chains)]
+        self._read_back(layers)
 
     def _check_anchor(self, number: int, ref: LayerRef) -> None:
         """The layers that a compacted one replaces are the only way back."""

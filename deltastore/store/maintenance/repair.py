@@ -279,19 +279,20 @@ class _Repair:
     def _copy(self, path: str) -> bool:
         if self._mirror is None or path in (HEAD, TAGS_HEAD, ERASURES) or is_within(path, EXPIRED):
             return False  # The mirror's may be behind.
-        if re.fullmatch(r"[^/]+/[^/]+/zarr\.json", path) and not self._mirror_has_all_erasures():
-            return False  # Its root would vouch for its objects, and so for the erased rows.
+        vouches = is_within(path, FULL) or re.fullmatch(r"[^/]+/[^/]+/zarr\.json", path)
+        if vouches and not self._has_all_erasures(self._mirror):
+            return False  # A marker or a root would vouch for objects with the erased rows.
         if path not in self._mirror.folder.sizes(path):
             return False
         self.view.take_from(self._mirror.folder, path)
         self.copied.add(path)
         return True
 
-    def _mirror_has_all_erasures(self) -> bool:
-        own = self.view.get(ERASURES, MAX_RECORD_BYTES)
-        return self._mirror is not None and own == self._mirror.folder.get(
-            ERASURES, MAX_RECORD_BYTES
-        )
+    def _has_all_erasures(self, mirror: History) -> bool:
+        try:
+            return self._history.erasures() == mirror.erasures()
+        except DamagedStoreError:
+            return False
 
     def _rebuild(self, path: str) -> bool:
         """Returns whether it has changed anything."""
@@ -330,7 +331,7 @@ class _Repair:
             expiry = self._history.expiry()
             names = {name: at for name, at in tags.names.items() if at not in expiry}
             tags = replace(tags, names=names, closed=sorted({*tags.closed, *expiry.ranges}))
-        note = "now has the tags as they were one change earlier: check them"
+        note = "now has the last tags that could be read: check them"
         self._write(numbered(TAGS, number), replace(tags, number=number), note)
 
     def _rebuild_expiry(self, path: str) -> None:
@@ -369,6 +370,7 @@ class _Repair:
             extra=None,
             layer=self._only_layer_of(number) if number < self.newest else _no_layer(number),
             lost=True,
+            erasures=parent.erasures if parent else 0,
         )
         if child is not None and child.base <= number:
             record = replace(record, base=child.base, rests_on=child.rests_on)

@@ -276,7 +276,15 @@ class History:
 
     def erasures(self) -> int:
         """A count that rises at each step of an erasure."""
-        return self.head(ERASURES) or 0
+        count, newest = self.head(ERASURES), None
+        if count is None:
+            with contextlib.suppress(DamagedStoreError):
+                newest = self.newest()
+        if newest and newest.erasures:  # Unless a first erasure has just ended, it is lost.
+            count = self.head(ERASURES)
+            if count is None:
+                raise self.folder.damaged(ERASURES, "is missing")
+        return count or 0
 
     def _tagged(self, name: str) -> int:
         tags = self.tags()

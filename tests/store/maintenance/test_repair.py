@@ -199,3 +199,62 @@ def test_a_damaged_old_change_of_the_tags_stops_no_copy(url):
     flip(url / "tags/000000000001.json")
     store.copy(mirror)
     assert DeltaStore(mirror).tags()["best"].number == 2
+
+
+def mirrored(url, saves=2):
+    store = DeltaStore(url / "store")
+    for step in range(1, saves + 1):
+        store.commit({"t": rows([step, 17 * step], step)}, step=step)
+    return store, DeltaStore(url / "mirror")
+
+
+def test_a_lost_count_of_erasures_is_damage_and_brings_no_row_back(url):
+    store, mirror = mirrored(url)
+    store.copy(mirror)
+    store.erase({"t": [34]})
+    (url / "store/erasures.json").unlink()
+    assert [problem.path for problem in store.verify().problems] == ["erasures.json"]
+    with pytest.raises(DamagedStoreError, match=r"erasures\.json"):
+        store.copy(mirror)
+    twin = DeltaStore(shutil.copytree(url / "store", url / "twin"))
+    next((url / "twin").glob("layers/2-*/zarr.json")).unlink()
+    assert twin.repair(source=mirror).copied == [] and 34 not in twin.read("t").ids
+    store.repair()
+    store.copy(mirror)
+    assert mirror.read("t").ids.tolist() == [1, 2, 17]
+
+
+def test_a_marker_is_not_taken_from_a_mirror_that_lacks_an_erasure(url):
+    store, mirror = mirrored(url)
+    store.copy(mirror)
+    mirror.compact()
+    store.compact()
+    store.prune(keep_last=1)
+    store.erase({"t": [17]})
+    flip(url / "store/full/000000000002.json")
+    assert not store.repair(source=mirror).broken
+    assert store.read("t").ids.tolist() == [1, 2, 34]
+
+
+def test_a_repaired_mirror_gets_an_erasure(url):
+    store, mirror = mirrored(url)
+    store.compact()
+    store.copy(mirror)
+    flip(url / "mirror" / store._open().record(2).layer.path / "zarr.json")
+    mirror.repair()
+    store.erase({"t": [34]})
+    store.copy(mirror)
+    assert mirror.verify().ok and mirror.read("t", version=2).ids.tolist() == [1, 2, 17]
+
+
+def test_a_stand_in_for_a_mirrors_newest_record_stops_no_copy_and_no_erasure(url):
+    store, mirror = mirrored(url)
+    store.copy(mirror)
+    store.commit({"t": rows([3], 3)}, step=3)
+    flip(url / "store/versions/000000000002.json")
+    store.repair()
+    store.copy(mirror)
+    assert contents(mirror) == contents(store)
+    store.erase({"t": [34]})
+    store.copy(mirror)
+    assert mirror.verify().ok and mirror.read("t").ids.tolist() == [1, 2, 3, 17]

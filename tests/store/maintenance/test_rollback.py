@@ -1,9 +1,18 @@
 import itertools
+import zipfile
 from functools import partial
 
 import pytest
+from torch import nn
 
-from deltastore import ConflictError, DamagedStoreError, DeltaStore, Follower, InvalidInputError
+from deltastore import (
+    Checkpointer,
+    ConflictError,
+    DamagedStoreError,
+    DeltaStore,
+    Follower,
+    InvalidInputError,
+)
 from tests.promises import plain_reader
 from tests.support.layers import flip, new_stores_in
 from tests.support.plain import Job, Net, restored, train_and_save_at
@@ -107,3 +116,20 @@ def test_a_version_that_does_not_restore_is_refused(url):
     with pytest.raises(DamagedStoreError):
         store.rollback(2)
     assert len(store.versions()) == 3
+
+
+def test_an_abandoned_version_stays_if_it_is_the_last_that_restores(url):
+    model = nn.ModuleDict({"a": nn.Embedding(1000, 16), "b": nn.Embedding(4000, 16)})
+    with Checkpointer(model, url) as checkpointer:
+        checkpointer.save(0)
+        model.a.weight.data += 1
+        checkpointer.save(1)
+    (store := DeltaStore(url)).rollback(1)
+    (bundle,) = url.glob("layers/1-*/**/*.zip")
+    with zipfile.ZipFile(bundle) as archive:
+        chunk = next(each for each in archive.infolist() if each.filename.startswith("a/weight/c"))
+    data = bytearray(bundle.read_bytes())
+    data[chunk.header_offset + 1000] ^= 4
+    bundle.write_bytes(data)
+    store.prune(keep_last=1)
+    assert store.verify().restorable == [2]
