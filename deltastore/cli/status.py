@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         ago = timedelta(seconds=max(0, round(age.total_seconds())))
         print(f"Version {record.number} (step {record.step}) was saved {ago} ago.")
-        print(f"Versions kept: {kept:,}. A restore reads {size(total)}. Layers: {len(layers):,}.")
+        print(f"Versions kept: {kept:,}. Layers under this one: {len(layers):,}, of {size(total)}.")
         if record.not_finite:
             print(plain(f"Turned NaN or infinite: {', '.join(record.not_finite[:5])}"))
         if is_stale:

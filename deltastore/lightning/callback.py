@@ -126,7 +126,7 @@ class DeltaCheckpoint(ModelCheckpoint):
         state_of: Callable[[Any], dict[str, Any]] = strategy.optimizer_state
         if self._in_place:  # The strategy would gather or copy all of it.
             patches["lightning_module_state_dict"], state_of = live.weights.copy, lambda _: {}
-        patches["optimizer_state"] = lambda optimizer: live.note(state_of(optimizer))
+        patches["optimizer_state"] = lambda each: live.note(each, state_of(each))
         with mock.patch.multiple(strategy, **patches):
             super()._save_checkpoint(trainer, filepath)
 

@@ -44,6 +44,7 @@ class _StoredOptimizers:
 
     store: str
     version: int
+    groups: Mapping[int, list[dict[str, Any]]]
 
     def __getitem__(self, at: int) -> NoReturn:
         raise UnsupportedError(
@@ -74,7 +75,8 @@ class PointerIO(CheckpointIO):
         if "state_dict" in checkpoint and module and (keyed := keyed_tables_in(module)):
             raise UnsupportedError(
                 f"An ordinary checkpoint file would lack the rows of {list(keyed)}. Save through "
-                "DeltaCheckpoint alone, and export from its store."
+                "DeltaCheckpoint alone, with no Tuner or OnExceptionCheckpoint, and export from "
+                "its store."
             )
         self._inner.save_checkpoint(checkpoint, *args, **kwargs)
 
@@ -121,18 +123,23 @@ class PointerIO(CheckpointIO):
 
     def _followed(self, checkpoint: dict[str, Any], path: Any, *, in_place: bool) -> dict[str, Any]:
         if POINTER in checkpoint:
-            pointer = checkpoint.pop(POINTER)
-            store, snapshot = version_of(pointer, path)
+            store, snapshot = version_of(checkpoint, path)
+            pointer, number = checkpoint.pop(POINTER), snapshot.record.number
+            if self._resumes_from(path) and str(Folder(store)) in self.tracking:
+                check_undoes_no_edit(store, number)
             if in_place and any(map(torch.is_tensor, pointer["values"].values())):
                 raise UnsupportedError(f"A hook has changed weights in {path}. Load it unsharded.")
             checkpoint["state_dict"] = (
-                _StoredWeights(store, snapshot.record.number)
-                if in_place
-                else state_dict_of(pointer, snapshot)
+                _StoredWeights(store, number) if in_place else state_dict_of(pointer, snapshot)
             )
             if pointer["optimizers"]:
-                checkpoint["optimizer_states"] = _StoredOptimizers(store, snapshot.record.number)
+                groups = pointer.get("groups", {})
+                checkpoint["optimizer_states"] = _StoredOptimizers(store, number, groups)
         return checkpoint
+
+    def _resumes_from(self, path: Any) -> bool:
+        trainer = getattr(self._strategy.lightning_module, "_trainer", None)
+        return bool(trainer and trainer.state.fn == "fit" and str(trainer.ckpt_path) == str(path))
 
     def _load(
         self,
@@ -197,8 +204,6 @@ class PointerIO(CheckpointIO):
         self, trainer: Trainer, stored: _StoredOptimizers, *, has_weights: bool = False
     ) -> None:
         store = str(Folder(stored.store))
-        if store in self.tracking:
-            check_undoes_no_edit(store, stored.version)
         checkpointer = self.checkpointer(trainer, store, weights_only=False)
         try:
             checkpointer.restore(stored.version, strict=trainer.lightning_module.strict_loading)
@@ -206,6 +211,9 @@ class PointerIO(CheckpointIO):
             if not has_weights:
                 raise
             _restore_optimizers(trainer, checkpointer, stored.version)
+        for at, groups in stored.groups.items():
+            for group, saved in zip(trainer.optimizers[at].param_groups, groups, strict=True):
+                group.update({key: value for key, value in saved.items() if key != "params"})
         if store not in self.tracking:
             self._close(store)
 

@@ -34,6 +34,7 @@ POINTER = "deltastore"
     store           The store's path, from the folder of the checkpoint.
     version, id     The version's number, and the id of its record.
     optimizers      Whether the version's optimizer state belongs to the checkpoint.
+    groups          By an optimizer's position, its `param_groups`, if a hook has changed them.
     keys            All keys of the `state_dict`, in order.
     values          Those values that are not the version's, because a hook has replaced them.
     metadata        The `state_dict`'s `_metadata`.
@@ -70,19 +71,20 @@ class Unhooked:
 
     def __init__(self, weights: dict[str, Any]) -> None:
         self.weights = weights
-        self._optimizers: list[tuple[list[Any], TreeSpec]] = []
+        self._optimizers: dict[int, dict[str, tuple[list[Any], TreeSpec]]] = {}
 
-    def note(self, optimizer_state: dict[str, Any]) -> dict[str, Any]:
-        self._optimizers.append(tree_flatten(optimizer_state))
-        return optimizer_state
+    def note(self, optimizer: object, state: dict[str, Any]) -> dict[str, Any]:
+        self._optimizers[id(optimizer)] = {key: tree_flatten(each) for key, each in state.items()}
+        return state
 
-    def has_optimizers(self, states: Sequence[Any]) -> bool:
-        return len(states) == len(self._optimizers) > 0 and all(
-            shape == own_shape and all(map(_is_same, leaves, own))
-            for (leaves, shape), (own, own_shape) in zip(
-                map(tree_flatten, states), self._optimizers, strict=True
-            )
-        )
+    def changed_in(self, states: Sequence[Any]) -> list[set[str]] | None:
+        """For each optimizer, the keys of its `state_dict` that differ. None if the list does."""
+        if not states or len(states) != len(self._optimizers):
+            return None
+        return [
+            {key for key, flat in noted.items() if not _is_same_tree(state.get(key), *flat)}
+            for state, noted in zip(states, self._optimizers.values(), strict=True)
+        ]
 
 
 def draft_pointer(
@@ -102,11 +104,18 @@ def draft_pointer(
             if _stored_key(key) not in stored or not _is_same_tensor(value, live.get(key))
         }
     pointer = {**checkpoint, "state_dict": NeedsDeltaCheckpoint()}
-    has_optimizers = unhooked.has_optimizers(checkpoint.get("optimizer_states") or ())
+    optimizers = checkpoint.get("optimizer_states") or []
+    changed = unhooked.changed_in(optimizers)
+    has_optimizers = changed is not None and all(keys <= {"param_groups"} for keys in changed)
     if has_optimizers:
         pointer["optimizer_states"] = []
     pointer[POINTER] = {
         "optimizers": has_optimizers,
+        "groups": {
+            at: optimizers[at]["param_groups"]
+            for at, keys in enumerate(changed or ())
+            if has_optimizers and keys
+        },
         "keys": list(state),
         "values": own,
         "metadata": getattr(state, "_metadata", None),
@@ -129,19 +138,21 @@ def write_pointer(draft: bytes, path: str, store: str, version: int) -> None:
     folder.sync([name])
 
 
-def version_of(pointer: Mapping[str, Any], path: Url) -> tuple[str, Snapshot]:
+def version_of(checkpoint: Mapping[str, Any], path: Url) -> tuple[str, Snapshot]:
     """With its store."""
+    pointer = checkpoint[POINTER]
     store = _beside(path, pointer["store"])
     snapshot = follow(path, store, pointer["version"], pointer["id"])
     own = set(map(_stored_key, pointer["values"]))
     copies = [name for name in snapshot.tables if weight_key(name) in own]
+    copies += ["optimizer_states"] * bool(checkpoint.get("optimizer_states"))
     if copies and (
         snapshot.record.number != pointer["version"]
         or History.open(Folder(store)).erasures() != snapshot.record.erasures
     ):
         log.warning(
-            "%s has its own copy of the tables %s, from a hook or a callback. The reverts and "
-            "erasures since have not reached that.",
+            "%s has its own copy of %s, from a hook or a callback. The reverts and erasures "
+            "since have not reached that.",
             *(Folder(path), copies),
         )
     return store, snapshot
@@ -166,9 +177,8 @@ def load_from_checkpoint(cls: type[M], path: Url, **options: Any) -> M:
     checkpoint = TorchCheckpointIO().load_checkpoint(os.fspath(path), **reading)
     if POINTER not in checkpoint:
         return cls.load_from_checkpoint(os.fspath(path), **options)
-    pointer = checkpoint.pop(POINTER)
-    store, snapshot = version_of(pointer, path)
-    checkpoint["state_dict"] = state_dict_of(pointer, snapshot)
+    store, snapshot = version_of(checkpoint, path)
+    checkpoint["state_dict"] = state_dict_of(checkpoint.pop(POINTER), snapshot)
     with tempfile.TemporaryFile() as file:
         torch.save(checkpoint, file)
         del checkpoint
@@ -190,8 +200,11 @@ def _stored_key(key: str) -> str:
     return key.replace("_orig_mod.", "")
 
 
-def _is_same(value: Any, live: Any) -> bool:
-    return value is live or _is_same_tensor(value, live)
+def _is_same_tree(value: Any, leaves: Sequence[Any], shape: TreeSpec) -> bool:
+    own, own_shape = tree_flatten(value)
+    return own_shape == shape and all(
+        one is other or _is_same_tensor(one, other) for one, other in zip(own, leaves, strict=True)
+    )
 
 
 def _is_same_tensor(value: Any, live: Any) -> bool:

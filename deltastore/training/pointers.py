@@ -3,16 +3,23 @@
 import logging
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from torch import nn
 
-from deltastore.errors import ConflictError, DeltaStoreError, NotFoundError, noting
+from deltastore.errors import (
+    ConflictError,
+    DamagedStoreError,
+    DeltaStoreError,
+    NotFoundError,
+    noting,
+)
 from deltastore.saving import Track
 from deltastore.storage import Folder, Url
 from deltastore.store import DeltaStore, Version
+from deltastore.store.format import VERSIONS, Record
 from deltastore.store.read import History, Snapshot
 from deltastore.training.checkpointer import Checkpointer
 
@@ -92,64 +99,61 @@ def follow(pointer: Url, store: str, version: int, record_id: str) -> Snapshot:
         snapshot = open_version(store, version)
         if snapshot.record.id != record_id:
             raise NotFoundError("The version of that number is another run's.")
-        history = History.open(Folder(store))
-        later = [n for n in history.expiry().kept(history.resolve().number) if n >= version]
-        saves = _saves(record.version() for record in history.folder.map(history.record, later))
-        last = max(number for number, save in saves.items() if save.number == version)
-        return snapshot if last == version else open_version(store, last)
+        history, own = History.open(Folder(store)), [version]
+        kept = history.expiry().kept(max(history.numbers(VERSIONS), default=0))
+        for number in (each for each in kept if each > version):
+            try:
+                if _edited(history, history.record(number)) in own:
+                    own.append(number)
+            except DamagedStoreError as error:
+                if number - 1 in own:  # It may be a revert.
+                    raise
+                log.warning("%s", error)
+        return snapshot if own[-1] == version else open_version(store, own[-1])
 
 
 def check_undoes_no_edit(store: str, version: int) -> None:
     """For a job that resumes in its own store. Trainers go by their files, and miss the newest."""
     history = History.open(Folder(store))
     edit = history.resolve()
-    while edit.number != version and edit.amends:
-        parent = history.record(edit.number - 1)
-        if edit.erasures == parent.erasures:
-            break
-        edit = parent  # An erasure has reached every version.
-    if edit.number != version and _edited(edit.version()):
+    while edit.number != version and edit.amends and not edit.layer.rows:
+        edit = history.record(edit.number - 1)  # An erasure has reached every version.
+    if edit.number != version and _edited(history, edit):
+        name = edit.extra.get("checkpoint") if isinstance(edit.extra, dict) else None
         raise ConflictError(
             f"Version {edit.number} of {history.folder} is a revert or a rollback, at step "
-            f"{edit.step}, and this checkpoint would undo it. Resume from the checkpoint of that "
-            f"step. Or run `{history.folder.command('rollback')} --version {version}`, and then "
-            "any revert again."
+            f"{edit.step}, and this checkpoint would undo it. Resume from "
+            f"{name or 'the checkpoint of that step'}. Or run "
+            f"`{history.folder.command('rollback')} --version {version}`, and any revert again."
         )
 
 
 def drop_versions(store: str, is_stale: Callable[[Version], bool]) -> None:
     """But for the store's newest, and the tagged. A save and its edits stay or go together."""
     try:
-        opened = DeltaStore(store)
-        versions = opened.versions()
-        saves = _saves(versions)
-        tagged = {saves[each.number].number for each in versions if each.tags}
+        history = History.open(Folder(store))
+        saves: dict[int, Record] = {}  # By number, the version that a pointer would name.
+        for record in history.kept():
+            saves[record.number] = saves.get(_edited(history, record), record)
+        tagged = {saves[n].number for n in history.tags().names.values() if n in saves}
         stale = [
             number
             for number, save in list(saves.items())[:-1]
-            if save.number not in tagged and is_stale(save)
+            if save.number not in tagged and is_stale(save.version())
         ]
         if stale:
-            opened.drop(*stale)
+            DeltaStore(store).drop(*stale)
     except DeltaStoreError as error:
         log.warning("The space of old checkpoints in %s was not freed: %s", Folder(store), error)
 
 
-def _saves(versions: Iterable[Version]) -> dict[int, Version]:
-    """By number, the version that a pointer would name: the one that has the last training."""
-    saves: dict[int, Version] = {}
-    for each in versions:
-        saves[each.number] = saves.get(_edited(each), each)
-    return saves
-
-
-def _edited(version: Version) -> int:
+def _edited(history: History, record: Record) -> int:
     """The version that a revert, an erasure or a rollback has made it from, or else 0."""
-    if version.amends:
-        return version.number - 1
-    return (
-        (version.restored_from or 0) if version.kind == "delta" else 0
-    )  # A job goes back in full.
+    if record.amends:
+        return record.number - 1
+    origin = record.restored_from  # A job that has gone back has that too, but has trained since.
+    is_rollback = origin and record.stall is None and history.record(origin).step == record.step
+    return origin if origin and is_rollback else 0
 
 
 def prefixed_stats(checkpointer: Checkpointer) -> dict[str, float]:

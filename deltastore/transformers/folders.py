@@ -14,6 +14,9 @@ from deltastore.training import drop_versions, follow, open_version, wait_for_al
 # The Trainer pushes nothing to the Hub whose name starts with an underscore.
 STORE, STAGING = "_deltastore", "_deltastore-staging"
 POINTER = "deltastore-pointer.json"
+_STORED = shutil.ignore_patterns(
+    "model*.safetensors*", "pytorch_model*", "adapter_model.*", "optimizer.pt", "scheduler.pt"
+)
 
 
 class Pointer(msgspec.Struct):
@@ -68,8 +71,8 @@ def _take_over_files(old: Path, staged: Path) -> None:
         if not os.path.exists(target):
             shutil.copy2(source, target)
 
-    if old.exists() and ((old / POINTER).exists() or not (old / "trainer_state.json").exists()):
-        shutil.copytree(old, staged, copy_function=copy_if_new, dirs_exist_ok=True)
+    if old.exists():
+        shutil.copytree(old, staged, ignore=_STORED, copy_function=copy_if_new, dirs_exist_ok=True)
 
 
 def _parse(path: Path) -> Pointer:

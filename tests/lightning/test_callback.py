@@ -28,8 +28,10 @@ from deltastore import (
 )
 from deltastore.cli import main
 from deltastore.lightning import DeltaCheckpoint, callback, load_from_checkpoint
+from deltastore.store.maintenance import rollback
 from deltastore.store.write import Committer
 from tests.support.hash_table import HashTable
+from tests.support.layers import flip, new_stores_in
 from tests.support.lit import Module, state_of, trainer
 from tests.support.processes import on_ranks
 from tests.support.states import assert_same, whole
@@ -228,8 +230,15 @@ class SavesAnotherRate(Module):
         checkpoint["optimizer_states"][0]["param_groups"][0]["lr"] = 0.5
 
 
+class SavesOtherSums(Module):
+    def on_save_checkpoint(self, checkpoint):
+        state = checkpoint["optimizer_states"][0]["state"]
+        state[0] = state[0] | {"sum": state[0]["sum"] + 1}
+
+
 @pytest.mark.parametrize(
-    "module", [Resets, LoadsATeacher, ZeroesARow, LeavesOutATeacher, SavesAnotherRate]
+    "module",
+    [Resets, LoadsATeacher, ZeroesARow, LeavesOutATeacher, SavesAnotherRate, SavesOtherSums],
 )
 def test_hooks_meet_the_optimizers_in_lightnings_order(tmp_path, module):
     def run(kind, folder, **options):
@@ -351,7 +360,7 @@ class SavesCopies(Module):
         checkpoint |= copy.deepcopy({k: checkpoint[k] for k in ("state_dict", "optimizer_states")})
 
 
-@pytest.mark.parametrize("module", [Module, SavesCopies])
+@pytest.mark.parametrize("module", [Module, SavesCopies, SavesAnotherRate])
 def test_a_resume_keeps_a_revert(tmp_path, module):
     resumed(tmp_path, module())
     DeltaStore(tmp_path / "deltastore").revert({"net.items": range(20_000)}, 1)
@@ -363,12 +372,20 @@ def test_a_resume_keeps_a_revert(tmp_path, module):
 def test_a_resume_that_would_undo_a_revert_or_a_rollback_is_refused(tmp_path):
     resumed(tmp_path, Module(), epochs=3)
     store, second = DeltaStore(tmp_path / "deltastore"), tmp_path / "epoch=1-step=8.ckpt"
+    rollback._stop_writer(store._open())  # As an erasure beside a running job does.
     store.erase({"net.items": [17]})
     assert not resumed(tmp_path, Module(), second).net.items.weight[17].any()
     store.revert({"net.items": range(20_000)}, 1)
     store.erase({"net.items": [18]})
-    with pytest.raises(ConflictError, match=r"at step 12.*deltastore rollback .* --version 2"):
-        resumed(tmp_path, Module(), second)
+    with pytest.raises(ConflictError, match=r"step=12.ckpt.*rollback .* --version 2"):
+        resumed(tmp_path, Resets(), second)
+
+
+@pytest.mark.parametrize("format", [2, 3])
+def test_after_a_rollback_only_that_checkpoint_resumes_and_it_gets_reverts(tmp_path, format):
+    with new_stores_in(format):
+        resumed(tmp_path, Module(), epochs=3)
+    store, second = DeltaStore(tmp_path / "deltastore"), tmp_path / "epoch=1-step=8.ckpt"
     store.rollback(2)
     with pytest.raises(ConflictError, match="at step 8"):
         resumed(tmp_path, Module())
@@ -388,9 +405,17 @@ def test_a_tag_on_a_revert_keeps_a_copied_pointer_alive(tmp_path):
     assert_same(loaded.state_dict(), module.state_dict())
 
 
+def test_a_damaged_later_record_keeps_no_pointer_from_loading(tmp_path):
+    resumed(tmp_path, Module(), epochs=3)
+    first = load_from_checkpoint(Module, tmp_path / "epoch=0-step=4.ckpt").state_dict()
+    flip(tmp_path / "deltastore/versions/000000000003.json")
+    assert_same(load_from_checkpoint(Module, tmp_path / "epoch=0-step=4.ckpt").state_dict(), first)
+
+
 def test_a_table_inside_a_pointer_is_named_after_an_erasure(tmp_path, caplog):
-    class Doubles(Module):
+    class Doubles(SavesOtherSums):
         def on_save_checkpoint(self, checkpoint):
+            super().on_save_checkpoint(checkpoint)
             checkpoint["state_dict"]["net.items.weight"] = self.net.items.weight * 2
 
     resumed(tmp_path, Doubles())
@@ -398,7 +423,7 @@ def test_a_table_inside_a_pointer_is_named_after_an_erasure(tmp_path, caplog):
     assert "own copy" not in caplog.text
     DeltaStore(tmp_path / "deltastore").erase({"net.items": [17]})
     load_from_checkpoint(Module, tmp_path / "epoch=0-step=4.ckpt")
-    assert "own copy of the tables ['net.items']" in caplog.text
+    assert "own copy of ['net.items', 'optimizer_states']" in caplog.text
 
 
 @pytest.mark.parametrize("kinds", [(0, 0), (0, 1), (1, 0)])
@@ -448,8 +473,13 @@ def test_the_rows_of_a_registered_table_are_loaded_and_never_left_out(tmp_path):
         def on_train_batch_end(self, *_):
             self.users.update([self.global_step])
 
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["optimizer_states"][0]["note"] = "no change to the state"
+
     (fitting := trainer(DeltaCheckpoint(tmp_path, "one"), max_epochs=1)).fit(module := Hashed())
     loaded = load_from_checkpoint(Hashed, tmp_path / "one.ckpt").users.contents(counts=False)
     assert len(loaded) == 4 and loaded == module.users.contents(counts=False)
+    again = resumed(tmp_path, Hashed(), tmp_path / "one.ckpt", epochs=1)
+    assert again.users.contents() == module.users.contents()
     with pytest.raises(UnsupportedError, match=r"would lack the rows of \['users'\]"):
         fitting.save_checkpoint(tmp_path / "whole.ckpt")

@@ -198,6 +198,7 @@ def test_users_own_files_stay_in_a_folder_and_old_weights_do_not(tmp_path):
             (folder / "predictions").write_text("kept")
 
     trainer(Trainer, tmp_path, max_steps=1).train()
+    (tmp_path / "checkpoint-1/trainer_state.json").unlink()  # It was killed.
     trainer(Ours, tmp_path, Predicts(), max_steps=2, save_steps=1).train()
     assert not (tmp_path / "checkpoint-1/model.safetensors").exists()
     assert all(
