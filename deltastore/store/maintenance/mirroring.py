@@ -71,6 +71,8 @@ def mirror_store(source: History, destination: Folder, progress: Progress | None
         is_behind = erasures != mirror.erasures()
         try:
             wanted = _contents(source, mirror, keeps_own_compactions=not is_behind)
+            if wanted.kept[-1].erasures and not erasures:
+                continue  # A first erasure has just ended. Its count must arrive before its record.
             if source.identity.format > mirror.identity.format:
                 destination.replace(IDENTITY, with_checksum(source.identity))
                 destination.sync([IDENTITY])
