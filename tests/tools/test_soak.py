@@ -8,7 +8,7 @@ import pytest
 SOAK = Path(__file__).parents[2] / "tools/soak.py"
 
 
-@pytest.mark.parametrize("where", ["local", "s3"])
+@pytest.mark.parametrize("where", ["local", pytest.param("s3", marks=pytest.mark.long)])
 def test_a_short_soak(where, tmp_path, request):
     url, faults, keys = tmp_path / "soak", 27, {"TMPDIR": str(tmp_path)}
     if where == "s3":

@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import pytest
 from torch import nn
@@ -28,8 +29,15 @@ def varied_store(url):
     return expected
 
 
-@pytest.mark.parametrize("damage", [flip, lambda path: path.unlink()], ids=["flip", "unlink"])
-@pytest.mark.parametrize("has_mirror", [True, False])
+@pytest.mark.parametrize(
+    ("damage", "has_mirror"),
+    [
+        (flip, False),
+        (Path.unlink, True),
+        pytest.param(flip, True, marks=pytest.mark.long),
+        pytest.param(Path.unlink, False, marks=pytest.mark.long),
+    ],
+)
 def test_any_one_object(tmp_path, damage, has_mirror):
     clean, url = tmp_path / "clean", tmp_path / "store"
     expected = varied_store(clean)
