@@ -187,7 +187,11 @@ def _copy_layers(
     large_ones = (
         {"": size} for ref in large for size in copy_layer(source.folder, mirror.folder, ref)
     )
-    paths: list[str] = []
+    # A failed copy may have left part of a layer that a repair has since deleted from the source.
+    # With its record's arrival, that part would become the version's layer.
+    new_layers = {record.layer for record in wanted.kept if record.number > last}
+    paths = [ref.path for ref in new_layers.difference(wanted.layers)]
+    run_all(mirror.folder.remove, paths)
     with contextlib.closing(small_ones):
         for sizes in itertools.chain(small_ones, large_ones):
             done += sum(sizes.values())

@@ -4,7 +4,15 @@ from pathlib import Path
 import pytest
 from torch import nn
 
-from deltastore import Checkpointer, ConflictError, DamagedStoreError, DeltaStore, Repaired, load
+from deltastore import (
+    Checkpointer,
+    ConflictError,
+    DamagedStoreError,
+    DeltaStore,
+    DeltaStoreError,
+    Repaired,
+    load,
+)
 from deltastore.store.maintenance.merging import merge_layers
 from tests.support.layers import flip, new_stores_in
 from tests.support.plain import Job, restored, train_and_save_at
@@ -266,3 +274,21 @@ def test_a_stand_in_for_a_mirrors_newest_record_stops_no_copy_and_no_erasure(url
     store.erase({"t": [34]})
     store.copy(mirror)
     assert mirror.verify().ok and mirror.read("t").ids.tolist() == [1, 2, 3, 17]
+
+
+@pytest.mark.parametrize("copy", ["refused", "cut off"])
+def test_a_mirror_keeps_no_part_of_a_layer_that_a_repair_has_deleted(url, disk, copy):
+    expected, store, mirror = varied_store(url), DeltaStore(url), DeltaStore(disk.url)
+    if copy == "refused":
+        flip(*url.glob("layers/10-*/0-0.zip"))
+    else:
+        disk.fail("put", str(next(url.glob("layers/10-*/0-0.zip")).relative_to(url)))
+    with pytest.raises(DeltaStoreError):
+        store.copy(mirror)
+    disk.heal()
+    assert [path for path in disk.objects if "layers/10-" in path]
+    if copy == "cut off":
+        flip(*url.glob("layers/10-*/0-0.zip"))
+    store.repair()
+    store.copy(mirror)
+    assert mirror.verify().ok and contents(mirror) == expected[12]
