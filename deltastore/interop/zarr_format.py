@@ -196,10 +196,11 @@ def _stored_chunks(folder: Folder, path: str, array: Any) -> Iterator[tuple[int,
         if not array.shards:
             yield at
             continue
-        inner, (codec, *_) = list(map(ceil_div, array.shards, array.chunks)), array.metadata.codecs
+        inner = list(map(ceil_div, array.shards, array.chunks))
+        sharding = array.metadata.codecs[0].to_dict()["configuration"]  # As the Zarr spec has it.
         length = 16 * math.prod(inner)
-        checksum = 4 * (len(codec.index_codecs) > 1)
-        start = 0 if codec.index_location.name == "start" else max(0, size - length - checksum)
+        checksum = 4 * (len(sharding["index_codecs"]) > 1)
+        start = 0 if sharding["index_location"] == "start" else max(0, size - length - checksum)
         index = folder.require_range(key, start, length)
         if len(index) != length:
             raise InvalidInputError(f"{key!r} in {folder} is truncated.")

@@ -62,7 +62,15 @@ def test_an_export_that_was_copied_in_part_is_refused(tmp_path, url, cli, lost):
     assert lost in cli("import", out, tmp_path / "new", code=4 if "table" in lost else 2)
 
 
-@pytest.mark.parametrize("options", [{}, {"shards": (40, 4)}, {"zarr_format": 2}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"shards": (40, 4)},
+        {"shards": {"shape": (40, 4), "index_location": "start"}},
+        {"zarr_format": 2},
+    ],
+)
 def test_an_import_says_how_many_rows_it_fills(tmp_path, url, cli, caplog, options):
     group = zarr.open_group(tmp_path / "in.zarr", zarr_format=options.get("zarr_format", 3))
     shards = options.get("shards")
