@@ -4,8 +4,9 @@ import re
 import sys
 
 # Earlier releases may ignore the request to create an object only if it is absent, so that two
-# writers would both win. pip readily picks a very old s3fs, to suit a boto3.
-_OLDEST = {"s3fs": (2025, 3), "gcsfs": (2025, 3), "adlfs": (2024, 12)}
+# writers would both win. pip readily picks a very old s3fs, to suit a boto3. An earlier adlfs
+# has no `rm_file`, so nothing could be pruned or erased.
+_OLDEST = {"s3fs": (2025, 3), "gcsfs": (2025, 3), "adlfs": (2026, 2)}
 _PACKAGES = {
     **dict.fromkeys(["s3", "s3a"], "s3fs"),
     **dict.fromkeys(["gs", "gcs"], "gcsfs"),
