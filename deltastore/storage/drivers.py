@@ -39,4 +39,4 @@ def check_release(filesystem: type) -> None:
         version = getattr(sys.modules[package], "__version__", "")
         release = release_of(version)
         if release is not None and (0, 0) < release < _OLDEST[package]:
-            raise ImportError(f"{package} {version} is too old to keep a second writer out")
+            raise ImportError(f"{package} {version} is too old to keep a store safely")
