@@ -6,6 +6,7 @@ truth, and a copy from the mirror is taken only if it is sound.
 
 import contextlib
 import hashlib
+import operator
 import re
 import time
 from collections.abc import Collection
@@ -248,6 +249,10 @@ class _Repair:
             for identity in candidates:
                 if with_checksum(identity)[part] in left:
                     return identity
+        for identity in candidates:  # Both are hit. Another document's checksum differs all over.
+            data = with_checksum(identity)
+            if len(data) == len(left) and sum(map(operator.ne, data, left)) <= 16:
+                return identity
         if re.match(rb'\{"format":\d+', left) and left.endswith(b'"}\n'):
             return None  # A later release has written it.
         if self._mirror is not None and self._mirror.identity.id == store:

@@ -292,3 +292,13 @@ def test_a_mirror_keeps_no_part_of_a_layer_that_a_repair_has_deleted(url, disk, 
     store.repair()
     store.copy(mirror)
     assert mirror.verify().ok and contents(mirror) == expected[12]
+
+
+def test_an_identity_with_a_flipped_bit_in_both_its_fields_and_its_checksum(url):
+    store, expected = small_store(url)
+    data = bytearray(sound := (url / "deltastore.json").read_bytes())
+    data[30] ^= 1
+    data[-10] ^= 1
+    (url / "deltastore.json").write_bytes(data)
+    DeltaStore(url).repair()
+    assert (url / "deltastore.json").read_bytes() == sound and contents(store) == expected[3]
